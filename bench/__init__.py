@@ -1,0 +1,1 @@
+"""The benchmark: workloads, the floor and the baselines."""

@@ -1,0 +1,1 @@
+"""The operations of a pass: each a plain-torch reference beside its fast versions."""

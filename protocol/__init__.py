@@ -1,0 +1,1 @@
+"""What crosses a process boundary. Imports no other part of duoscore, and no torch."""

@@ -1,0 +1,107 @@
+"""Answers: from probabilities over a question's options to what a user reads, and the mix of two."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .questions import Choice, Noul, Question
+
+# Probabilities are always in the order of `Question.options`.
+Probabilities = Sequence[float]
+Confidence = Callable[[Probabilities], float]
+
+
+def omitted_if_null() -> Any:
+    """A field that is null by default, and is then left out of the JSON."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class NoulAnswer(_Answer):
+    type: Literal["noul"] = "noul"
+    noul: float
+    label_mass: float | None = omitted_if_null()
+
+
+class ChoiceAnswer(_Answer):
+    type: Literal["choice"] = "choice"
+    choice: str
+    confidence: float
+    probabilities: dict[str, float]
+    label_mass: float | None = omitted_if_null()
+
+
+class ScoreAnswer(_Answer):
+    type: Literal["score"] = "score"
+    score: float
+    confidence: float
+    legend: dict[str, Any]
+    probabilities: dict[str, float]
+    label_mass: float | None = omitted_if_null()
+
+
+Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
+
+
+def choice_confidence(p: Probabilities) -> float:
+    """0 where all options are equally likely, 1 where one is certain."""
+    n = len(p)
+    return max(0.0, (n * max(p) - 1) / (n - 1))
+
+
+def score_confidence(p: Probabilities) -> float:
+    """1 less the expected distance from the mode, as a share of that of a uniform scale from its middle."""
+    n, mode = len(p), p.index(max(p))
+    return max(0.0, 1 - math.fsum(share * abs(level - mode) for level, share in enumerate(p)) / (n * n // 4 / n))
+
+
+def entropy_confidence(p: Probabilities) -> float:
+    """The confidence that the authors of the `knowline` and `d3` checkpoints report."""
+    entropy = -math.fsum(share * math.log(share) for share in p if share > 0)
+    return max(0.0, 1 - entropy / math.log(len(p)))
+
+
+def answer(
+    question: Question,
+    p: Probabilities,
+    *,
+    confidence: Confidence | None = None,
+    label_mass: float | None = None,
+    ties: Callable[[list[str]], str] = lambda names: names[0],
+) -> Answer:
+    """The answer that `p` gives. `ties` picks among equally likely options; by default the first listed."""
+    if isinstance(question, Noul):
+        return NoulAnswer(noul=p[0], label_mass=label_mass)
+    by_name = dict(zip(question.options, p, strict=True))
+    confidence = confidence or (choice_confidence if isinstance(question, Choice) else score_confidence)
+    sureness = confidence(p) if len(p) > 1 else 1.0
+    if isinstance(question, Choice):
+        top = max(p)
+        choice = ties([name for name, share in by_name.items() if share == top])
+        return ChoiceAnswer(choice=choice, confidence=sureness, probabilities=by_name, label_mass=label_mass)
+    return ScoreAnswer(
+        score=math.fsum(level * share for level, share in enumerate(p)),
+        confidence=sureness,
+        legend=dict(zip(question.options, question.criteria, strict=True)),
+        probabilities=by_name,
+        label_mass=label_mass,
+    )
+
+
+def probabilities(given: Answer) -> list[float]:
+    """The probabilities behind an answer."""
+    return [given.noul, 1 - given.noul] if isinstance(given, NoulAnswer) else list(given.probabilities.values())
+
+
+def mix(questions: Mapping[str, Question], opinions: Sequence[Mapping[str, Answer]]) -> dict[str, Answer]:
+    """Duo's answers: everything is derived anew from the mean of the models' probabilities."""
+    mixed = {}
+    for name, question in questions.items():
+        shares = zip(*(probabilities(opinion[name]) for opinion in opinions), strict=True)
+        mixed[name] = answer(question, [sum(option) / len(opinions) for option in shares], ties=min)
+    return mixed

@@ -1,0 +1,91 @@
+"""JSON lines: cutting a stream into lines, and decoding one without changing or losing anything."""
+
+import codecs
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, Any
+
+from .errors import InvalidRequest, TooLarge
+from .questions import json_type
+from .settings import Limits
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def read_lines(stream: IO[bytes], limit: int) -> Iterator[tuple[int, bytes]]:
+    """The number and bytes of each line that is not blank.
+
+    Of a line over `limit` bytes only enough is held for `decode` to refuse it.
+    """
+    number = 0
+    while line := stream.readline(limit + len(codecs.BOM_UTF8 + b"\r\n")):
+        number += 1
+        rest = line
+        while rest and not rest.endswith(b"\n"):
+            rest = stream.readline(2**20)
+        line = line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
+        if line.strip() or len(line) > limit:
+            yield number, line
+
+
+class _Repeated(dict[str, Any]):
+    """An object that holds the key `repeated` twice."""
+
+    repeated: str
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        fields = _Repeated(fields)
+        fields.repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+    return fields
+
+
+def decode(line: bytes, limits: Limits) -> dict[str, Any]:
+    """The object on a line. Integers keep every digit. Its values are still to be passed by `check`."""
+    if len(line) > limits.max_line_bytes:
+        raise TooLarge(f"the line is over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
+    try:
+        fields = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_object)
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"the line is not UTF-8: {error.reason} at byte {error.start}") from None
+    except RecursionError:
+        raise _too_deep(limits) from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise InvalidRequest(f"the line is not one JSON object: {cause}") from None
+    except ValueError:
+        raise TooLarge("the line holds an integer too long to read; send it as a string") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest(f"a request is an object with `state` and `questions`, not {json_type(fields)}")
+    return fields
+
+
+def check(value: Any, limits: Limits, path: tuple[str | int, ...] = ()) -> None:
+    """Refuses, by its path, what Python's decoder lets through and JSON or UTF-8 cannot carry."""
+    if isinstance(value, str):
+        if not value.isascii() and (half := _SURROGATE.search(value)):
+            raise _invalid(path, f"\\u{ord(half[0]):04x} is half of a surrogate pair, not a character")
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise _invalid(path, "NaN and infinity are not JSON numbers; send null or a string")
+    elif isinstance(value, dict | list):
+        if len(path) >= limits.max_depth:
+            raise _too_deep(limits)
+        for key in value if isinstance(value, dict) else ():
+            check(key, limits, path)
+        if isinstance(value, _Repeated):
+            raise _invalid(path, f"the key {value.repeated!r} appears twice")
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            check(item, limits, (*path, key))
+
+
+def _invalid(path: tuple[str | int, ...], cause: str) -> InvalidRequest:
+    return InvalidRequest(f"{'.'.join(map(str, path)) or 'request'}: {cause}")
+
+
+def _too_deep(limits: Limits) -> TooLarge:
+    return TooLarge(f"the JSON is nested deeper than the limit of {limits.max_depth} (--max-depth)")

@@ -1,0 +1,54 @@
+"""Settings as command-line options, so that every command declares them once and alike."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from .errors import StartupError
+from .settings import Limits, Settings
+
+
+def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns a command's `settings` parameter into one option for each field of `Settings`.
+
+    A `StartupError` ends the command with its sentence and exit status 2.
+    """
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
+    fields = sorted(Settings.model_fields.items(), key=lambda field: field[0] in Limits.model_fields)
+    options = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=field.default,
+            annotation=Annotated[
+                field.annotation,
+                typer.Option(
+                    help=field.description, rich_help_panel="Limits" if name in Limits.model_fields else "Models"
+                ),
+            ],
+        )
+        for name, field in fields
+    ]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> Any:
+        try:
+            settings = Settings.of(**{name: given.pop(name) for name in Settings.model_fields})
+            return command(settings=settings, **given)
+        except StartupError as error:
+            print(f"duoscore: {error}", file=sys.stderr)
+            raise typer.Exit(2) from None
+
+    run.__dict__["__signature__"] = inspect.Signature([*own, *options])
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
+    return run
+
+
+def as_arguments(settings: Settings) -> list[str]:
+    """The options that give these settings."""
+    changed = settings.model_dump(exclude_defaults=True)
+    return [f"--{name.replace('_', '-')}={value}" for name, value in changed.items()]

@@ -1,0 +1,107 @@
+"""The three types of question."""
+
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
+
+
+def json_type(value: object) -> str:
+    """The JSON type of a value, as an error message names it."""
+    names = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
+    return names.get(type(value), "a number")
+
+
+class _Question(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    instructions: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misspelt_fields(cls, fields: Any) -> Any:
+        """Other fields are ignored, but a misspelt `instructions` would silently change the question."""
+        if isinstance(fields, dict):
+            absent = cls.model_fields.keys() - fields.keys()
+            for name in fields.keys() - cls.model_fields.keys():
+                if meant := get_close_matches(name[:32].lower(), absent, cutoff=0.8):
+                    raise ValueError(f"unknown field {name!r}; did you mean {meant[0]!r}?")
+        return fields
+
+
+class Noul(_Question):
+    """Yes or no. `criteria` may describe the two sides under the keys `true` and `false`."""
+
+    type: Literal["noul"] = "noul"
+    criteria: dict[str, Any] | None = None
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _check_sides(cls, criteria: Any) -> Any:
+        if criteria is None:
+            return None
+        if not isinstance(criteria, dict):
+            raise ValueError(f"a noul takes an object with the keys 'true' and 'false', not {json_type(criteria)}")
+        if unknown := criteria.keys() - {"true", "false"}:
+            raise ValueError(f"a noul takes only the keys 'true' and 'false', not {min(unknown)!r}")
+        return criteria
+
+    @model_validator(mode="after")
+    def _check_something_is_asked(self) -> Self:
+        if all(text in (None, "") for text in (self.instructions, *self.sides.values())):
+            raise ValueError("a noul needs instructions or one description")
+        return self
+
+    @property
+    def sides(self) -> dict[str, Any]:
+        return self.criteria or {}
+
+    @property
+    def options(self) -> list[str]:
+        return ["true", "false"]
+
+
+class Choice(_Question):
+    """One of several named options. `criteria` maps each name to its description, or to null."""
+
+    type: Literal["choice"] = "choice"
+    criteria: dict[str, Any]
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _check_options(cls, criteria: Any) -> Any:
+        if not isinstance(criteria, dict):
+            raise ValueError(f"a choice needs an object of options, not {json_type(criteria)}")
+        if not 1 <= len(criteria) <= MAX_OPTIONS:
+            raise ValueError(f"a choice needs 1 to {MAX_OPTIONS} options, not {len(criteria)}")
+        return criteria
+
+    @property
+    def options(self) -> list[str]:
+        return list(self.criteria)
+
+
+class Score(_Question):
+    """A level on a scale. `criteria` describes the levels from lowest to highest."""
+
+    type: Literal["score"] = "score"
+    criteria: list[Any]
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _check_levels(cls, criteria: Any) -> Any:
+        if not isinstance(criteria, list):
+            raise ValueError(f"a score needs a list of levels, not {json_type(criteria)}")
+        if not 1 <= len(criteria) <= MAX_LEVELS:
+            raise ValueError(f"a score needs 1 to {MAX_LEVELS} levels, not {len(criteria)}")
+        return criteria
+
+    @property
+    def options(self) -> list[str]:
+        return [str(level) for level in range(len(self.criteria))]
+
+
+Question = Annotated[Noul | Choice | Score, Field(discriminator="type")]

@@ -1,0 +1,173 @@
+"""What the worker writes: the ready line, then one reply for each request."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from .answers import Answer, omitted_if_null
+from .errors import DuoscoreError
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def line(self) -> bytes:
+        """The record as one line of JSON, without its newline."""
+        return self.__pydantic_serializer__.to_json(self)
+
+
+class ModelInfo(Record):
+    name: str
+    format: str
+    backend: Literal["duoscore", "stock"]
+    scheme: str
+    random_weights: bool
+    context: int
+    classes: dict[str, int]
+    dtypes: dict[str, int]
+    parameter_bytes: int
+    patches: list[str]
+    skipped_patches: dict[str, str]
+
+
+class Ready(Record):
+    ready: Literal[True] = True
+    pid: int
+    autotuner_guard: bool
+    mode: Literal["duo", "single"]
+    scheme: str
+    gpu: str | None
+    cache_parity_max_abs: float
+    k: ModelInfo
+    u: ModelInfo | None
+    allocated: int | None
+    reserved: int | None
+    peak_load_bytes: int | None
+    mlp_scratch_bytes: int | None
+    patches: list[str]
+    load_s: float
+    warm_up_s: float
+
+
+class Reply(Record):
+    status: Literal["ok"] = "ok"
+    id: Any = None
+
+
+class ErrorReply(Record):
+    status: Literal["error"] = "error"
+    id: Any = None
+    error: str
+    exception: str
+    code: str
+    scope: str | None = omitted_if_null()
+
+    @classmethod
+    def of(cls, error: BaseException, id: Any = None, scope: str | None = None) -> "ErrorReply":
+        code = error.code if isinstance(error, DuoscoreError) else DuoscoreError.code
+        return cls(id=id, error=str(error) or repr(error), exception=type(error).__name__, code=code, scope=scope)
+
+
+class Usage(Record):
+    input_tokens: int
+    output_tokens: int
+
+
+class Opinion(Record):
+    """One model's answers."""
+
+    answers: dict[str, Answer]
+    usage: Usage
+
+
+class Mix(Record):
+    model: str
+    answers: dict[str, Answer]
+
+
+class Timings(Record):
+    """K and U: device time of the passes that held the request. Duo: from the line's arrival to its reply."""
+
+    K: float | None
+    U: float | None
+    Duo: float
+
+
+class Route(Record):
+    """How one model ran a request."""
+
+    state_once: bool
+    oom_fallback: bool = False
+    serialized_for_memory: bool = False
+    prefix_tokens: int
+    computed_tokens: int
+    cached_tokens: int = 0
+    passes: int
+    graph: bool
+
+
+class Difference(Record):
+    max_abs: float
+    mean_abs: float
+
+
+class Optimization(Record):
+    name: str
+    patches: list[str]
+    miner_ba_patched_modules: int
+    compile_norm_modules: int
+    conv_probe: Difference | None
+    batch_requests: int
+    k_route: Route | None
+    u_route: Route | None
+
+
+class Scored(Reply):
+    K: Opinion | None
+    U: Opinion | None
+    Duo: Mix | None
+    timings_ms: Timings
+    peak_bytes: int | None
+    peak_reserved_bytes: int | None
+    optimization: Optimization
+
+
+class PromptView(Record):
+    text: str
+    options: list[str]
+    labels: list[str]
+    # One id for each label; in `cloze`, whose labels are the options' texts, a list for each.
+    label_ids: list[int] | list[list[int]]
+    tokens: int
+    state_tokens: int | None = omitted_if_null()
+
+
+class Prompts(Record):
+    prompts: dict[str, PromptView]
+    state_tokens: int | None = omitted_if_null()
+
+
+class Explained(Reply):
+    K: Prompts
+    U: Prompts | None
+
+
+class GraphTimes(Record):
+    scope: str
+    tokens: int
+    eager_ms: float
+    graph_ms: float
+    max_abs_logit_diff: float
+
+
+class Overlap(Record):
+    serial_ms: float
+    concurrent_ms: float
+    speedup: float
+
+
+class Probed(GraphTimes, Reply):
+    """K's figures, with U's and both streams' beside them."""
+
+    U: GraphTimes | None
+    overlap: Overlap | None

@@ -1,0 +1,125 @@
+"""How a worker is set up. Each field is an option of every command that starts one."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from .errors import StartupError
+
+FormatName = Literal["knowline", "d3", "chat", "cloze"]
+SchemeName = Literal["fp32", "bf16", "fp8", "fp8-64", "fp8-row", "int8"]
+SCHEMES: tuple[SchemeName, ...] = get_args(SchemeName)
+RANDOM = "random:"
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_SCORER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """One of the worker's models. `format` and `scheme` are None where the worker is to choose."""
+
+    role: Literal["K", "U"]
+    name: str
+    format: FormatName | None = None
+    scheme: SchemeName | None = None
+    # Whether it came from `REAX_PART_G`, whose checkpoints have a default temperature of their own.
+    reax: bool = False
+
+
+class Limits(BaseModel):
+    """Past one of these a request is refused as `too_large`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    max_line_bytes: int = Field(default=16 * 2**20, ge=1, description="The longest request line.")
+    max_depth: int = Field(default=64, ge=4, le=200, description="The deepest nesting of a request's JSON.")
+    max_questions: int = Field(default=1024, ge=1, description="The most questions in one request.")
+    max_tokens: int | None = Field(
+        default=None, ge=1, description="The longest prompt. Default and upper bound: the model's context."
+    )
+
+
+class Settings(Limits):
+    target: str | None = Field(
+        default=None, description="K: a folder, a hub name or random:SHAPE. REAX_PART_G also sets it."
+    )
+    scorer: str | None = Field(default=None, description="U, an equal partner of K. REAX_PART_Q also sets it.")
+    target_format: FormatName | None = Field(default=None, description="How K is prompted. Default: detected.")
+    scorer_format: FormatName | None = Field(default=None, description="How U is prompted. Default: detected.")
+    scheme: str | None = Field(
+        default=None,
+        description=f"One of {', '.join(SCHEMES)}, or K's and U's with a comma between them. "
+        "Default: fp8 on a GPU with FP8 units, bf16 on another GPU, fp32 on the CPU.",
+    )
+    tokenizer: str | None = Field(default=None, description="The folder or hub name of random:SHAPE's tokenizer.")
+    device: str | None = Field(default=None, description="cuda, cuda:N or cpu. Default: the best present.")
+    backend: Literal["auto", "stock"] = Field(
+        default="auto", description="stock runs transformers' own model code, even where ours would do."
+    )
+    d3_attention: Literal["causal", "prefix_bidir", "noncausal_full_attention"] | None = Field(
+        default=None, description="The attention mode of a d3 model that has no decision_config.json."
+    )
+    d3_layout: Literal["plain", "header-v1"] | None = Field(
+        default=None, description="The prompt layout of a d3 model that has no decision_config.json."
+    )
+    graph_tokens: int | None = Field(
+        default=None, ge=0, description="The largest pass that replays as a CUDA graph; 0 for none. Default: 3072."
+    )
+    batch_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Waiting requests join one pass up to so many tokens. Default: 8192 on a GPU, 512 on the CPU.",
+    )
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Settings from a user's options, or a `StartupError` that names the one at fault."""
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = "".join(f"--{str(name).replace('_', '-')}: " for name in first["loc"][:1])
+            cause = "no such option" if first["type"] == "extra_forbidden" else first["msg"]
+            raise StartupError(where + cause.removeprefix("Value error, ")) from None
+
+    @field_validator("target", "scorer", "tokenizer", mode="before")
+    @classmethod
+    def _take_paths(cls, name: Any) -> Any:
+        return os.fspath(name) if isinstance(name, os.PathLike) else name
+
+    @field_validator("scheme")
+    @classmethod
+    def _check_scheme(cls, scheme: str | None) -> str | None:
+        if scheme is None:
+            return None
+        names = [name.strip().lower() for name in scheme.split(",")]
+        if len(names) > 2 or not set(names) <= set(SCHEMES):
+            raise ValueError(f"{scheme!r} is not one or two of {', '.join(SCHEMES)}")
+        return ",".join(names)
+
+    @model_validator(mode="after")
+    def _check_models(self) -> Self:
+        models = self.models()
+        if not self.tokenizer and any(model.name.startswith(RANDOM) for model in models):
+            raise ValueError("a model named random:SHAPE needs --tokenizer")
+        if len(models) == 1 and (self.scorer_format or "," in (self.scheme or "")):
+            raise ValueError("a second scheme or --scorer-format needs --scorer")
+        return self
+
+    def models(self) -> list[ModelSpec]:
+        """K, then U if there is one, with the environment and the default pair filled in."""
+        part_g = None if self.target else os.environ.get("REAX_PART_G")
+        target, scorer = self.target or part_g, self.scorer or os.environ.get("REAX_PART_Q")
+        if not target:
+            if scorer:
+                raise ValueError("--scorer needs --target")
+            target, scorer = DEFAULT_TARGET, DEFAULT_SCORER
+        schemes: list[Any] = self.scheme.split(",") if self.scheme else [None]
+        target_format = self.target_format or ("knowline" if part_g else None)
+        models = [ModelSpec("K", target, target_format, schemes[0], reax=bool(part_g))]
+        if scorer:
+            models.append(ModelSpec("U", scorer, self.scorer_format, schemes[-1]))
+        return models
