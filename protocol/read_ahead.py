@@ -1,0 +1,50 @@
+"""Keeping many lines in flight while their replies are read in input order."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+# Enough to fill the worker's batches, and little enough that a file of any size takes flat memory.
+WINDOW_LINES = 256
+WINDOW_BYTES = 64 * 2**20
+
+Ticket = TypeVar("Ticket")
+
+
+def read_ahead(
+    lines: Iterable[tuple[int, bytes]], submit: Callable[[bytes], Ticket], until: Future[Any] | None = None
+) -> Iterator[tuple[int, bytes, Ticket]]:
+    """Each numbered line with what `submit` returned for it.
+
+    A thread reads and submits up to a window ahead of the consumer, so a reply never waits for the next line.
+    Once `until` is done, the input counts as ended.
+    """
+    submitted: queue.SimpleQueue[tuple[int, bytes, Ticket] | Exception | None] = queue.SimpleQueue()
+    room = threading.Condition()
+    count = size = 0
+
+    def feed() -> None:
+        nonlocal count, size
+        try:
+            for number, line in lines:
+                submitted.put((number, line, submit(line)))
+                with room:
+                    count, size = count + 1, size + len(line)
+                    while count >= WINDOW_LINES or size >= WINDOW_BYTES:
+                        room.wait()
+            submitted.put(None)
+        except Exception as error:
+            submitted.put(error)
+
+    if until:
+        until.add_done_callback(lambda _: submitted.put(None))
+    threading.Thread(target=feed, name="read-ahead", daemon=True).start()
+    while (item := submitted.get()) is not None:
+        if isinstance(item, Exception):
+            raise item
+        yield item
+        with room:
+            count, size = count - 1, size - len(item[1])
+            room.notify()

@@ -1,0 +1,1 @@
+"""The ways in which lines reach the service. None of them imports torch."""
