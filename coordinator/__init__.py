@@ -1,1 +1,33 @@
-"""The parent process: it fetches the models, spawns the worker and talks to it."""
+"""The parent process: supervision, the fronts, the command line and the Python API. It never imports torch."""
+
+from ..protocol.errors import (
+    DeadlineExceeded,
+    DuoscoreError,
+    InvalidRequest,
+    OutOfMemory,
+    Overloaded,
+    StartupError,
+    TooLarge,
+    WorkerLost,
+)
+from ..protocol.questions import Choice, Noul, Score
+from ..protocol.replies import Scored
+from .client import Client
+from .local import Coordinator
+
+__all__ = [
+    "Choice",
+    "Client",
+    "Coordinator",
+    "DeadlineExceeded",
+    "DuoscoreError",
+    "InvalidRequest",
+    "Noul",
+    "OutOfMemory",
+    "Overloaded",
+    "Score",
+    "Scored",
+    "StartupError",
+    "TooLarge",
+    "WorkerLost",
+]

@@ -1,10 +1,54 @@
-"""The unordered link between a client, the coordinator and a worker."""
+"""The unordered link between a client, the coordinator and a worker.
 
-from .errors import DuoscoreError
+A message is a tag and a body. The body is a request line, `ping` or `cancel`; a reply comes back under the same
+tag. `cancel` drops the request that has its tag, and neither of them is then answered.
+"""
+
+import struct
+from typing import Literal
+
+from .errors import ERRORS, DuoscoreError
 from .lines import decode
-from .replies import ErrorReply
+from .replies import ErrorReply, Ready, Record
 from .requests import echoed_id
 from .settings import Limits
+
+PING = b"ping"
+CANCEL = b"cancel"
+
+_HEADER = struct.Struct("!QQ")
+
+
+class Pong(Record):
+    """The reply to `ping`. `worker` is null while none is ready."""
+
+    status: Literal["ok"] = "ok"
+    worker: Ready | None
+    max_line_bytes: int
+    stalled_s: float = 0.0
+
+
+def frame(tag: int, body: bytes) -> bytes:
+    """A message as it goes down a pipe. It has a length, since a body may hold newlines."""
+    return _HEADER.pack(tag, len(body)) + body
+
+
+class FrameReader:
+    """Cuts what comes out of a pipe into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[int, bytes]]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _HEADER.size:
+            tag, length = _HEADER.unpack_from(self._buffer)
+            if len(self._buffer) < (end := _HEADER.size + length):
+                break
+            messages.append((tag, bytes(self._buffer[_HEADER.size : end])))
+            del self._buffer[:end]
+        return messages
 
 
 def refusal(error: DuoscoreError, line: bytes, limits: Limits) -> bytes:
@@ -14,3 +58,11 @@ def refusal(error: DuoscoreError, line: bytes, limits: Limits) -> bytes:
     except DuoscoreError:
         id = None
     return ErrorReply.of(error, id).line()
+
+
+def error_of(reply: bytes) -> DuoscoreError | None:
+    """The error that a reply line reports, if it is one. `status` is every reply's first field."""
+    if not reply.startswith(b'{"status":"error"'):
+        return None
+    failure = ErrorReply.model_validate_json(reply)
+    return ERRORS.get(failure.code, DuoscoreError)(failure.error)

@@ -13,12 +13,14 @@ from .settings import Limits, Settings
 
 
 def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns a command's `settings` parameter into one option for each field of `Settings`.
+    """Turns a command's `settings` parameter into one option for each field of its class.
 
     A `StartupError` ends the command with its sentence and exit status 2.
     """
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
-    fields = sorted(Settings.model_fields.items(), key=lambda field: field[0] in Limits.model_fields)
+    model: type[Settings] = inspect.signature(command).parameters["settings"].annotation
+    panels = dict.fromkeys(Settings.model_fields, "Models") | dict.fromkeys(Limits.model_fields, "Limits")
+    fields = sorted(model.model_fields.items(), key=lambda field: field[0] in Limits.model_fields)
     options = [
         inspect.Parameter(
             name,
@@ -26,9 +28,7 @@ def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
             default=field.default,
             annotation=Annotated[
                 field.annotation,
-                typer.Option(
-                    help=field.description, rich_help_panel="Limits" if name in Limits.model_fields else "Models"
-                ),
+                typer.Option(help=field.description, rich_help_panel=panels.get(name, "Supervision")),
             ],
         )
         for name, field in fields
@@ -37,7 +37,7 @@ def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def run(**given: Any) -> Any:
         try:
-            settings = Settings.of(**{name: given.pop(name) for name in Settings.model_fields})
+            settings = model.of(**{name: given.pop(name) for name in model.model_fields})
             return command(settings=settings, **given)
         except StartupError as error:
             print(f"duoscore: {error}", file=sys.stderr)
@@ -49,6 +49,6 @@ def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def as_arguments(settings: Settings) -> list[str]:
-    """The options that give these settings."""
-    changed = settings.model_dump(exclude_defaults=True)
+    """The options that give a worker these settings."""
+    changed = settings.model_dump(include=set(Settings.model_fields), exclude_defaults=True)
     return [f"--{name.replace('_', '-')}={value}" for name, value in changed.items()]

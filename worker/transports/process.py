@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from typing import NoReturn
 
 FAULT_STATUS = 3
@@ -12,13 +13,15 @@ class Output:
 
     def __init__(self) -> None:
         self._stream = os.fdopen(os.dup(1), "wb")
+        self._turn = threading.Lock()
         os.dup2(2, 1)
         sys.stdout = sys.stderr
 
     def write(self, data: bytes) -> None:
         try:
-            self._stream.write(data)
-            self._stream.flush()
+            with self._turn:
+                self._stream.write(data)
+                self._stream.flush()
         except BrokenPipeError:
             os._exit(0)  # The reader has what it wanted, as with `| head`.
 

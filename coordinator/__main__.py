@@ -1,0 +1,5 @@
+"""`python -m duoscore.coordinator` is `duoscore`."""
+
+from .cli import main
+
+main()

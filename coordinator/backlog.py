@@ -1,0 +1,153 @@
+"""The requests that were accepted and are not answered yet. Each gets exactly one reply, whatever the worker does."""
+
+import asyncio
+import itertools
+import logging
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocol.errors import DeadlineExceeded, DuoscoreError, Overloaded, WorkerLost
+from ..protocol.lines import decode
+from ..protocol.link import CANCEL
+from ..protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES
+from ..protocol.replies import ErrorReply
+from ..protocol.requests import echoed_id
+from .settings import CoordinatorSettings
+from .transports import Transport
+
+log = logging.getLogger("duoscore")
+
+_LONGEST_DEADLINE_MS = 1e12
+
+
+@dataclass(eq=False)
+class _Job:
+    tag: int
+    line: bytes
+    id: Any
+    reply: asyncio.Future[bytes]
+    timer: asyncio.TimerHandle | None = None
+    # Whether a worker was lost while it had this request.
+    suspect: bool = False
+
+
+class Backlog:
+    """Lives on one event loop. A caller who leaves cancels the future that `submit` gave."""
+
+    def __init__(self, settings: CoordinatorSettings) -> None:
+        self._settings = settings
+        self._tags = itertools.count(1)
+        self._jobs: dict[int, _Job] = {}
+        self._waiting: OrderedDict[int, _Job] = OrderedDict()
+        self._sent: dict[int, _Job] = {}
+        self._sent_bytes = 0
+        self._transport: Transport | None = None
+        self.size = 0
+        self.answered = 0
+        # Once set, every new request is answered with it.
+        self.refusal: DuoscoreError | None = None
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def submit(self, line: bytes, fields: dict[str, Any] | None = None) -> asyncio.Future[bytes]:
+        """The reply line to come. `fields` is the decoded line, if the caller has it already."""
+        loop = asyncio.get_running_loop()
+        job = _Job(next(self._tags), line, None, loop.create_future())
+        try:
+            fields = decode(line, self._settings) if fields is None else fields
+        except DuoscoreError as error:
+            self._fail(job, error)
+            return job.reply
+        job.id = echoed_id(fields, self._settings)
+        if refusal := self.refusal or self._lack_of_room(len(line)):
+            self._fail(job, refusal)
+            return job.reply
+
+        # The worker refuses a deadline that is no positive number.
+        deadline = fields.get("_deadline_ms")
+        if deadline and type(deadline) in (int, float) and 0 < deadline < _LONGEST_DEADLINE_MS:
+            late = DeadlineExceeded(f"no answer within the deadline of {deadline:g} ms")
+            job.timer = loop.call_later(deadline / 1000, self._fail, job, late)
+        self._jobs[job.tag] = self._waiting[job.tag] = job
+        self.size += len(line)
+        job.reply.add_done_callback(lambda _: self._forget(job))
+        self._dispatch()
+        return job.reply
+
+    def attach(self, transport: Transport) -> None:
+        """A worker is ready."""
+        self._transport = transport
+        self._dispatch()
+
+    def on_reply(self, tag: int, line: bytes) -> None:
+        if job := self._recall(tag):
+            self.answered += 1
+            if not job.reply.done():
+                job.reply.set_result(line)
+            self._dispatch()
+
+    def detach(self, fate: str) -> None:
+        """The worker is lost. What it held goes to the front of the queue, or fails if this was its second try."""
+        self._transport = None
+        for job in reversed(list(self._sent.values())):
+            self._recall(job.tag)
+            if job.suspect:
+                log.warning("request %.80r has cost two workers, and fails", job.id)
+                self._fail(job, WorkerLost(f"the worker {fate} while it ran this request alone, on the second try"))
+            elif not self._settings.retry:
+                self._fail(job, WorkerLost(f"the worker {fate}"))
+            elif not job.reply.done():
+                job.suspect = True
+                self._waiting[job.tag] = job
+                self._waiting.move_to_end(job.tag, last=False)
+
+    async def drain(self, timeout_s: float) -> None:
+        self.refusal = self.refusal or Overloaded("the service is shutting down")
+        if self._jobs:
+            await asyncio.wait([job.reply for job in self._jobs.values()], timeout=timeout_s)
+
+    def close(self, error: DuoscoreError) -> None:
+        """No worker will come: `error` answers everything, now and later."""
+        self._transport, self.refusal = None, error
+        for job in self._jobs.values():
+            self._fail(job, error)
+
+    def _lack_of_room(self, size: int) -> Overloaded | None:
+        if len(self._jobs) >= self._settings.max_queue:
+            return Overloaded(f"the queue is full at {self._settings.max_queue} requests (--max-queue)")
+        if self._jobs and self.size + size > self._settings.max_queue_bytes:
+            return Overloaded(f"the queue is full at {self._settings.max_queue_bytes} bytes (--max-queue-bytes)")
+        return None
+
+    def _dispatch(self) -> None:
+        while self._transport and self._waiting and len(self._sent) < WINDOW_LINES and self._sent_bytes < WINDOW_BYTES:
+            job = next(iter(self._waiting.values()))
+            if self._sent and (job.suspect or next(iter(self._sent.values())).suspect):
+                return
+            del self._waiting[job.tag]
+            if not job.reply.done():
+                self._sent[job.tag] = job
+                self._sent_bytes += len(job.line)
+                self._transport.send(job.tag, job.line)
+
+    def _recall(self, tag: int) -> _Job | None:
+        if job := self._sent.pop(tag, None):
+            self._sent_bytes -= len(job.line)
+        return job
+
+    def _fail(self, job: _Job, error: DuoscoreError) -> None:
+        if not job.reply.done():
+            job.reply.set_result(ErrorReply.of(error, job.id).line())
+
+    def _forget(self, job: _Job) -> None:
+        del self._jobs[job.tag]
+        self._waiting.pop(job.tag, None)
+        self.size -= len(job.line)
+        if job.timer:
+            job.timer.cancel()
+        # An abandoned suspect keeps the worker to itself, or the next one would be blamed for what it does.
+        if not job.suspect and self._recall(job.tag) and self._transport:
+            self._transport.send(job.tag, CANCEL)
+        self._dispatch()

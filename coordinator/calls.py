@@ -1,0 +1,116 @@
+"""From Python values to request lines, and from reply lines to records and exceptions."""
+
+import asyncio
+import itertools
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel
+
+from ..protocol.errors import DuoscoreError, InvalidRequest, Overloaded
+from ..protocol.link import error_of
+from ..protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES
+from ..protocol.replies import ErrorReply, Reply, Scored
+
+Fields = Mapping[str, Any]
+R = TypeVar("R", bound=Reply)
+T = TypeVar("T")
+
+
+def encode(request: Fields) -> bytes:
+    """Long integers keep their digits. NaN and lone surrogates are written too, to be refused by their path."""
+    try:
+        text = json.dumps(request, ensure_ascii=False, separators=(",", ":"), default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the request cannot be written as JSON: {error}") from None
+    return text.encode(errors="backslashreplace")
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+def parse(record: type[R], reply: bytes) -> R:
+    if error := error_of(reply):
+        raise error
+    return record.model_validate_json(reply)
+
+
+def wait(future: Future[T]) -> T:
+    """The result. An interrupted wait cancels the work."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def _pauses() -> Iterator[float]:
+    """Seconds between tries at a full queue."""
+    return itertools.chain([0, 0.01, 0.05], itertools.repeat(0.25))
+
+
+class Window:
+    """The requests of one `score_many` that are in flight. Leaving it drops them."""
+
+    def __init__(self, submit: Callable[[bytes], Future[bytes]], return_exceptions: bool) -> None:
+        self._submit, self._return_exceptions = submit, return_exceptions
+        self._flights: deque[tuple[bytes, Future[bytes]]] = deque()
+        self._size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for _line, reply in self._flights:
+            reply.cancel()
+
+    def __len__(self) -> int:
+        return len(self._flights)
+
+    def add(self, request: Fields) -> None:
+        try:
+            if isinstance(request, Mapping) and request.get("_kind") in ("explain", "graph_probe"):
+                raise InvalidRequest("_kind: score_many takes only kinds that score; call explain or probe")
+            line = encode(request)
+        except InvalidRequest as error:
+            line, reply = b"", Future[bytes]()
+            reply.set_result(ErrorReply.of(error).line())
+        else:
+            reply = self._submit(line)
+        self._flights.append((line, reply))
+        self._size += len(line)
+
+    def due(self) -> bool:
+        """Whether the oldest reply is to be taken before another request is read."""
+        return bool(self) and (len(self) >= WINDOW_LINES or self._size >= WINDOW_BYTES or self._flights[0][1].done())
+
+    def next(self) -> Scored | DuoscoreError:
+        line, reply = self._pop()
+        pauses = _pauses()
+        while isinstance(error_of(wait(reply)), Overloaded):
+            time.sleep(next(pauses))
+            reply = self._submit(line)
+        return self._outcome(reply.result())
+
+    async def anext(self) -> Scored | DuoscoreError:
+        line, reply = self._pop()
+        pauses = _pauses()
+        while isinstance(error_of(await asyncio.wrap_future(reply)), Overloaded):
+            await asyncio.sleep(next(pauses))
+            reply = self._submit(line)
+        return self._outcome(reply.result())
+
+    def _pop(self) -> tuple[bytes, Future[bytes]]:
+        self._size -= len(self._flights[0][0])
+        return self._flights.popleft()
+
+    def _outcome(self, reply: bytes) -> Scored | DuoscoreError:
+        return (self._return_exceptions and error_of(reply)) or parse(Scored, reply)

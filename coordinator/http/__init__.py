@@ -1,0 +1,1 @@
+"""The HTTP front: the System One API, health and metrics."""

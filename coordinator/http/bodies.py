@@ -1,0 +1,72 @@
+"""Reading request bodies within limits, before anything is parsed."""
+
+import asyncio
+import sys
+
+from fastapi import Request
+
+from ..settings import CoordinatorSettings
+from .failures import Failure
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_UPLOAD_TIMEOUT_S = 60
+# Each frame costs a decompressor and a copy of what follows it. Clients send one.
+_MOST_FRAMES = 64
+
+
+class Bodies:
+    """The bodies that are arriving, which together are held to the size of the queue."""
+
+    def __init__(self, settings: CoordinatorSettings) -> None:
+        self._limit = settings.max_line_bytes
+        self._room = max(settings.max_queue_bytes, 2 * settings.max_line_bytes)
+
+    async def read(self, request: Request) -> bytes:
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            raise Failure(400, "images are not supported; send the request as JSON")
+        encoding = request.headers.get("content-encoding", "identity").strip().lower()
+        if encoding not in ("identity", "zstd"):
+            raise Failure(415, "Content-Encoding must be zstd or absent")
+        if int(request.headers.get("content-length", 0)) > self._limit:
+            raise _too_large(self._limit)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._room -= len(chunk)
+                    if len(body) > self._limit:
+                        raise _too_large(self._limit)
+                    if self._room < 0:
+                        raise Failure.typed(429, "overloaded", "too many large bodies are arriving at once")
+        except TimeoutError:
+            raise Failure(408, f"the body did not arrive within {_UPLOAD_TIMEOUT_S} s") from None
+        finally:
+            self._room += len(body)
+        return inflate(bytes(body), self._limit) if encoding == "zstd" else bytes(body)
+
+
+def inflate(packed: bytes, limit: int) -> bytes:
+    """Never makes more than one byte beyond `limit`."""
+    body = b""
+    for _ in range(_MOST_FRAMES):
+        frame = zstd.ZstdDecompressor()
+        try:
+            body += frame.decompress(packed, limit + 1 - len(body))
+        except zstd.ZstdError:
+            raise Failure(400, "the body is not valid zstd") from None
+        if len(body) > limit:
+            raise _too_large(limit)
+        if not frame.eof:
+            raise Failure(400, "the zstd body is cut short")
+        if not (packed := frame.unused_data):
+            return body
+    raise Failure(400, f"the zstd body has more than {_MOST_FRAMES} frames")
+
+
+def _too_large(limit: int) -> Failure:
+    return Failure.typed(413, "too_large", f"the body is over the limit of {limit} bytes (--max-line-bytes)")

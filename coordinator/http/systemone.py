@@ -1,0 +1,142 @@
+"""System One's request and response, beside the worker's."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from ...protocol import lines, requests
+from ...protocol.answers import Answer, omitted_if_null
+from ...protocol.errors import InvalidRequest, TooLarge
+from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
+from ...protocol.replies import Opinion, Optimization, Record, Scored, Timings, Usage
+from ...protocol.settings import Limits
+from .failures import Failure
+
+MODEL = "duoscore"
+MODELS = (MODEL, "jev-latest")
+_NOT_SCORING = ("explain", "graph_probe")
+
+
+class SystemOneResponse(Record):
+    """Duo's answers, or the one model's under a single kind. The fields after `usage` come with `opinions`."""
+
+    model: str = MODEL
+    answers: dict[str, Answer]
+    usage: Usage
+    K: Opinion | None = omitted_if_null()
+    U: Opinion | None = omitted_if_null()
+    timings_ms: Timings | None = omitted_if_null()
+    optimization: Optimization | None = omitted_if_null()
+
+    @classmethod
+    def of(cls, scored: Scored, opinions: bool) -> "SystemOneResponse":
+        models = [model for model in (scored.K, scored.U) if model]
+        usage = Usage(
+            input_tokens=sum(model.usage.input_tokens for model in models),
+            output_tokens=sum(model.usage.output_tokens for model in models),
+        )
+        more = {name: getattr(scored, name) for name in ("K", "U", "timings_ms", "optimization") if opinions}
+        return cls(answers=(scored.Duo or models[0]).answers, usage=usage, **more)
+
+
+class ModelCard(Record):
+    name: str
+    description: str
+    release_date: str
+
+
+class Models(Record):
+    models: list[ModelCard]
+
+
+class Cause(Record):
+    error_type: str
+    message: str
+
+
+class Mistake(Record):
+    loc: list[str]
+    msg: str
+    type: str
+
+
+class Problem(Record):
+    detail: str | Cause | list[Mistake]
+
+
+class _HttpFields(BaseModel):
+    model: Literal["duoscore", "jev-latest"] = MODEL
+    opinions: bool = Field(default=False, description="Also return K's and U's answers, timings and patches.")
+
+
+def request_schema() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The body's JSON schema, and the components that it refers to. It is the worker's request, so cannot drift."""
+    schema = requests.Request.model_json_schema(ref_template="#/components/schemas/{model}")
+    components = schema.pop("$defs")
+    for name, bounds in (("Choice", {"minProperties": 1, "maxProperties": MAX_OPTIONS}), ("Score", {"minItems": 1})):
+        components[name]["properties"]["criteria"] |= bounds
+    components["Score"]["properties"]["criteria"]["maxItems"] = MAX_LEVELS
+    for name in ("Noul", "Choice", "Score"):
+        components[name].setdefault("required", []).append("type")
+    fields = schema["properties"] | _HttpFields.model_json_schema()["properties"]
+    del fields["tokens"], fields["state"]["default"]
+    fields["questions"]["minProperties"] = 1
+    fields["_kind"]["enum"] = [kind for kind in fields["_kind"]["enum"] if kind not in _NOT_SCORING]
+    example = {
+        "state": "I was charged twice.",
+        "questions": {"bill": {"type": "noul", "instructions": "Is it billing?"}},
+    }
+    changes = {"title": "SystemOneRequest", "properties": fields, "required": ["state", "questions"]}
+    return schema | changes | {"examples": [example]}, components
+
+
+def read_request(body: bytes, limits: Limits) -> dict[str, Any]:
+    """The decoded body, which the worker can take as it is."""
+    fields: dict[str, Any] = {}
+    try:
+        fields = lines.decode(body, limits)
+        _refuse_what_is_not_offered(fields)
+        requests.validate(fields, limits)
+    except TooLarge as error:
+        raise Failure(400, str(error)) from None
+    except InvalidRequest as error:
+        raise _malformed(str(error), fields) from None
+    if fields.get("_kind") in _NOT_SCORING:
+        raise Failure.malformed(["_kind"], "only kinds that score are served over HTTP; the others are over ZMQ")
+    if not isinstance(fields.get("opinions", False), bool):
+        raise Failure.malformed(["opinions"], "must be true or false")
+    if not isinstance(model := fields.get("model", MODEL), str):
+        raise Failure.malformed(["model"], "must be a string")
+    if model not in MODELS:
+        raise Failure.typed(400, "api_usage_error", f"unknown model {model[:80]!r}; use {' or '.join(MODELS)}")
+    return fields
+
+
+def _refuse_what_is_not_offered(fields: dict[str, Any]) -> None:
+    """System One calls these well formed, and answers them with 400."""
+    if fields.get("assets"):
+        raise Failure(400, "assets: images are not supported")
+    questions = fields.get("questions")
+    for name, question in questions.items() if isinstance(questions, dict) else ():
+        match question:
+            case {"type": "box"}:
+                raise Failure(400, f"question {name!r}: images, and so box questions, are not supported")
+            case {"type": "choice", "criteria": dict(options)} if len(options) > MAX_OPTIONS:
+                raise Failure(400, f"question {name!r} has {len(options)} options; the most is {MAX_OPTIONS}")
+            case {"type": "score", "criteria": list(levels)} if len(levels) > MAX_LEVELS:
+                raise Failure(400, f"question {name!r} has {len(levels)} levels; the most is {MAX_LEVELS}")
+
+
+def _malformed(message: str, fields: dict[str, Any]) -> Failure:
+    """Splits `questions.team.criteria: cause` into FastAPI's location and message."""
+    where, _, cause = message.partition(": ")
+    root, _, rest = where.partition(".")
+    if not cause or root not in {"state", "questions", *fields}:
+        return Failure.malformed([], message)
+    path = [root]
+    if isinstance(inner := fields.get(root), dict):
+        # A question's id may itself hold dots.
+        names = [name for name in inner if name and f"{rest}.".startswith(f"{name}.")]
+        if name := max(names, key=len, default=""):
+            path, rest = [root, name], rest[len(name) + 1 :]
+    return Failure.malformed(path + (rest.split(".") if rest else []), cause)
