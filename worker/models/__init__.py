@@ -1,0 +1,49 @@
+"""Models: the registry of our architectures, and loading one."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...protocol.errors import StartupError
+from ..checkpoint import Checkpoint
+from . import gemma4, llama, qwen3_5
+from .base import Model, Unsupported
+from .blocks import Decoder
+from .schemes import Scheme
+from .sources import Random, Safetensors
+from .weights import Weights
+
+# By the `model_type` of the text model.
+ARCHITECTURES: dict[str, Callable[[Any, Weights], Decoder]] = {
+    "llama": llama.build,
+    "qwen2": llama.build,
+    "qwen3": llama.build,
+    "qwen3_5_text": qwen3_5.build,
+    "gemma4_text": gemma4.build,
+    "gemma4_unified_text": gemma4.build,
+}
+
+
+def load(checkpoint: Checkpoint, scheme: Scheme, device: torch.device, *, readout: bool, stock: bool) -> Model:
+    """With `readout`, labels are read with the checkpoint's own readout; with `stock`, by transformers' code."""
+    config, folder, quantization = checkpoint.config, checkpoint.folder, checkpoint.quantization
+    method = quantization and quantization.get("quant_method")
+    if method and method != "fp8" and quantization and quantization.get("format") != "float-quantized":
+        raise StartupError(f"{checkpoint.name} is quantized with {method}; use an unquantized or FP8 checkpoint")
+    source = Safetensors(folder, device, quantization) if folder else Random(device)
+    weights = Weights(source, scheme, device, readout)
+    if not stock and (build := ARCHITECTURES.get(config.model_type)):
+        try:
+            if not getattr(config, "is_causal", True):
+                raise Unsupported("is_causal false")
+            return build(config, weights)
+        except Unsupported as option:
+            logging.warning("%s uses %s, so it runs on the slower stock backend", checkpoint.name, option)
+    if method:
+        raise StartupError(f"{checkpoint.name} is stored in FP8, which the stock backend does not read")
+
+    from .stock import Stock
+
+    return Stock(folder, config, scheme, device, weights.readout_head(config.hidden_size) if readout else None)

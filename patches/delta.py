@@ -1,0 +1,97 @@
+"""The references of Gated DeltaNet's operations: its gate projections, convolution and recurrence."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .layout import CHUNK, ROOT, TAPS, Layout
+
+L2_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Gates:
+    """`b` and `a` are `[tokens, value heads]`; `a_log` and `dt_bias` are `[value heads]`, in fp32."""
+
+    b: Tensor
+    a: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+
+
+def project_gates_reference(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """`b` and `a` from `[tokens, hidden]`. `weight` holds the rows of one above those of the other."""
+    b, a = weight.chunk(2)
+    return F.linear(x, b), F.linear(x, a)
+
+
+def project_gates_merged(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    b, a = F.linear(x, weight).chunk(2, 1)
+    return b, a
+
+
+def gather_taps(x: Tensor, past: Tensor | None, taps: Tensor) -> Tensor:
+    """The rows of `x` `[tokens, channels]`, or of the past's tails, that `taps` names (see `Shape.tails`)."""
+    rows = x[taps.clamp(min=0)].masked_fill_(taps[:, None] < 0, 0)
+    return rows if past is None else torch.where(taps[:, None] < -1, past[(-2 - taps).clamp(min=0)], rows)
+
+
+def conv_reference(x: Tensor, weight: Tensor, past: Tensor | None, layout: Layout) -> Tensor:
+    """SiLU of the causal depthwise convolution of `[tokens, channels]`. `weight` is `[TAPS + 1, channels]`."""
+    weight = weight.float()
+    out = x * weight[TAPS]
+    for tap in range(TAPS):
+        out.addcmul_(gather_taps(x, past, layout.taps[tap::TAPS]), weight[tap])
+    return F.silu(out, inplace=True).to(x.dtype)
+
+
+def delta_reference(
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, past: Tensor | None, layout: Layout
+) -> tuple[Tensor, Tensor]:
+    """The gated delta rule. Each segment starts from its parent's final state.
+
+    `q` and `k` are `[tokens, key heads, key dim]`; `v` and the output `[tokens, value heads, value dim]`.
+    Also returns the final states by slot, `[slots, value heads, value dim, key dim]`; `past` fills the first.
+    """
+    shape, heads = layout.shape, v.shape[1]
+    states = empty_states(k, v, past, layout)
+    out = torch.zeros_like(v)
+    beta = gates.b.float().sigmoid()
+    log_decay = -gates.a_log.exp() * F.softplus(gates.a.float() + gates.dt_bias)
+
+    def unit(x: Tensor) -> Tensor:
+        x = x.float().transpose(0, 1).repeat_interleave(heads // x.shape[1], 0)
+        return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
+
+    for index, segment in enumerate(shape.segments):
+        if segment.resident:
+            continue
+        state = states.new_zeros(states.shape[1:]) if segment.parent == ROOT else states[shape.slots[segment.parent]]
+        for start in range(shape.bounds[index], shape.bounds[index + 1], CHUNK):
+            rows = slice(start, min(start + CHUNK, shape.bounds[index + 1]))
+            queries, values = unit(q[rows]) * q.shape[2] ** -0.5, v[rows].float().transpose(0, 1)
+            read, state = _chunk(queries, unit(k[rows]), values, beta[rows].T, log_decay[rows].T, state)
+            out[rows] = read.transpose(0, 1)
+        if index in shape.slots:
+            states[shape.slots[index]] = state
+    return out, states
+
+
+def empty_states(k: Tensor, v: Tensor, past: Tensor | None, layout: Layout) -> Tensor:
+    """A pass's slots for recurrent states, with the residents' filled in."""
+    states = v.new_empty((max(layout.capacity.slots, 1), *v.shape[1:], k.shape[2]), dtype=torch.float32)
+    if past is not None:
+        states[: len(past)] = past
+    return states
+
+
+def _chunk(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One chunk `[heads, tokens, dim]` at once: its tokens' writes depend on each other by a triangular system."""
+    g, beta = log_decay.cumsum(1)[..., None], beta[..., None]
+    decay = (g - g.mT).tril().exp().tril()
+    errors = beta * (v - g.exp() * (k @ state.mT))
+    writes = torch.linalg.solve_triangular(beta * decay * (k @ k.mT), errors, upper=False, unitriangular=True)
+    out = g.exp() * (q @ state.mT) + (decay * (q @ k.mT)) @ writes
+    return out, state * g[:, -1:].exp() + writes.mT @ (k * (g[:, -1:] - g).exp())

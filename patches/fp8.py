@@ -1,0 +1,74 @@
+"""FP8 rows: the rounding of activations and weights, in plain torch."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+# Keeps the scale of an all-zero block finite and invertible.
+MIN_PEAK = 1e-12
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How the next layer takes its input, so that a fused operation can write it that way at once.
+
+    `block` is the width of its FP8 scale groups, or None for plain rows. With `exact` it needs both.
+    """
+
+    block: int | None = None
+    exact: bool = False
+
+
+PLAIN = Feed()
+
+
+@dataclass(frozen=True)
+class Fp8Rows:
+    """`values` is `[tokens, width]`, padded with zeros to whole groups; `scales` is `[groups, tokens]`.
+
+    A scale never spans two tokens, so one request cannot change another's rounding.
+    """
+
+    values: Tensor
+    scales: Tensor
+    exact: Tensor | None = None
+
+    def dequantized(self) -> Tensor:
+        return (self.values.float().unflatten(1, (len(self.scales), -1)) * self.scales.T[..., None]).flatten(1)
+
+
+Rows = Tensor | Fp8Rows
+
+
+def exact(rows: Rows) -> Tensor:
+    """The rows before rounding, which a `Feed` with `exact` has kept."""
+    plain = rows.exact if isinstance(rows, Fp8Rows) else rows
+    assert plain is not None
+    return plain
+
+
+def quantize_blocks(x: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """`[rows, columns]` as FP8 values, padded with zeros to whole blocks, and one fp32 scale for each block."""
+    x = F.pad(x.float(), (0, -x.shape[1] % width, 0, -x.shape[0] % height))
+    blocks = x.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp_(min=MIN_PEAK) / FP8_MAX
+    return (blocks / scales).to(FP8).reshape(x.shape), scales[:, 0, :, 0]
+
+
+def dequantize_blocks(values: Tensor, scales: Tensor, height: int, width: int) -> Tensor:
+    """The inverse of `quantize_blocks`, in fp32. The last blocks may be partial."""
+    rows, columns = values.shape
+    x = F.pad(values.float(), (0, -columns % width, 0, -rows % height))
+    blocks = x.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    blocks *= scales[:, None, : blocks.shape[2], None]
+    return x[:rows, :columns]
+
+
+def quantize_reference(x: Tensor, group: int) -> Fp8Rows:
+    """`x` is `[tokens, width]`."""
+    values, scales = quantize_blocks(x, 1, group)
+    return Fp8Rows(values, scales.T.contiguous())

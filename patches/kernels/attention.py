@@ -1,0 +1,181 @@
+"""Tree attention in one launch.
+
+A program takes a tile of consecutive rows, whatever segments they belong to. It reads the tile's own keys
+under a mask, then walks up the ancestors of its first row and reads their keys in place.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..attention import KeysValues
+from ..layout import Layout
+
+# Which mask a run of keys needs.
+_NONE, _ANCESTOR, _OWN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int
+    # A head of 512 has no room for its whole output in registers, so two programs each compute half.
+    values: int
+    warps: int
+    stages: int
+
+
+# By head size. The first are tuned on an H100; the second fit the 99 KiB of shared memory of smaller cards.
+_LARGE = {64: Tiles(128, 64, 64, 4, 3), 128: Tiles(128, 64, 128, 8, 3), 256: Tiles(128, 64, 256, 8, 2),
+          512: Tiles(128, 32, 256, 8, 2)}  # fmt: skip
+_SMALL = {64: Tiles(64, 64, 64, 4, 2), 128: Tiles(64, 32, 128, 4, 2), 256: Tiles(64, 16, 256, 4, 2),
+          512: Tiles(32, 16, 256, 4, 1)}  # fmt: skip
+
+
+@triton.jit
+def _attend(
+    acc, peak, total, q, keys, values, k_column, v_column, start, end, scale, rows, positions, facts,
+    MASK: tl.constexpr, WINDOW: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """Folds the keys from `start` to `end` into the running softmax. `facts` is what their mask needs."""
+    for first in range(start, end, N):
+        scores = tl.dot(q, keys.load([first, k_column]).T)
+        if MASK != _NONE:
+            columns = first + tl.arange(0, N)
+            if MASK == _OWN:
+                seen_from = tl.load(facts[0] + columns, mask=columns < end, other=0)
+                seen_until = tl.load(facts[1] + columns, mask=columns < end, other=0)
+                visible = (seen_from[None, :] <= rows[:, None]) & (rows[:, None] < seen_until[None, :])
+                if WINDOW:
+                    key_positions = tl.load(facts[2] + columns, mask=columns < end, other=0)
+                    visible &= positions[:, None] - WINDOW < key_positions[None, :]
+            else:
+                visible = (rows < facts[0])[:, None] & (columns < end)[None, :]
+                if WINDOW:
+                    visible &= (positions - WINDOW - facts[1])[:, None] < columns[None, :]
+            scores = tl.where(visible, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(q.dtype), values.load([first, v_column]), acc * shrink[:, None])
+        peak = new_peak
+    return acc, peak, total
+
+
+@triton.jit
+def _attend_ancestor(
+    acc, peak, total, q, keys, values, k_column, v_column, start, end, scale, rows, positions, first_position,
+    subtree_end, last_row, lowest, highest, WINDOW: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """An ancestor's keys: whole blocks that every row sees go unmasked, counted back from its end."""
+    to_position = first_position - start
+    clear = start
+    if WINDOW:
+        clear = tl.maximum(start, highest - WINDOW + 1 - to_position)
+        start = tl.maximum(start, lowest - WINDOW + 1 - to_position)
+    middle = tl.where(last_row < subtree_end, end - tl.maximum(end - clear, 0) // N * N, end)
+    facts = (subtree_end, to_position)
+    acc, peak, total = _attend(
+        acc, peak, total, q, keys, values, k_column, v_column, start, middle, scale, rows, positions, facts,
+        _ANCESTOR, WINDOW, N,
+    )  # fmt: skip
+    return _attend(
+        acc, peak, total, q, keys, values, k_column, v_column, middle, end, scale, rows, positions, facts,
+        _NONE, WINDOW, N,
+    )  # fmt: skip
+
+
+@triton.jit
+def _attention(
+    queries, keys, values, past_keys, past_values, out, row_positions, segment_of, seen_from, seen_until, parents,
+    first_positions, subtree_ends, bounds, past_bounds, tokens, scale, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, V: tl.constexpr,
+):  # fmt: skip
+    PARTS: tl.constexpr = DIM // V
+    program = tl.program_id(0)
+    head, part = program // PARTS % HEADS, program % PARTS
+    # Late rows see the most keys, so they start first.
+    first_row = (tl.cdiv(tokens, M) - 1 - program // (PARTS * HEADS)) * M
+    last_row = tl.minimum(first_row + M, tokens) - 1
+    rows = tl.minimum(first_row + tl.arange(0, M), last_row)
+    positions = tl.load(row_positions + rows)
+    lowest, highest = tl.min(positions), tl.max(positions)
+    k_column = head // GROUP * DIM
+    v_column = k_column + part * V
+
+    q = queries.load([first_row, head * DIM])
+    acc = tl.zeros((M, V), tl.float32)
+    peak = tl.full((M,), -1e30, tl.float32)  # Finite, so that a row which sees no key of a block gets no NaN.
+    total = tl.zeros((M,), tl.float32)
+
+    # A bidirectional segment that reaches out of the tile is seen whole. As the first row's, it is read as
+    # an ancestor; as the last row's, it stretches the tile's own keys.
+    segment = tl.load(segment_of + first_row)
+    own_start = tl.where(tl.load(seen_from + first_row) < first_row, tl.load(bounds + segment + 1), first_row)
+    ahead = tl.load(seen_from + tl.minimum(last_row + 1, tokens - 1)) <= last_row
+    own_end = tl.where(ahead, tl.load(bounds + tl.load(segment_of + last_row) + 1), last_row + 1)
+    acc, peak, total = _attend(
+        acc, peak, total, q, keys, values, k_column, v_column, own_start, own_end, scale, rows, positions,
+        (seen_from, seen_until, row_positions), _OWN, WINDOW, N,
+    )  # fmt: skip
+
+    while segment >= 0:
+        first_position, subtree_end = tl.load(first_positions + segment), tl.load(subtree_ends + segment)
+        start, end = tl.load(bounds + segment), tl.minimum(tl.load(bounds + segment + 1), own_start)
+        acc, peak, total = _attend_ancestor(
+            acc, peak, total, q, keys, values, k_column, v_column, start, end, scale, rows, positions,
+            first_position, subtree_end, last_row, lowest, highest, WINDOW, N,
+        )  # fmt: skip
+        if past_keys is not None:
+            start, end = tl.load(past_bounds + segment), tl.load(past_bounds + segment + 1)
+            acc, peak, total = _attend_ancestor(
+                acc, peak, total, q, past_keys, past_values, k_column, v_column, start, end, scale, rows, positions,
+                first_position, subtree_end, last_row, lowest, highest, WINDOW, N,
+            )  # fmt: skip
+        segment = tl.load(parents + segment)
+
+    out.store([first_row, head * DIM + part * V], (acc * (1 / total)[:, None]).to(q.dtype))
+
+
+def tiles_for(dim: int, device: torch.device) -> Tiles:
+    roomy = device.type != "cuda" or torch.cuda.get_device_properties(device).major in (9, 10)
+    if dim not in _LARGE:
+        raise ValueError(f"no kernel for heads of size {dim}")
+    return (_LARGE if roomy else _SMALL)[dim]
+
+
+def attention(
+    q: Tensor,
+    own: KeysValues,
+    past: KeysValues | None,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    tiles: Tiles | None = None,
+) -> Tensor:
+    tokens, heads, dim = q.shape
+    tiles = tiles or tiles_for(dim, q.device)
+    out = q.new_empty(q.shape)
+
+    def blocks(x: Tensor, height: int, width: int) -> TensorDescriptor:
+        return TensorDescriptor(x, [len(x), x.shape[1] * dim], [x.stride(0), 1], [height, width])
+
+    def both(source: KeysValues | None) -> tuple[TensorDescriptor | None, TensorDescriptor | None]:
+        if source is None:
+            return None, None
+        return blocks(source.keys, tiles.keys, dim), blocks(source.values, tiles.keys, tiles.values)
+
+    _attention[(-(-tokens // tiles.queries) * heads * (dim // tiles.values),)](
+        blocks(q, tiles.queries, dim), *both(own), *both(past), blocks(out, tiles.queries, tiles.values),
+        layout.positions, layout.segment_of, layout.seen_from, layout.seen_until, layout.parents,
+        layout.first_positions, layout.subtree_ends, layout.bounds, layout.past_bounds, tokens,
+        scale * math.log2(math.e), heads, heads // own.keys.shape[1], dim, window or 0,
+        tiles.queries, tiles.keys, tiles.values, num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,140 @@
+"""The gated delta rule over a tree.
+
+What a chunk can work out alone runs once for all segments: `_prepare`, then fla's kernel, which inverts each
+chunk's triangular system. Only `_scan` runs level by level. It reads a parent's final state in place and
+writes one only where a child needs it, whereas fla's own scan copies a state in and out for every segment.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from fla.ops.gated_delta_rule.chunk_fwd import chunk_gated_delta_rule_fwd_kkt_solve_kernel
+from torch import Tensor
+
+from ..delta import L2_EPS, Gates, empty_states
+from ..layout import CHUNK, Layout
+
+# Beneath fla's heuristics and autotuner, so that it runs with the configuration given here and no other.
+_invert = chunk_gated_delta_rule_fwd_kkt_solve_kernel.fn.fn
+# It writes only the blocks of this size that touch the lower triangle.
+_INVERSE_BLOCK = 16
+_L2_EPS, _LOG2_E = tl.constexpr(L2_EPS), tl.constexpr(math.log2(math.e))
+# The scan's programs loop over a level's work, so that a graph serves any number of segments.
+_SCAN_PROGRAMS = 264
+
+
+@triton.jit
+def _prepare(
+    q, k, b, a, a_log, dt_bias, unit_q, unit_k, betas, decays, overlaps, bounds, chunks, stride, gate_stride,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    """For one chunk and key head: unit queries and keys, the gates, and the decayed products of the two."""
+    segment, chunk = tl.load(chunks + 2 * tl.program_id(0)), tl.load(chunks + 2 * tl.program_id(0) + 1)
+    start, end = tl.load(bounds + segment) + chunk * T, tl.load(bounds + segment + 1)
+    if start >= end:
+        return
+    key_head, steps, dims = tl.program_id(1), tl.arange(0, T), tl.arange(0, K)[None, :]
+    rows = (start + steps).to(tl.int64)
+    inside = rows < end
+    source, target = rows[:, None] * stride + key_head * K + dims, (rows[:, None] * KEY_HEADS + key_head) * K + dims
+    queries = tl.load(q + source, mask=inside[:, None], other=0).to(tl.float32)
+    keys = tl.load(k + source, mask=inside[:, None], other=0).to(tl.float32)
+    queries = (queries * (tl.rsqrt(tl.sum(queries * queries, 1) + _L2_EPS) * K**-0.5)[:, None]).to(q.dtype.element_ty)
+    keys = (keys * tl.rsqrt(tl.sum(keys * keys, 1) + _L2_EPS)[:, None]).to(k.dtype.element_ty)
+    tl.store(unit_q + target, queries, mask=inside[:, None])
+    tl.store(unit_k + target, keys, mask=inside[:, None])
+    products = tl.dot(queries, keys.T)
+
+    for member in tl.static_range(HEADS // KEY_HEADS):
+        head = key_head * (HEADS // KEY_HEADS) + member
+        beta = tl.sigmoid(tl.load(b + rows * gate_stride + head, mask=inside, other=0).to(tl.float32))
+        rate = tl.load(a + rows * gate_stride + head, mask=inside, other=0).to(tl.float32) + tl.load(dt_bias + head)
+        softplus = tl.where(rate < 20, tl.log(1 + tl.exp(tl.minimum(rate, 20))), rate)
+        # The decay since the chunk's start, as a base-2 logarithm.
+        decay = tl.cumsum(softplus, 0) * (-_LOG2_E * tl.exp(tl.load(a_log + head)))
+        tl.store(betas + rows * HEADS + head, beta, mask=inside)
+        tl.store(decays + rows * HEADS + head, decay, mask=inside)
+        between = tl.where(steps[:, None] >= steps[None, :], decay[:, None] - decay[None, :], -float("inf"))
+        places = (rows[:, None] * HEADS + head) * T + steps[None, :]
+        tl.store(overlaps + places, products * tl.exp2(between), mask=inside[:, None])
+
+
+@triton.jit(do_not_specialize=["level"])
+def _scan(
+    q, k, v, betas, decays, inverses, overlaps, states, out, bounds, parents, slots, by_level, level_bounds, level,
+    v_stride, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
+    INVERSE_BLOCK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Carries `TILE` rows of one head's state through a segment.
+
+    Everything is transposed, `[value dim, token]`, so that the state and what follows from it are the left
+    operands of the products, which stay in registers.
+    """
+    PARTS: tl.constexpr = V // TILE
+    first = tl.load(level_bounds + level)
+    work = (tl.load(level_bounds + level + 1) - first) * (HEADS * PARTS)
+    steps, dims = tl.arange(0, T), tl.arange(0, K)[None, :]
+    lower = steps[None, :] // INVERSE_BLOCK <= steps[:, None] // INVERSE_BLOCK
+    for item in range(tl.program_id(0), work, tl.num_programs(0)):
+        segment = tl.load(by_level + first + item // (HEADS * PARTS))
+        head, columns = item // PARTS % HEADS, item % PARTS * TILE + tl.arange(0, TILE)
+        start, end, parent = tl.load(bounds + segment), tl.load(bounds + segment + 1), tl.load(parents + segment)
+        in_state = (head * V + columns[:, None]) * K + dims
+        inherited = tl.load(slots + parent, mask=parent >= 0, other=0).to(tl.int64)
+        state = tl.load(states + inherited * (HEADS * V * K) + in_state, mask=parent >= 0, other=0)
+
+        for row in range(start, end, T):
+            inside, base = row + steps < end, tl.cast(row, tl.int64)
+            by_head = steps * HEADS + head
+            at_key = (steps[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)) * K + dims
+            at_square = by_head[:, None] * T + steps[None, :]
+            at_value = head * V + columns[None, :]
+            keys = tl.load(k + base * (KEY_HEADS * K) + at_key, mask=inside[:, None], other=0)
+            queries = tl.load(q + base * (KEY_HEADS * K) + at_key, mask=inside[:, None], other=0)
+            values = tl.load(v + base * v_stride + (steps[:, None] * v_stride + at_value), mask=inside[:, None], other=0)
+            inverse = tl.load(inverses + base * (HEADS * T) + at_square, mask=inside[:, None] & lower, other=0)
+            overlap = tl.load(overlaps + base * (HEADS * T) + at_square, mask=inside[:, None], other=0)
+            beta = tl.load(betas + base * HEADS + by_head, mask=inside, other=0)[None, :]
+            decay = tl.load(decays + base * HEADS + by_head, mask=inside, other=0)[None, :]
+            final = tl.load(decays + (tl.minimum(base + T, end) - 1) * HEADS + head)
+
+            rounded = state.to(keys.dtype)
+            errors = beta * (values.T - tl.exp2(decay) * tl.dot(rounded, keys.T))
+            read = tl.dot(rounded, queries.T) * tl.exp2(decay)
+            writes = tl.dot(errors.to(keys.dtype), inverse.T)
+            state = tl.dot((writes * tl.exp2(final - decay)).to(keys.dtype), keys, state * tl.exp2(final))
+            read = tl.dot(writes.to(keys.dtype), overlap.T, read)
+            at_out = steps[:, None] * (HEADS * V) + at_value
+            tl.store(out + base * (HEADS * V) + at_out, read.to(keys.dtype).T, mask=inside[:, None])
+
+        slot = tl.load(slots + segment).to(tl.int64)
+        if slot >= 0:
+            tl.store(states + slot * (HEADS * V * K) + in_state, state)
+
+
+def delta(
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, past: Tensor | None, layout: Layout
+) -> tuple[Tensor, Tensor]:
+    (tokens, key_heads, key_dim), (heads, dim) = k.shape, v.shape[1:]
+    unit_q, unit_k = k.new_empty((2, *k.shape))
+    betas, decays = k.new_empty((2, tokens, heads), dtype=torch.float32)
+    inverses, overlaps = k.new_empty((2, tokens, heads, CHUNK))
+    states, out = empty_states(k, v, past, layout), v.new_empty(v.shape)
+    chunks = len(layout.chunks) // 2
+    _prepare[(chunks, key_heads)](
+        q, k, gates.b, gates.a, gates.a_log, gates.dt_bias, unit_q, unit_k, betas, decays, overlaps, layout.bounds,
+        layout.chunks, k.stride(0), gates.b.stride(0), key_heads, heads, key_dim, CHUNK, num_warps=4,
+    )  # fmt: skip
+    _invert[(chunks, heads)](
+        k=unit_k, g=decays, beta=betas, A=inverses, cu_seqlens=layout.bounds, chunk_indices=layout.chunks, T=tokens,
+        H=key_heads, HV=heads, K=key_dim, BT=CHUNK, BC=_INVERSE_BLOCK, BK=64, USE_G=True, IS_VARLEN=True, num_warps=1,
+    )  # fmt: skip
+    for level in range(layout.capacity.levels):
+        _scan[(_SCAN_PROGRAMS,)](
+            unit_q, unit_k, v, betas, decays, inverses, overlaps, states, out, layout.bounds, layout.parents,
+            layout.slots, layout.by_level, layout.level_bounds, level, v.stride(0), key_heads, heads, key_dim, dim,
+            CHUNK, _INVERSE_BLOCK, math.gcd(dim, 64), num_warps=4, num_stages=2,
+        )  # fmt: skip
+    return out, states

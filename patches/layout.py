@@ -1,0 +1,234 @@
+"""Where the tokens of a pass lie, and what each of them sees.
+
+Segments are listed depth first, so a segment and all its descendants fill one run of rows. A key is
+therefore visible to one interval of rows, and the only earlier rows that a run of queries can see belong
+to the ancestors of its first row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Tokens = NDArray[np.int32]
+
+ROOT = -1
+# The convolution reads this many earlier tokens.
+TAPS = 3
+# The delta rule works on chunks of this many tokens.
+CHUNK = 64
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of tokens that sees its ancestors and itself.
+
+    A `resident` segment has no rows: an earlier pass computed it, and was asked to `keep` it.
+    """
+
+    tokens: Tokens
+    parent: int = ROOT
+    position: int = 0
+    bidirectional: bool = False
+    keep: bool = False
+    resident: bool = False
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.resident else len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The sizes of a layout's tables. One CUDA graph serves every pass that fits its capacity."""
+
+    rows: int
+    segments: int
+    # Recurrent states held at once: one for each segment that has children, or is kept.
+    slots: int
+    levels: int
+    readouts: int
+
+    def holds(self, other: "Capacity") -> bool:
+        return all(getattr(other, field.name) <= getattr(self, field.name) for field in fields(self))
+
+    def table_sizes(self) -> dict[str, int]:
+        return {
+            **dict.fromkeys(("tokens", "positions", "segment_of", "seen_from", "seen_until"), self.rows),
+            **dict.fromkeys(("parents", "first_positions", "subtree_ends", "slots", "by_level"), self.segments),
+            **dict.fromkeys(("bounds", "past_bounds"), self.segments + 1),
+            "taps": self.rows * TAPS,
+            "chunks": 2 * (self.rows // CHUNK + self.segments),
+            "level_bounds": self.levels + 1,
+            "readouts": self.readouts,
+        }
+
+
+class Shape:
+    """A forest's structure on the host: what the plain-torch operations walk, and what `pack` flattens."""
+
+    def __init__(self, segments: Sequence[Segment], readouts: Tokens, align: int = 1) -> None:
+        self.segments = segments
+        self.readouts = readouts
+        self.bounds = [0]
+        self.past_bounds = [0]
+        self.levels: list[int] = []
+        for segment in segments:
+            self.bounds.append(self.bounds[-1] + segment.rows)
+            self.past_bounds.append(self.past_bounds[-1] + len(segment.tokens) - segment.rows)
+            below = segment.parent != ROOT and not segments[segment.parent].resident
+            self.levels.append(self.levels[segment.parent] + 1 if below else 0)
+        self.kept = [index for index, segment in enumerate(segments) if segment.keep]
+        residents = [index for index, segment in enumerate(segments) if segment.resident]
+        inner = {segment.parent for segment in segments}.union(self.kept).difference(residents, [ROOT])
+        # Residents come first, in the order in which the past holds them.
+        self.slots = {index: slot for slot, index in enumerate([*residents, *sorted(inner)])}
+        self.capacity = Capacity(
+            rows=-(-self.bounds[-1] // align) * align,
+            segments=len(segments) + 1,  # The last one takes the padding.
+            slots=len(self.slots),
+            levels=max(self.levels) + 1,
+            readouts=-(-len(readouts) // align) * align,
+        )
+
+    def rows(self, index: int) -> slice:
+        """A segment's rows in the pass or, if it is resident, in the past."""
+        bounds = self.past_bounds if self.segments[index].resident else self.bounds
+        return slice(bounds[index], bounds[index + 1])
+
+    def path(self, index: int) -> list[int]:
+        """A segment's ancestors from the root down, then itself."""
+        path = [index]
+        while (parent := self.segments[path[-1]].parent) != ROOT:
+            path.append(parent)
+        return path[::-1]
+
+    def tails(self) -> list[list[int]]:
+        """For each segment, the taps of the token that would follow it, oldest first.
+
+        A tap is a row of the pass, -1 before the start of a prompt, or `-2 - row` of the past's tails.
+        """
+        tails: list[list[int]] = []
+        for index, segment in enumerate(self.segments):
+            if segment.resident:
+                tails.append([-2 - (self.slots[index] * TAPS + tap) for tap in range(TAPS)])
+            else:
+                before = [-1] * TAPS if segment.parent == ROOT else tails[segment.parent]
+                tails.append([*before, *range(self.bounds[index], self.bounds[index + 1])[-TAPS:]][-TAPS:])
+        return tails
+
+    def pack(self, capacity: Capacity) -> Tokens:
+        """All tables in one array, for one copy to the device. Spare rows become a prompt of their own."""
+        padding = np.zeros(capacity.rows - self.bounds[-1], np.int32)
+        segments = [*self.segments, Segment(padding)]
+        bounds = np.array([*self.bounds, capacity.rows])
+        starts, lengths = bounds[:-1], np.diff(bounds)
+        rows = np.arange(capacity.rows)
+        segment_of = np.repeat(np.arange(len(segments)), lengths)
+        parents = [segment.parent for segment in segments]
+        first_positions = np.array([segment.position for segment in segments])
+        bidirectional = np.array([segment.bidirectional for segment in segments])
+
+        ends = bounds[1:].tolist()
+        for index in reversed(range(len(segments))):
+            if parents[index] != ROOT:
+                ends[parents[index]] = max(ends[parents[index]], ends[index])
+        subtree_ends = np.array(ends)
+
+        # Index ROOT is the last row of `tails`: the taps before the start of a prompt.
+        tails = np.array([*self.tails(), [-1] * TAPS])
+        offsets = rows - starts[segment_of]
+        taps = rows[:, None] + np.arange(-TAPS, 0)
+        for offset in range(TAPS):
+            (long_enough,) = np.nonzero(lengths > offset)
+            taps[starts[long_enough] + offset, : TAPS - offset] = tails[parents][long_enough, offset:]
+
+        chunk_starts = rows[offsets % CHUNK == 0]
+        levels = np.where(lengths > 0, [*self.levels, 0], capacity.levels)
+        by_level = np.argsort(levels, kind="stable")
+        tables = {
+            "tokens": np.concatenate([segment.tokens for segment in segments if not segment.resident]),
+            "positions": first_positions[segment_of] + offsets,
+            "segment_of": segment_of,
+            "seen_from": np.where(bidirectional[segment_of], starts[segment_of], rows),
+            "seen_until": subtree_ends[segment_of],
+            "parents": parents,
+            "first_positions": first_positions,
+            "subtree_ends": subtree_ends,
+            "slots": [self.slots.get(index, -1) for index in range(len(segments))],
+            "by_level": by_level,
+            "bounds": bounds,
+            "past_bounds": [*self.past_bounds, self.past_bounds[-1]],
+            "taps": taps.ravel(),
+            "chunks": np.stack([segment_of[chunk_starts], offsets[chunk_starts] // CHUNK], 1).ravel(),
+            "level_bounds": np.searchsorted(levels[by_level], np.arange(capacity.levels + 1)),
+            "readouts": self.readouts,
+        }
+        places, size = _places(capacity)
+        packed = np.zeros(size, np.int32)
+        # An idle chunk lies past the end of segment 0, so its program returns at once.
+        packed[places["chunks"]][1::2] = capacity.rows
+        for name, table in tables.items():
+            packed[places[name]][: len(table)] = table
+        return packed
+
+
+def _places(capacity: Capacity) -> tuple[dict[str, slice], int]:
+    """Each table's place in the packed array, on 16 bytes, since Triton compiles anew for other alignments."""
+    places, size = {}, 0
+    for name, length in capacity.table_sizes().items():
+        places[name] = slice(size, size + length)
+        size += -(-length // 4) * 4
+    return places, size
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A shape's tables on the device, as int32 views of one buffer."""
+
+    # In a graph this is the shape that was captured, so an operation that reads it cannot be replayed.
+    shape: Shape
+    capacity: Capacity
+    in_graph: bool
+
+    # By row. A row's key is visible to the rows from `seen_from` up to `seen_until`.
+    tokens: Tensor
+    positions: Tensor
+    segment_of: Tensor
+    seen_from: Tensor
+    seen_until: Tensor
+    taps: Tensor
+    # By segment.
+    parents: Tensor
+    first_positions: Tensor
+    subtree_ends: Tensor
+    slots: Tensor
+    bounds: Tensor
+    past_bounds: Tensor
+    # The segments that have rows, level by level, and where each level starts among them.
+    by_level: Tensor
+    level_bounds: Tensor
+    # Pairs of a segment and the number of a chunk in it.
+    chunks: Tensor
+    # The rows that are read out.
+    readouts: Tensor
+
+    @classmethod
+    def view(cls, packed: Tensor, shape: Shape, capacity: Capacity, in_graph: bool = False) -> "Layout":
+        tables = {name: packed[place] for name, place in _places(capacity)[0].items()}
+        return cls(shape, capacity, in_graph, **tables)
+
+    @classmethod
+    def of(cls, shape: Shape, device: torch.device) -> "Layout":
+        return cls.view(upload(shape.pack(shape.capacity), device), shape, shape.capacity)
+
+
+def upload(array: NDArray[np.integer], device: torch.device, out: Tensor | None = None) -> Tensor:
+    """Copies to the device on the current stream, without making the host wait for the work queued there."""
+    host = torch.from_numpy(array)
+    if device.type == "cuda":
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True) if out is None else out.copy_(host, non_blocking=True)

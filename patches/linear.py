@@ -1,0 +1,186 @@
+"""Linear layers, one kind for each scheme. A layer merges the projections that share an input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import fp8
+from .fp8 import PLAIN, Feed, Fp8Rows, Rows
+
+# Weights are converted so many rows at a time, which bounds what loading needs above the weights.
+_SLAB = 2048
+
+
+@dataclass(frozen=True)
+class StoredFp8:
+    """A weight that its checkpoint holds as FP8, with a scale for each block of `height` by `width`."""
+
+    values: Tensor
+    scales: Tensor
+    height: int
+    width: int
+
+
+Weight = Tensor | StoredFp8
+
+
+def dense(weight: Weight) -> Tensor:
+    if isinstance(weight, StoredFp8):
+        return fp8.dequantize_blocks(weight.values, weight.scales, weight.height, weight.width)
+    return weight
+
+
+@cache
+def _cpu_multiplies_bf16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() if torch.backends.mkldnn.is_available() else False
+
+
+def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`. A CPU without bf16 units gets the same sums much sooner in fp32."""
+    if x.is_cpu and not _cpu_multiplies_bf16():
+        return F.linear(x.float(), weight.float()).to(x.dtype)
+    return F.linear(x, weight)
+
+
+class Linear(ABC):
+    """Takes its weights one at a time, so that no more than one is ever held unconverted."""
+
+    weight: Tensor
+    scales: Tensor | None = None
+    feed: Feed = PLAIN
+    # Whether its product can be captured in a CUDA graph.
+    replays = True
+
+    def __init__(self, outputs: Sequence[int], bias: Tensor | None, align: int = 1) -> None:
+        """Each part starts at a multiple of `align`, so that no block of scales spans two."""
+        self.parts: list[slice] = []
+        self.rows = 0
+        for size in outputs:
+            self.parts.append(slice(self.rows, self.rows + size))
+            self.rows += -(-size // align) * align
+        self.bias = None
+        if bias is not None:
+            self.bias = bias.new_zeros(self.rows)
+            for part, values in zip(self.parts, bias.split(list(outputs)), strict=True):
+                self.bias[part] = values
+
+    @abstractmethod
+    def product(self, x: Rows) -> Tensor: ...
+
+    def __call__(self, x: Rows) -> list[Tensor]:
+        """`[tokens, outputs]` for each part, as views of one product."""
+        y = self.product(x)
+        if self.bias is not None:
+            y += self.bias
+        return [y[:, part] for part in self.parts]
+
+
+class DenseLinear(Linear):
+    def __init__(
+        self,
+        weights: Iterable[Weight],
+        inputs: int,
+        outputs: Sequence[int],
+        bias: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(outputs, bias)
+        self.weight = torch.empty(self.rows, inputs, device=device, dtype=dtype)
+        for part, weight in zip(self.parts, weights, strict=True):
+            self.weight[part] = dense(weight)
+
+    def product(self, x: Rows) -> Tensor:
+        return multiply(fp8.exact(x), self.weight)
+
+
+class Fp8Linear(Linear):
+    """FP8 weights with a scale for each square `block`, or for each row; activations are rounded to match."""
+
+    scales: Tensor
+
+    def __init__(
+        self,
+        weights: Iterable[Weight],
+        inputs: int,
+        outputs: Sequence[int],
+        bias: Tensor | None,
+        device: torch.device,
+        block: int | None,
+    ) -> None:
+        align = block or 16
+        super().__init__(outputs, bias, align)
+        columns = -(-inputs // align) * align
+        self.block, self.feed = block, Feed(block)
+        self.height, self.width = (block, block) if block else (1, columns)
+        self.cublas = device.type == "cuda" and block == 128 and torch.cuda.get_device_capability(device)[0] == 9
+        groups = columns // self.width
+        self.weight = torch.zeros(self.rows, columns, device=device, dtype=fp8.FP8)
+        # cuBLAS reads block scales four at a time along the inputs, and is silently wrong without the padding.
+        self.scales = torch.ones(  # pyright: ignore[reportIncompatibleVariableOverride]
+            self.rows // self.height, -(-groups // 4) * 4 if block else 1, device=device, dtype=torch.float32
+        )
+        for part, weight in zip(self.parts, weights, strict=True):
+            if isinstance(weight, StoredFp8) and (weight.height, weight.width) == (self.height, self.width):
+                self._put(part.start, weight.values, weight.scales)
+                continue
+            for index, slab in enumerate(dense(weight).split(_SLAB)):
+                self._put(part.start + index * _SLAB, *fp8.quantize_blocks(slab, self.height, self.width))
+
+    def _put(self, row: int, values: Tensor, scales: Tensor) -> None:
+        self.weight[row:][: len(values), : values.shape[1]] = values
+        self.scales[row // self.height :][: len(scales), : scales.shape[1]] = scales
+
+    def dequantized(self, first_row: int = 0) -> Tensor:
+        """The weight in fp32, from a row at which a block starts."""
+        scales = self.scales[first_row // self.height :]
+        return fp8.dequantize_blocks(self.weight[first_row:], scales, self.height, self.width)
+
+    def product(self, x: Rows) -> Tensor:
+        if not self.weight.is_cuda:
+            rounded = x if isinstance(x, Fp8Rows) else fp8.quantize_reference(x, self.width)
+            return F.linear(rounded.dequantized(), self.dequantized()).bfloat16()
+
+        from .kernels import product, rowwise
+
+        rounded = x if isinstance(x, Fp8Rows) else rowwise.quantize(x, self.width)
+        if self.block and not self.cublas:
+            return product.product(rounded, self.weight, self.scales, self.block)
+        return cublas_product(rounded, self.weight, self.scales, self.block)
+
+
+def cublas_product(x: Fp8Rows, weight: Tensor, scales: Tensor, block: int | None) -> Tensor:
+    """torch's own FP8 product: blocks of 128 on Hopper, or with no `block` a scale for each row."""
+    kind = F.ScalingType
+    x_kind, weight_kind = (kind.BlockWise1x128, kind.BlockWise128x128) if block else (kind.RowWise, kind.RowWise)
+    return F.scaled_mm(x.values, weight.T, x.scales.T, x_kind, scales.T, weight_kind, use_fast_accum=not block)
+
+
+class Int8Linear(Linear):
+    """LLM.int8() through bitsandbytes. Outlier columns are chosen for the whole pass, and multiplied in bf16."""
+
+    scales: Tensor
+    # Finding the outliers makes the host wait for the device.
+    replays = False
+    _OUTLIER = 6.0
+
+    def __init__(
+        self, weights: Iterable[Weight], inputs: int, outputs: Sequence[int], bias: Tensor | None, device: torch.device
+    ) -> None:
+        from bitsandbytes.functional import int8_vectorwise_quant
+
+        super().__init__(outputs, bias)
+        self.weight = torch.empty(self.rows, inputs, device=device, dtype=torch.int8)
+        self.scales = torch.empty(self.rows, device=device)  # pyright: ignore[reportIncompatibleVariableOverride]
+        for part, weight in zip(self.parts, weights, strict=True):
+            self.weight[part], self.scales[part], _ = int8_vectorwise_quant(dense(weight).half().contiguous())
+
+    def product(self, x: Rows) -> Tensor:
+        x, ops = fp8.exact(x), torch.ops.bitsandbytes
+        values, scales, outliers = ops.int8_vectorwise_quant(x.half().contiguous(), self._OUTLIER)
+        return ops.int8_mixed_scaled_mm(x, values, self.weight, scales, self.scales, outliers)[0]

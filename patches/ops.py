@@ -1,0 +1,70 @@
+"""The table of operations that a pass is handed. Patches are values in it; nothing is ever swapped in place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import attention, delta, rowwise
+from .attention import KeysValues
+from .delta import Gates
+from .fp8 import Feed, Rows
+from .layout import Layout
+from .rowwise import Activation, Branch, HeadNorms, Norm
+
+
+@dataclass(frozen=True)
+class Ops:
+    """Each default is the reference, whose docstring gives the shapes."""
+
+    norm: Callable[[Tensor, Branch | None, Norm, Feed], tuple[Tensor, Rows]] = rowwise.norm_reference
+    gate: Callable[[Tensor, Tensor, Activation, Norm | None, Feed], Rows] = rowwise.gate_reference
+    rope: Callable[[Tensor, Tensor, Tensor, HeadNorms, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = (
+        rowwise.rope_reference
+    )
+    attention: Callable[[Tensor, KeysValues, KeysValues | None, Layout, float, int | None], Tensor] = (
+        attention.attention_reference
+    )
+    project_gates: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = delta.project_gates_reference
+    conv: Callable[[Tensor, Tensor, Tensor | None, Layout], Tensor] = delta.conv_reference
+    delta: Callable[[Tensor, Tensor, Tensor, Gates, Tensor | None, Layout], tuple[Tensor, Tensor]] = (
+        delta.delta_reference
+    )
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Fast versions of the operation `op`: the function of that name in a module of `kernels`, and one in torch."""
+
+    op: str
+    kernel: str | None = None
+    portable: Callable[..., Any] | None = None
+
+    def version(self, device: torch.device, dtype: torch.dtype) -> Callable[..., Any] | None:
+        """The fastest version for this device and type, if it has one."""
+        if self.kernel and runs_kernels(device, dtype):
+            return getattr(import_module(f".kernels.{self.kernel}", __package__), self.op)
+        return self.portable
+
+
+PATCHES = {
+    "fast_attention": Patch("attention", "attention", attention.attention_sdpa),
+    "fast_delta": Patch("delta", "delta"),
+    "fastconv": Patch("conv", "conv"),
+    "compile_norm": Patch("norm", "rowwise"),
+    "fused_gate": Patch("gate", "rowwise"),
+    "fused_rope": Patch("rope", "rowwise"),
+    "miner_ba": Patch("project_gates", portable=delta.project_gates_merged),
+}
+
+
+def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16
+
+
+def row_alignment(device: torch.device) -> int:
+    """What a pass's rows must be a multiple of: FP8 products and the kernels' tiles need 16."""
+    return 16 if device.type == "cuda" else 1

@@ -1,0 +1,32 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+# Without a GPU the kernels are tested in Triton's interpreter, which must be chosen before they are imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """From the name of a tiny checkpoint (see `tiny.make`) to its folder."""
+    import tiny
+
+    @functools.cache
+    def folder(name):
+        path = tmp_path_factory.mktemp(name.replace(":", "-"))
+        tiny.make(name, path)
+        return str(path)
+
+    return folder

@@ -1,0 +1,131 @@
+"""A worker's service in the test's own process, and transformers as the oracle of what it should answer."""
+
+import functools
+import inspect
+import json
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from duoscore.protocol.settings import Settings
+from duoscore.worker.service import Service
+
+# The oracle is transformers' plain torch code, also where it could import a GPU kernel.
+for function in ("chunk_gated_delta_rule", "recurrent_gated_delta_rule", "causal_conv1d_fn", "causal_conv1d_update"):
+    function = function if hasattr(modeling_qwen3_5, function) else f"torch_{function}"
+    setattr(modeling_qwen3_5, function, inspect.unwrap(getattr(modeling_qwen3_5, function)))
+
+QUESTIONS = {
+    "late": {"type": "noul", "instructions": "Is it late?"},
+    "desk": {
+        "type": "choice",
+        "instructions": "Which desk should take this ticket, going by what the customer wants done next?",
+        "criteria": {"post": "Parcels and letters", "parcels": "Parcels and boxes", "till": None},
+    },
+    "hurry": {
+        "type": "score",
+        "instructions": "Which desk should take this ticket, going by what the customer wants done and how soon?",
+        "criteria": ["can wait", "this week", "today"],
+    },
+}
+REQUEST = {"state": {"ticket": "The seed trays were due on Monday.", "order": 1742}, "questions": QUESTIONS}
+
+
+class Worker:
+    def __init__(self, target, scorer=None, **options):
+        self.faults = []
+        self.service = Service(Settings.of(target=target, scorer=scorer, **{"device": "cpu"} | options), self.faults.append)
+        self.ready = self.service.ready
+
+    def submit(self, request):
+        reply = Future()
+        line = request if isinstance(request, bytes) else json.dumps(request).encode()
+        self.service.submit(line, lambda answer: reply.set_result(json.loads(answer)))
+        return reply
+
+    def ask(self, request, **fields):
+        return self.submit(request | fields if fields else request).result(300)
+
+    def score(self, request, **fields):
+        reply = self.ask(request, **fields)
+        assert reply["status"] == "ok", reply
+        return reply
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.service.close()
+        assert not self.faults
+
+
+def shares(opinion):
+    """Every probability of a model's answers, by question and option."""
+    return {
+        (name, option): share
+        for name, answer in opinion["answers"].items()
+        for option, share in (answer.get("probabilities") or {"true": answer["noul"], "false": 1 - answer["noul"]}).items()
+    }
+
+
+class Oracle:
+    """Runs each whole prompt alone through stock transformers."""
+
+    def __init__(self, folder, dtype=torch.float32, device="cpu"):
+        decision = Path(folder) / "decision_config.json"
+        self.decision = json.loads(decision.read_text()) if decision.exists() else {}
+        self.folder, self.device, self.dtype = folder, device, dtype
+        if self.decision:
+            self.model = AutoModel.from_pretrained(folder, dtype=dtype).language_model.to(device)
+            self.readout = load_file(Path(folder) / "readout.safetensors")["weight"].to(device)
+        else:
+            self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+
+    @functools.cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(self.folder)
+
+    @torch.no_grad()
+    def logits(self, ids, last=1, attention="causal", state_tokens=0):
+        """Of the `last` positions."""
+        inputs = {"input_ids": torch.tensor([ids], device=self.device), "use_cache": False}
+        if attention != "causal":
+            mask = torch.zeros(1, 1, len(ids), len(ids), device=self.device, dtype=self.dtype)
+            if attention == "prefix_bidir":
+                mask[..., :state_tokens, state_tokens:] = -torch.inf
+            inputs["attention_mask"] = {"full_attention": mask, "linear_attention": None}
+        if self.decision:
+            return (self.model(**inputs).last_hidden_state[0, -last:].float() @ self.readout.T).cpu()
+        return self.model(**inputs, logits_to_keep=last).logits[0].float().cpu()
+
+    def label_scores(self, prompt):
+        """For a prompt as `explain` shows it: label logits or, for texts, their log-likelihoods."""
+        ids = self.tokenizer.encode(prompt["text"], add_special_tokens=False)
+        assert len(ids) == prompt["tokens"]
+        if self.decision:
+            logits = self.logits(ids, 1, self.decision["attention_mode"], prompt["state_tokens"])
+            return logits[0, : len(prompt["labels"])] / self.decision["temperature"]
+        if isinstance(prompt["label_ids"][0], int):
+            return self.logits(ids)[0].log_softmax(0)[prompt["label_ids"]]
+        scores = []
+        for text, label in zip(prompt["labels"], prompt["label_ids"], strict=True):
+            assert ids + label == self.tokenizer.encode(f"{prompt['text']} {text}", add_special_tokens=False)
+            logits = self.logits(ids + label[:-1], len(label))
+            scores.append(logits.log_softmax(1)[range(len(label)), label].sum())
+        return torch.stack(scores)
+
+    def shares(self, worker, request, role="K"):
+        """What `shares` should give for the model's answers to a request."""
+        prompts = worker.score(request, _kind="explain")[role]["prompts"]
+        empty = worker.score(request, _kind="explain", state="")[role]["prompts"]
+        expected = {}
+        for name, prompt in prompts.items():
+            scores = self.label_scores(prompt)
+            if isinstance(prompt["label_ids"][0], list):
+                scores = scores - self.label_scores(empty[name])
+            expected |= zip(((name, option) for option in prompt["options"]), scores.softmax(0).tolist(), strict=True)
+        return expected

@@ -1,0 +1,213 @@
+"""Each kernel against its reference: in fp32 in the interpreter at small shapes, and on a GPU at the real ones."""
+
+import numpy as np
+import pytest
+import torch
+
+from duoscore.patches import attention, delta, fp8, linear, rowwise
+from duoscore.patches.fp8 import Feed
+from duoscore.patches.layout import TAPS, Capacity, Layout, Segment, Shape
+
+pytest.importorskip("triton")
+from duoscore.patches.kernels import attention as attention_kernel
+from duoscore.patches.kernels import conv as conv_kernel
+from duoscore.patches.kernels import delta as delta_kernel
+from duoscore.patches.kernels import product as product_kernel
+from duoscore.patches.kernels import rowwise as rowwise_kernel
+
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 0.012) if GPU else ("cpu", torch.float32, 1e-5)
+pytestmark = [pytest.mark.gpu] if GPU else []
+
+
+def shapes(small, real):
+    return real if GPU else small
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def noise(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_close(result, expected, tolerance=TOLERANCE):
+    """Row by row, so that one wrong token cannot hide among many."""
+    if isinstance(result, fp8.Fp8Rows):
+        assert not result.values.float()[:, expected.shape[1] :].any()
+        result, tolerance = result.dequantized()[:, : expected.shape[1]], 0.05 if GPU else 0.2
+    result, expected = result.float().flatten(1), expected.float().flatten(1)
+    assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
+
+
+def norm_of(size):
+    return rowwise.Norm(1 + noise(size, dtype=torch.float32) / 5, 1e-6)
+
+
+def forest(*specs, fixed=False):
+    """Each spec is a length, a parent and flags. With `fixed`, the layout has room to spare, as in a graph."""
+    segments = []
+    for length, parent, *flags in specs:
+        position = segments[parent].position + len(segments[parent].tokens) if parent >= 0 else 0
+        segments.append(Segment(np.zeros(length, np.int32), parent, position, **dict.fromkeys(flags, True)))
+    shape = Shape(segments, np.zeros(1, np.int32), 16)
+    capacity = Capacity(shape.capacity.rows + 48, 32, 16, 5, 16) if fixed else shape.capacity
+    return Layout.view(torch.from_numpy(shape.pack(capacity)).to(DEVICE), shape, capacity)
+
+
+LONG = 2500 if GPU else 150
+BI = "bidirectional"
+FORESTS = {
+    "causal": lambda: forest((LONG, -1), (1, 0), (2, 1), (1, 2), (70, 1), (9, 0), (5, -1), (131, 6), fixed=True),
+    "bidirectional": lambda: forest((3, -1, BI), (LONG, -1, BI), (2, 1, BI), (140, 1, BI), (7, 1), (20, -1, BI)),
+    "resident": lambda: forest((LONG, -1, "resident"), (1, 0), (3, 1, "keep"), (140, 0), (2, -1, "resident"), (4, 4)),
+}
+
+
+@pytest.mark.parametrize("feed", [Feed(), Feed(128), Feed(64, exact=True)], ids=str)
+@pytest.mark.parametrize(("width", "sandwich"), shapes([(192, False), (320, True)], [(576, False), (5376, True)]))
+def test_norm(width, sandwich, feed):
+    residual, norm = noise(32, width), norm_of(width)
+    added = rowwise.Branch(noise(32, width + 64)[:, :width], *((norm_of(width), 0.7) if sandwich else ()))
+    for branch in (None, added):
+        results = rowwise_kernel.norm(residual, branch, norm, feed)
+        total, rows = rowwise.norm_reference(residual, branch, norm, feed)
+        assert_close(results[0], total)
+        assert_close(results[1], rows)
+        if feed.exact:
+            assert_close(results[1].exact, rows)
+
+
+@pytest.mark.parametrize("feed", [Feed(), Feed(128), Feed(64)], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "dim", "activation", "normed"),
+    shapes(
+        [(1, 320, "gelu_pytorch_tanh", False), (3, 64, "sigmoid", False), (3, 64, "silu", True)],
+        [(1, 21504, "gelu_pytorch_tanh", False), (24, 256, "sigmoid", False), (48, 128, "silu", True)],
+    ),
+)
+def test_gate(heads, dim, activation, normed, feed):
+    arguments = noise(32, heads, dim), 3 * noise(32, 2 * heads, dim), activation, norm_of(dim) if normed else None, feed
+    arguments = (arguments[0], arguments[1][:, 1::2], *arguments[2:])
+    assert_close(rowwise_kernel.gate(*arguments), rowwise.gate_reference(*arguments))
+
+
+@pytest.mark.parametrize(("width", "group"), [(576, 128), (576, 64), (570, 576), (8192, 128), (21504, 21504)])
+def test_quantize(width, group):
+    x = noise(16, width)
+    x[3] = 0
+    result, expected = rowwise_kernel.quantize(x, group), fp8.quantize_reference(x, group)
+    torch.testing.assert_close(result.scales, expected.scales)
+    assert not result.dequantized()[3].any()
+    if GPU:  # The interpreter's conversion to FP8 does not round to the nearest.
+        assert (result.values.float() != expected.values.float()).float().mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "pairs", "normed"),
+    shapes(
+        [(3, 1, 64, 32, ""), (20, 2, 128, 16, "qk"), (2, 1, 64, 32, "qkv")],
+        [(9, 3, 64, 32, ""), (24, 4, 256, 32, "qk"), (32, 16, 256, 128, "qkv"), (32, 4, 512, 256, "qkv")],
+    ),
+)
+def test_rope(heads, kv_heads, dim, pairs, normed):
+    q, k, v = noise(16, 2 * heads + 2 * kv_heads, dim).split([2 * heads, kv_heads, kv_heads], 1)
+    angles = 3 * noise(16, pairs, dtype=torch.float32)
+    norms = rowwise.HeadNorms(**{name: norm_of(dim) for name in normed})
+    arguments = q[:, ::2], k, v, norms, angles.cos(), angles.sin()
+    for result, expected in zip(rowwise_kernel.rope(*arguments), rowwise.rope_reference(*arguments), strict=True):
+        assert_close(result, expected)
+
+
+@pytest.mark.parametrize("tree", FORESTS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window"),
+    shapes(
+        [(2, 1, 64, None), (1, 1, 64, 100), (1, 1, 512, 5)],
+        [(9, 3, 64, None), (32, 8, 128, None), (24, 4, 256, None), (32, 16, 256, 1024), (32, 4, 512, None)],
+    ),
+)
+def test_attention(heads, kv_heads, dim, window, tree):
+    layout = FORESTS[tree]()
+    rows, real, resident = layout.capacity.rows, layout.shape.bounds[-1], layout.shape.past_bounds[-1]
+    own = attention.KeysValues(noise(rows, kv_heads, dim), noise(rows, 3 * kv_heads, dim)[:, :kv_heads])
+    past = attention.KeysValues(*noise(2, resident, kv_heads, dim)) if resident else None
+    arguments = noise(rows, heads, dim), own, past, layout, 2 * dim**-0.5, window
+    expected = attention.attention_reference(*arguments)[:real]
+    result = attention_kernel.attention(*arguments)
+    assert result.isfinite().all()
+    assert_close(result[:real], expected)
+    assert_close(attention.attention_sdpa(*arguments)[:real], expected)
+
+
+@pytest.mark.parametrize("tree", ["causal", "resident"])
+@pytest.mark.parametrize("channels", shapes([192], [10240]))
+def test_conv(channels, tree):
+    layout = FORESTS[tree]()
+    past = noise(2 * TAPS, channels) if tree == "resident" else None
+    arguments = noise(layout.capacity.rows, channels + 64)[:, :channels], noise(TAPS + 1, channels), past, layout
+    assert_close(conv_kernel.conv(*arguments), delta.conv_reference(*arguments))
+
+
+@pytest.mark.gpu
+def test_causal_conv1d_serves_passes_in_which_no_segment_has_a_parent(monkeypatch):
+    pytest.importorskip("causal_conv1d")
+    monkeypatch.delattr(conv_kernel, "conv_triton")
+    layout = forest((700, -1), (1, -1), (2, -1), (130, -1))
+    arguments = noise(layout.capacity.rows, 16384)[:, :10240], noise(TAPS + 1, 10240), None, layout
+    result = conv_kernel.conv(*arguments)
+    assert result.is_contiguous()
+    assert_close(result, delta.conv_reference(*arguments))
+
+
+@pytest.mark.parametrize("tree", ["causal", "resident"])
+@pytest.mark.parametrize(("key_heads", "heads", "dim"), shapes([(1, 2, 64)], [(16, 16, 128), (16, 48, 128)]))
+def test_delta(key_heads, heads, dim, tree):
+    layout = FORESTS[tree]()
+    rows, real = layout.capacity.rows, layout.shape.bounds[-1]
+    q, k, v = torch.nn.functional.silu(noise(rows, 2 * key_heads + heads, dim)).split([key_heads, key_heads, heads], 1)
+    a_log, dt_bias = noise(2, heads, dtype=torch.float32)
+    gates = delta.Gates(*(2 * noise(rows, 2 * heads)).chunk(2, 1), 2 * a_log - 3, dt_bias)
+    past = noise(2, heads, dim, dim, dtype=torch.float32) / 4 if tree == "resident" else None
+    result, states = delta_kernel.delta(q, k, v, gates, past, layout)
+    expected, expected_states = delta.delta_reference(q, k, v, gates, past, layout)
+    assert result.isfinite().all()
+    assert_close(result[:real], expected[:real], 2 * TOLERANCE)
+    slots = len(layout.shape.slots)
+    assert_close(states[:slots], expected_states[:slots], 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("block", [64, 128])
+def test_the_triton_product(block):
+    inputs, outputs = shapes((192, 320), (5376, 8192))
+    layer = linear.Fp8Linear([noise(outputs, inputs)], inputs, [outputs], None, torch.device(DEVICE), block)
+    x = fp8.quantize_reference(noise(shapes(80, 1104), inputs), block)
+    result = product_kernel.product(x, layer.weight, layer.scales, block)
+    assert_close(result, x.dequantized() @ layer.dequantized().T, 0.012)
+
+
+# Gemma-4-31B, Qwen3.5-27B, Qwen3.5-4B and SmolLM2-135M.
+REAL_PRODUCTS = [
+    (5376, [8192, 4096, 4096]), (5376, [16384, 2048]), (8192, [5376]), (16384, [5376]), (5376, [21504] * 2),
+    (21504, [5376]), (5120, [12288, 1024, 1024]), (5120, [10240, 6144]), (6144, [5120]), (5120, [17408] * 2),
+    (17408, [5120]), (2560, [9216] * 2), (9216, [2560]), (576, [576, 192, 192]), (1536, [576]),
+]  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-64", "fp8-row", "int8"])
+def test_each_scheme_at_every_real_shape_against_fp32(scheme):
+    from duoscore.worker.models.schemes import SCHEMES
+
+    for inputs, outputs in REAL_PRODUCTS:
+        # Blocks of very different sizes, so that a scale taken from the wrong one shows.
+        sizes = (4 * torch.rand(inputs // 64, device=DEVICE)).exp2().repeat_interleave(64) / 16
+        weights = [(noise(size, inputs) * sizes * inputs**-0.5).bfloat16() for size in outputs]
+        layer = SCHEMES[scheme].linear(weights, inputs, outputs, None, torch.device(DEVICE))
+        for tokens in (16, 272):
+            x = noise(tokens, inputs)
+            x[0, 5] = 20
+            for result, weight in zip(layer(x), weights, strict=True):
+                assert_close(result, x.float() @ weight.float().T, 0.06)

@@ -1,0 +1,59 @@
+"""A model's name, opened as far as its configuration."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from transformers import AutoConfig
+
+from ..protocol.checkpoints import locate
+from ..protocol.errors import StartupError
+from ..protocol.settings import RANDOM
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    # None for random weights.
+    folder: Path | None
+    tokenizer_folder: Path
+    # That of the text model, also where the checkpoint is multimodal.
+    config: Any
+    quantization: dict[str, Any] | None = None
+
+    @classmethod
+    def open(cls, name: str, tokenizer: str | None = None) -> "Checkpoint":
+        if name.startswith(RANDOM):
+            from .models.shapes import config_of
+
+            assert tokenizer
+            return cls(name, None, locate(tokenizer, weights=False), config_of(name.removeprefix(RANDOM)))
+        folder = locate(name)
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{name} has no config.json; name the folder that holds the checkpoint itself")
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        text = whole.get_text_config()
+        # A multimodal checkpoint may state either of these on the whole model alone.
+        if getattr(whole, "tie_word_embeddings", False):
+            text.tie_word_embeddings = True  # pyright: ignore[reportAttributeAccessIssue]
+        quantization = getattr(whole, "quantization_config", None) or getattr(text, "quantization_config", None)
+        return cls(name, folder, folder, text, quantization)
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def has(self, file: str) -> bool:
+        return self.folder is not None and (self.folder / file).is_file()
+
+    def read(self, file: str, schema: TypeAdapter[T]) -> T:
+        """One of the checkpoint's JSON files."""
+        assert self.folder
+        try:
+            return schema.validate_json((self.folder / file).read_bytes())
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(": ".join([file, *map(str, first["loc"]), first["msg"]])) from None

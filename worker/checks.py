@@ -1,0 +1,142 @@
+"""What start-up verifies on a model before it answers anything."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..patches.fp8 import Fp8Rows
+from ..patches.layout import Shape
+from ..patches.linear import Fp8Linear, Linear
+from ..patches.ops import PATCHES, Ops, row_alignment
+from ..protocol.replies import Difference
+from .models.base import Model, Reads, Resident
+from .models.schemes import Scheme
+from .plan import Attention, Prompt, plan
+
+# The relative error allowed to an operation, by the type of its result.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03}
+_FP8_TOLERANCE = 0.06
+_LABELS = 32
+
+
+def sample_prompts(model: Model, state: int, rests: list[int], attention: Attention = "causal") -> list[Prompt]:
+    """Prompts of seeded random tokens that share a state."""
+    random = np.random.default_rng(0)
+    shared, *own = (random.integers(model.vocabulary, size=size, dtype=np.int32) for size in (state, *rests))
+    labels = [[token] for token in range(_LABELS)]
+    return [Prompt(str(number), shared, rest, labels, attention) for number, rest in enumerate(own)]
+
+
+def _logits(model: Model, ops: Ops, share: bool, ubatch: int | None = None) -> Tensor:
+    """`[prompts, labels]`, for questions both shorter than the convolution and, on a GPU, longer than a chunk."""
+    sizes = (150, [1, 2, 70]) if model.device.type == "cuda" else (12, [1, 2, 5])
+    past: Resident = {}
+    scores = []
+    for tree in plan(sample_prompts(model, *sizes), share, ubatch):
+        rows, reads = Reads.of(tree.rows, tree.tokens, normalised=False)
+        logits, kept = model.score(Shape(tree.segments, rows, row_alignment(model.device)), reads, ops, past)
+        scores.append(logits)
+        past = kept or past
+    return torch.cat(scores).view(-1, _LABELS)
+
+
+def _relative(result: Tensor, expected: Tensor) -> float:
+    """NaN counts as infinitely wrong."""
+    error = (result.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20)
+    return error.nan_to_num(torch.inf, torch.inf).item()
+
+
+@dataclass
+class Trial:
+    """Stands in for an operation: runs the fast version beside the reference, and passes on the reference's result."""
+
+    op: str
+    version: Callable[..., Any]
+    failure: str | None = None
+    difference: Difference | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        expected = getattr(Ops(), self.op)(*arguments)
+        try:
+            self.failure = self.failure or self._compare(self.version(*arguments), expected, arguments)
+        except Exception as error:  # A kernel that cannot be built for this card, or these sizes.
+            self.failure = f"it fails here: {str(error).strip().splitlines()[-1:] or error!r}"
+        return expected
+
+    def _compare(self, results: Any, expected: Any, arguments: tuple[Any, ...]) -> str | None:
+        results, expected = (value if isinstance(value, tuple) else (value,) for value in (results, expected))
+        # Rows past the last segment are padding, on which the versions need not agree.
+        rows = next((argument.shape.bounds[-1] for argument in arguments if hasattr(argument, "capacity")), None)
+        for result, reference in zip(results[: 1 if rows else None], expected, strict=False):
+            tolerance = _TOLERANCE[reference.dtype]
+            if isinstance(result, Fp8Rows):
+                result, tolerance = result.dequantized()[:, : reference.shape[1]], _FP8_TOLERANCE
+            apart = (result[:rows].float() - reference[:rows].float()).abs()
+            self.difference = Difference(max_abs=apart.max().item(), mean_abs=apart.mean().item())
+            if (error := _relative(result[:rows], reference[:rows])) > tolerance:
+                return f"it differs from its reference by {error:.1%}"
+        return None
+
+
+def try_patches(model: Model) -> dict[str, Trial | str]:
+    """For each patch of an operation, its trial on the model's own activations, or why it has none."""
+    trials: dict[str, Trial | str] = {}
+    for name, patch in PATCHES.items():
+        if patch.op not in model.operations:
+            trials[name] = "the model does not use its operation" if model.operations else "the backend is stock"
+            continue
+        try:
+            version = patch.version(model.device, model.dtype)
+            trials[name] = Trial(patch.op, version) if version else "it needs a GPU and bf16 activations"
+        except ImportError as error:
+            trials[name] = str(error)
+    if tried := {trial.op: trial for trial in trials.values() if isinstance(trial, Trial)}:
+        # Unshared, shared and with a resident state: between them, every route that a fast version has.
+        for share, ubatch in ((False, None), (True, None), (True, 2)):
+            _logits(model.shallow(), replace(Ops(), **tried), share, ubatch)
+    return trials
+
+
+def sharing_error(model: Model, ops: Ops, scheme: Scheme) -> tuple[float, str | None]:
+    """The largest difference in probability between unshared and shared passes, and what is wrong if it is large."""
+    alone = _logits(model.shallow(), ops, share=False)
+    try:
+        shared = torch.stack([_logits(model.shallow(), ops, True, ubatch) for ubatch in (None, 2)])
+    except Exception as error:  # A stock model whose cache cannot be copied or continued.
+        return 0.0, f"a shared pass fails: {error}"
+    error = _relative(shared - shared.mean(-1, True), (alone - alone.mean(-1, True)).expand_as(shared))
+    tolerance = 0.3 if scheme.quantized else 0.1 if model.dtype == torch.bfloat16 else 1e-3
+    largest = (shared.softmax(-1) - alone.softmax(-1)).abs().max().nan_to_num(1.0).item()
+    return largest, f"a shared pass differs from an unshared one by {error:.1%}" if error > tolerance else None
+
+
+def check_weights(model: Model, scheme: Scheme) -> None:
+    """Raises unless the linear layers hold the scheme's type, and an FP8 product equals the same one in fp32."""
+    layers = [part for part in model.parts() if isinstance(part, Linear)]
+    if (scheme.quantized and not layers) or any(layer.weight.dtype != scheme.weights for layer in layers):
+        raise ValueError(f"its linear layers could not be converted to {scheme.name}")
+    # cuBLAS has returned wrong block products for some widths without an error, so each shape is tried.
+    for layer in {layer.weight.shape: layer for layer in layers if isinstance(layer, Fp8Linear)}.values():
+        x = torch.randn(16, layer.weight.shape[1], device=model.device).to(model.dtype)
+        last = layer.dequantized(first_row=max(0, layer.rows - 256))
+        if _relative(layer.product(x)[:, -len(last) :], x.float() @ last.T) > _FP8_TOLERANCE:
+            raise ValueError(f"this device's {scheme.name} product is wrong at {tuple(layer.weight.shape)}")
+
+
+def census(model: Model) -> tuple[Mapping[str, int], Mapping[str, int], int]:
+    """How many parts it has of each class, how many weights of each type, and their bytes."""
+    parts = list(model.parts())
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    for layer in (part for part in parts if isinstance(part, Linear)):
+        tensors += [tensor for tensor in (layer.weight, layer.scales, layer.bias) if tensor is not None]
+    tensors = list({id(tensor): tensor for tensor in tensors}.values())
+    dtypes = Counter[str]()
+    for tensor in tensors:
+        dtypes[str(tensor.dtype)] += tensor.numel()
+    classes = Counter(type(part).__name__ for part in parts if not isinstance(part, Tensor))
+    return dict(classes), dict(dtypes), sum(tensor.nbytes for tensor in tensors)

@@ -1,0 +1,162 @@
+"""A checkpoint's tokenizer and chat template, made so that a user's text stays text.
+
+Control tokens are renamed: the tokenizer knows each only by a secret alias, and only what the template itself
+wrote is turned into one. A whole prompt is then encoded as the checkpoint's tokenizer would encode it, with
+the same rules for spaces beside control tokens.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from transformers import AutoTokenizer
+
+from ...patches.layout import Tokens
+from ...protocol.errors import TooLarge
+
+Turn = dict[str, Any]
+
+# Lone surrogates, which no valid request holds. SLOT stands in a turn for text that is put in after the template
+# has run, and _SHIELD breaks up a control token that a user spelt.
+SLOT, _SHIELD = "\ud801", "\ud800"
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+# A prompt's own part is encoded together with this many characters before it.
+_OVERLAP = 32
+# Text this long is first counted piece by piece, which stops as soon as it is over the limit.
+_PIECE = 2**16
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, context: int) -> None:
+        self.context = context
+        self._stock: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        spec = json.loads(self._stock.backend_tokenizer.to_str())
+        if len(spec["model"]["vocab"]) <= len(spec["added_tokens"]):
+            raise ValueError("its tokenizer files are missing")
+        self.has_template = bool(self._stock.chat_template)
+
+        # Added tokens that look like words or spaces are ordinary vocabulary. Of the others, those that the
+        # template can write get an alias, and the rest can no longer be spelt at all.
+        sample = self._apply([{"role": role, "content": "x"} for role in ("user", "assistant", "user")])
+        written = f"{self._stock.chat_template}{sample}{self._stock.bos_token}{self._stock.eos_token}"
+        secret = secrets.token_hex(8)
+        self._aliases: dict[str, str] = {}
+        added = []
+        for token in spec["added_tokens"]:
+            if not token["special"] and not re.fullmatch(r"[<\[].*[>\]]", token["content"]):
+                added.append(token)
+            elif token["content"] in written:
+                self._aliases[token["content"]] = f"<{secret}{len(self._aliases)}>"
+                added.append(token | {"content": self._aliases[token["content"]]})
+        spec |= {"added_tokens": added, "post_processor": None, "truncation": None, "padding": None}
+        self._plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        renumbered = {self._plain.token_to_id(token["content"]): token["id"] for token in added}
+        self._ids = np.arange(max(self._plain.get_vocab_size(), max(renumbered, default=0) + 1), dtype=np.int32)
+        self._ids[list(renumbered)] = list(renumbered.values())
+        self._control = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "$^x")
+
+    @property
+    def largest_id(self) -> int:
+        return int(self._ids.max())
+
+    def render(self, turns: Sequence[Turn]) -> list[str]:
+        """The prompt that asks for a reply to `turns`, with its control tokens as aliases, cut at each SLOT."""
+        shielded = [self._shield(turn) for turn in turns]
+        for turn in shielded:
+            # Some templates build a control token around the role.
+            if turn["role"] not in _ROLES:
+                turn["role"] = _SHIELD + turn["role"]
+        text = self._control.sub(lambda match: self._aliases[match[0]], self._apply(shielded))
+        return text.replace(_SHIELD, "").split(SLOT)
+
+    def reveal(self, text: str) -> str:
+        """Rendered text as the checkpoint spells it."""
+        for control, alias in self._aliases.items():
+            text = text.replace(alias, control)
+        return text
+
+    def encode(self, text: str) -> Tokens:
+        return self._tokens(self._plain.encode(text, add_special_tokens=False))
+
+    def encode_prompts(
+        self, head: str, tails: Sequence[str], state_end: int | None = None
+    ) -> list[tuple[Tokens, Tokens]]:
+        """The tokens of `head + tail` for each tail, as a state and the rest, encoding `head` only once.
+
+        The state is the tokens that end at or before the character `state_end`, by default the last of `head`.
+        Each later tail is encoded with the end of `head`, and spliced on where the two encodings agree.
+        """
+        self._refuse_endless(head, "state")
+        for tail in tails:
+            self._refuse_endless(tail, "questions")
+        join, start = len(head) - 1, max(0, len(head) - _OVERLAP)
+        state_end = join if state_end is None else state_end
+        texts = [head + tails[0], *(head[start:] + tail for tail in tails[1:])]
+        first, *others = self._plain.encode_batch(texts, add_special_tokens=False)
+        whole, cut, seam = self._tokens(first), _token_at(first, state_end), _token_at(first, join)
+        state, bridge = whole[:cut], whole[cut:seam]
+        agreed = _span(first, whole, seam, 0)
+        prompts = [(state, whole[cut:])]
+        for tail, other in zip(tails[1:], others, strict=True):
+            tokens, own_seam = self._tokens(other), _token_at(other, join - start)
+            if _span(other, tokens, own_seam, start) == agreed:
+                prompts.append((state, np.concatenate([bridge, tokens[own_seam:]])))
+            else:
+                alone = self._plain.encode(head + tail, add_special_tokens=False)
+                prompts.append(tuple(np.split(self._tokens(alone), [_token_at(alone, state_end)])))  # pyright: ignore[reportArgumentType]
+        return prompts
+
+    def continuations(self, prompt: str, texts: Sequence[str]) -> list[list[int] | None]:
+        """The tokens that each text adds after `prompt`; None where it would change the prompt's own."""
+        end = prompt[-2 * _OVERLAP :]
+        for text in texts:
+            self._refuse_endless(text, "questions")
+        encodings = self._plain.encode_batch([end, *(end + text for text in texts)], add_special_tokens=False)
+        before, *after = (self._tokens(encoding).tolist() for encoding in encodings)
+        return [tokens[len(before) :] if tokens[: len(before)] == before else None for tokens in after]
+
+    def _apply(self, turns: Sequence[Turn]) -> str:
+        if not self.has_template:
+            return (self._stock.bos_token or "") + "".join(f"{turn['content']}\n" for turn in turns)
+        return self._stock.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+
+    def _shield(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._control.sub(lambda match: _SHIELD.join(match[0]), value)
+        if isinstance(value, dict):
+            return {self._shield(key): self._shield(item) for key, item in value.items()}
+        return [self._shield(item) for item in value] if isinstance(value, list) else value
+
+    def _tokens(self, encoding: tokenizers.Encoding) -> Tokens:
+        return self._ids[encoding.ids]
+
+    def _refuse_endless(self, text: str, field: str) -> None:
+        if len(text) <= max(_PIECE, 4 * self.context):
+            return
+        tokens = 0
+        for start in range(0, len(text), _PIECE):
+            # A cut can add a few tokens that the whole text does not have.
+            tokens += len(self._plain.encode(text[start : start + _PIECE], add_special_tokens=False)) - _OVERLAP
+            if tokens > self.context:
+                raise TooLarge(f"{field}: the prompt is over the limit of {self.context} tokens")
+
+
+def _token_at(encoding: tokenizers.Encoding, character: int) -> int:
+    """The first token that ends after `character` starts."""
+    token = encoding.char_to_token(character)
+    return sum(end <= character for _, end in encoding.offsets) if token is None else token
+
+
+def _span(encoding: tokenizers.Encoding, tokens: Tokens, seam: int, shift: int) -> tuple[list[int], int]:
+    """The two tokens before `seam`, and the character at which they end.
+
+    Two encodings that share two neighbouring tokens in one place can be spliced there: byte-pair encoding is
+    right wherever each pair of neighbours is.
+    """
+    characters = encoding.token_to_chars(seam - 1) if seam else None
+    return tokens[max(0, seam - 2) : seam].tolist(), (characters[1] if characters else 0) + shift

@@ -1,0 +1,76 @@
+"""A model's passes as CUDA graphs, one for each capacity."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..patches.layout import Capacity, Layout, Segment, Shape, upload
+from ..patches.ops import Ops
+from .models.blocks import Decoder, Pass
+
+# Above this a pass keeps the device busy for longer than the host takes to launch it.
+GRAPH_TOKENS = 3072
+# A state, two shared prefixes and a question; or a state, one prefix, a question and an option.
+_LEVELS = 4
+
+
+def capacities(most: int) -> list[Capacity]:
+    """Close enough together that padding costs a few percent, and never crosses a product's tile of 128 rows."""
+    sizes = [*range(32, 512, 32), *range(512, 2048, 64), *range(2048, most + 1, 128)]
+    return [
+        Capacity(
+            rows, segments=max(32, rows // 16), slots=max(16, rows // 64), levels=_LEVELS, readouts=min(rows, 128)
+        )
+        for rows in sizes
+        if rows <= most
+    ]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    capacity: Capacity
+    graph: torch.cuda.CUDAGraph
+    tables: Tensor
+    hidden: Tensor
+
+
+class Graphs:
+    """All capacities share one pool of scratch memory, so they must replay on the one stream they were made on."""
+
+    def __init__(self, model: Decoder, ops: Ops, most: int) -> None:
+        """Call on the model's stream, once every kernel of `ops` has been compiled."""
+        self.ops = ops
+        pool = torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize(model.device)
+        reserved = torch.cuda.memory_reserved(model.device)
+        shape = Shape([Segment(np.zeros(1, np.int32))], np.zeros(1, np.int32))
+        self._graphs: list[_Graph] = []
+        # Largest first, so that the others fit in the memory that it has freed.
+        for capacity in reversed(capacities(most)):
+            tables, graph = upload(shape.pack(capacity), model.device), torch.cuda.CUDAGraph()
+            # Not `torch.cuda.graph`, which collects garbage and empties the cache each time.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                hidden = model.forward(Pass(Layout.view(tables, shape, capacity, in_graph=True), ops, {}))
+            finally:
+                graph.capture_end()
+            graph.replay()  # The first replay uploads it.
+            self._graphs.insert(0, _Graph(capacity, graph, tables, hidden))
+        self.scratch_bytes = torch.cuda.memory_reserved(model.device) - reserved
+        self.most = self._graphs[-1].capacity.rows
+
+    def replay(self, shape: Shape) -> Tensor | None:
+        """What `Decoder.forward` returns, valid until the next replay; None if no graph holds the pass."""
+        if shape.kept or shape.past_bounds[-1]:
+            return None
+        rows = shape.capacity.rows
+        first = bisect_left(self._graphs, rows, key=lambda graph: graph.capacity.rows)
+        for graph in self._graphs[first:]:
+            if graph.capacity.holds(shape.capacity) and graph.capacity.rows <= 2 * rows:
+                upload(shape.pack(graph.capacity), graph.tables.device, out=graph.tables)
+                graph.graph.replay()
+                return graph.hidden
+        return None

@@ -1,0 +1,54 @@
+"""Dense Gemma-4: sliding layers, with every sixth a global one that has fewer and larger heads."""
+
+from typing import Any
+
+import torch
+
+from ...patches.rowwise import HeadNorms, Norm
+from .base import Unsupported
+from .blocks import Attention, Decoder, Layer, Rotary, activation
+from .weights import Weights
+
+
+def build(config: Any, weights: Weights) -> Decoder:
+    for option in ("hidden_size_per_layer_input", "num_kv_shared_layers", "enable_moe_block"):
+        if getattr(config, option, None):
+            raise Unsupported(option)
+    if config.use_bidirectional_attention == "all":
+        raise Unsupported("use_bidirectional_attention 'all'")
+    hidden, eps, act = config.hidden_size, config.rms_norm_eps, activation(config.hidden_activation)
+    by_kind = {kind: config.per_layer_config[kind] for kind in set(config.layer_types)}
+    rotaries = {kind: Rotary.of(own, own.head_dim, weights.device, kind) for kind, own in by_kind.items()}
+
+    def attention(at: Weights, kind: str) -> Attention:
+        dim, sliding = by_kind[kind].head_dim, kind == "sliding_attention"
+        q, kv = config.num_attention_heads * dim, by_kind[kind].num_key_value_heads * dim
+        parts = {"q_proj": q, "k_proj": kv}
+        if sliding or not config.attention_k_eq_v:
+            parts["v_proj"] = kv
+        v_norm = Norm(torch.ones(dim, device=weights.device), eps)
+        return Attention(
+            qkv=at.linear(hidden, parts, bias=config.attention_bias),
+            out=at.linear(q, {"o_proj": hidden}, bias=config.attention_bias),
+            dim=dim,
+            rotary=rotaries[kind],
+            scale=1.0,
+            norms=HeadNorms(at.norm("q_norm", dim, eps), at.norm("k_norm", dim, eps), v_norm),
+            window=config.sliding_window if sliding else None,
+        )
+
+    def layer(at: Weights, kind: str) -> Layer:
+        return Layer(
+            kind,
+            mixer_norm=at.norm("input_layernorm", hidden, eps),
+            mixer=attention(at / "self_attn", kind),
+            after_mixer=at.norm("post_attention_layernorm", hidden, eps),
+            mlp_norm=at.norm("pre_feedforward_layernorm", hidden, eps),
+            mlp=(at / "mlp").mlp(hidden, config.intermediate_size, act),
+            after_mlp=at.norm("post_feedforward_layernorm", hidden, eps),
+            scale=at.tensor("layer_scalar", (1,), torch.float32).item(),
+        )
+
+    embedding, head = weights.embedding_and_head(config, config.final_logit_softcapping)
+    layers = [layer(weights / f"layers.{number}", kind) for number, kind in enumerate(config.layer_types)]
+    return Decoder(embedding, layers, weights.norm("norm", hidden, eps), head, embedding_scale=hidden**0.5)

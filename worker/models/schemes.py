@@ -1,0 +1,53 @@
+"""Schemes: the type of a model's activations, and the kind of its linear layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from ...patches.fp8 import FP8
+from ...patches.linear import DenseLinear, Fp8Linear, Int8Linear, Linear
+from ...protocol.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    activations: torch.dtype
+    weights: torch.dtype
+    # Takes weights, inputs, outputs, bias and device.
+    linear: Callable[..., Linear]
+
+    @property
+    def quantized(self) -> bool:
+        return self.weights != self.activations
+
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("fp32", torch.float32, torch.float32, partial(DenseLinear, dtype=torch.float32)),
+        Scheme("bf16", torch.bfloat16, torch.bfloat16, partial(DenseLinear, dtype=torch.bfloat16)),
+        Scheme("fp8", torch.bfloat16, FP8, partial(Fp8Linear, block=128)),
+        Scheme("fp8-64", torch.bfloat16, FP8, partial(Fp8Linear, block=64)),
+        Scheme("fp8-row", torch.bfloat16, FP8, partial(Fp8Linear, block=None)),
+        Scheme("int8", torch.bfloat16, torch.int8, Int8Linear),
+    )
+}
+
+
+def choose(name: str | None, device: torch.device) -> Scheme:
+    """The named scheme, if the device can run it, or else the device's default."""
+    if name == "int8" and not find_spec("bitsandbytes"):
+        raise StartupError("the int8 scheme needs bitsandbytes; install duoscore with its int8 extra")
+    if device.type != "cuda":
+        return SCHEMES[name or "fp32"]
+    capability = torch.cuda.get_device_capability(device)
+    default = "fp8" if capability >= (8, 9) else "bf16" if capability >= (8, 0) else "fp32"
+    scheme = SCHEMES[name or default]
+    lacks = "FP8" if scheme.weights == FP8 and default != "fp8" else "bf16" if default == "fp32" else None
+    if lacks and scheme.name != "fp32":
+        raise StartupError(f"{torch.cuda.get_device_name(device)} has no {lacks} units; use --scheme {default}")
+    return scheme

@@ -1,0 +1,56 @@
+"""The shapes that `random:SHAPE` can take."""
+
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from ...protocol.errors import StartupError
+
+
+def _qwen3_5(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, value_heads: int) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "linear_num_value_heads": value_heads,
+        "max_position_embeddings": 262144,
+    }
+
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3.5-0.8b": _qwen3_5(24, 1024, 3584, 8, 2, 16),
+    "qwen3.5-4b": _qwen3_5(32, 2560, 9216, 16, 4, 32),
+    "qwen3.5-27b": _qwen3_5(64, 5120, 17408, 24, 4, 48),
+    "gemma-4-31b": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 60,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
+        "global_head_dim": 512,
+        "sliding_window": 1024,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+    },
+    "llama-3.1-8b": {
+        "model_type": "llama",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+    },
+}
+
+
+def config_of(shape: str) -> PreTrainedConfig:
+    if shape.lower() not in SHAPES:
+        raise StartupError(f"there is no shape {shape!r}; use one of {', '.join(SHAPES)}")
+    return AutoConfig.for_model(**SHAPES[shape.lower()])

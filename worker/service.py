@@ -1,0 +1,169 @@
+"""The worker behind any transport: lines in, and exactly one reply out for each.
+
+Three threads keep the device fed. One parses, tokenizes and plans; one launches batches; one waits for them
+and writes their replies. While the device works on one batch, the next is already queued behind it.
+"""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+import torch
+
+from ..protocol import lines, requests
+from ..protocol.errors import DuoscoreError, OutOfMemory, TooLarge
+from ..protocol.replies import Explained, Ready
+from ..protocol.settings import Settings
+from . import startup
+from .batch import Batch
+from .jobs import Cancelled, Job
+from .probe import probe
+from .runner import Runner
+from .scheduler import Scheduler
+
+_BATCHES_IN_FLIGHT = 2
+
+
+class Service:
+    def __init__(self, settings: Settings, on_fault: Callable[[BaseException], None]) -> None:
+        """Loads the models. `on_fault` is called once if the device becomes unusable; no reply follows it."""
+        self._settings, self._on_fault = settings, on_fault
+        self._arrived: SimpleQueue[Job | None] = SimpleQueue()
+        self._launched: SimpleQueue[Batch | None] = SimpleQueue()
+        self._room = threading.Semaphore(_BATCHES_IN_FLIGHT)
+        self._running: list[Batch] = []
+        self._faulted = threading.Lock()
+        # The thread that feeds the device must not wait out another's whole turn with the interpreter.
+        sys.setswitchinterval(5e-4)
+        started: Future[Ready] = Future()
+        threading.Thread(target=self._launch_all, args=[started], daemon=True).start()
+        self.ready = started.result()
+        threading.Thread(target=self._prepare_all, daemon=True).start()
+        self._finisher = threading.Thread(target=self._finish_all, daemon=True)
+        self._finisher.start()
+
+    def submit(self, line: bytes, reply: Callable[[bytes], None]) -> Job:
+        """Never blocks. `reply` is called once, from another thread, unless the job is cancelled."""
+        job = Job(line, reply)
+        self._arrived.put(job)
+        return job
+
+    def stalled_s(self) -> float:
+        """For how long the oldest running batch has made no progress."""
+        return max((time.perf_counter() - batch.progressed for batch in self._running[:1]), default=0.0)
+
+    def close(self) -> None:
+        """Answers what has been submitted, then returns."""
+        self._arrived.put(None)
+        self._finisher.join()
+
+    def _prepare_all(self) -> None:
+        while job := self._arrived.get():
+            try:
+                job.check()
+                fields, job.line = lines.decode(job.line, self._settings), b""
+                job.id = requests.echoed_id(fields, self._settings)
+                job.request = requests.validate(fields, self._settings)
+                job.check()
+                if job.request.kind == "explain":
+                    job.send(self._explain(job))
+                else:
+                    job.prepare(self.runners)
+                    self._scheduler.add(job)
+            except Exception as error:
+                self._refuse(job, error)
+        self._scheduler.close()
+
+    def _explain(self, job: Job) -> Explained:
+        request = job.request.model_copy(update={"cache": False})
+        views = {}
+        for runner in self.runners:
+            asked = runner.format.ask(request)
+            # The reply repeats the state for each question.
+            if sum(len(each.head) + len(each.tail) for each in asked) > 4 * self._settings.max_line_bytes:
+                raise TooLarge("questions: their prompts are over 4 times --max-line-bytes; explain fewer at a time")
+            views[runner.role] = runner.format.explain(asked)
+        return Explained(id=job.id, K=views["K"], U=views.get("U"))
+
+    def _launch_all(self, started: Future[Ready]) -> None:
+        try:
+            self.runners: Sequence[Runner]
+            self.runners, ready = startup.start(self._settings)
+            self._scheduler = Scheduler(startup.batch_tokens(self._settings, self.runners[0].device))
+        except BaseException as error:
+            return started.set_exception(error)
+        started.set_result(ready)
+        while self._room.acquire() and (jobs := self._scheduler.take()):
+            batch = Batch([job for job in jobs if self._is_wanted(job)])
+            self._running.append(batch)
+            try:
+                if batch.jobs and batch.jobs[0].request.kind == "graph_probe":
+                    batch.jobs[0].send(probe(self.runners, batch.jobs[0].request))
+                elif batch.jobs:
+                    batch.launch(self.runners)
+                    self._launched.put(batch)
+                    continue
+            except Exception as error:
+                self._recover(batch, error)
+            self._retire(batch)
+        self._launched.put(None)
+
+    def _finish_all(self) -> None:
+        if (device := self.runners[0].device).type == "cuda":
+            torch.cuda.set_device(device)
+        while batch := self._launched.get():
+            try:
+                batch.wait()
+            except Exception as error:
+                self._fault(error)
+                continue
+            self._retire(batch)
+            for job in filter(self._is_wanted, batch.jobs):
+                try:
+                    job.send(batch.scored(job))
+                except Exception as error:
+                    self._refuse(job, error)
+
+    def _retire(self, batch: Batch) -> None:
+        self._running.remove(batch)
+        for following in self._running[:1]:
+            following.progressed = time.perf_counter()
+        self._room.release()
+
+    def _is_wanted(self, job: Job) -> bool:
+        try:
+            job.check()
+        except (Cancelled, DuoscoreError) as error:
+            self._refuse(job, error)
+            return False
+        return True
+
+    def _recover(self, batch: Batch, error: Exception) -> None:
+        """After a launch has failed. If the device still works, each job of a batch is tried again by itself."""
+        if self.runners[0].stream:
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:
+                return self._fault(error)
+        if len(batch.jobs) == 1:
+            return self._refuse(batch.jobs[0], error)
+        for job in batch.jobs:
+            job.alone = True
+            self._scheduler.add(job)
+
+    def _refuse(self, job: Job, error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            tokens = max((work.tokens for work in job.work.values()), default=0)
+            error = OutOfMemory(f"the device has no room for {tokens} tokens; send a shorter state, or set _ubatch")
+        if not isinstance(error, Cancelled | DuoscoreError):
+            logging.error("a request failed", exc_info=error)
+        if not self._faulted.locked():
+            job.fail(error)
+
+    def _fault(self, error: Exception) -> None:
+        if self._faulted.acquire(blocking=False):
+            self._on_fault(error)
