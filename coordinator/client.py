@@ -54,18 +54,21 @@ class Client(Scorer):
 
     def _submit(self, line: bytes) -> asyncio.Future[bytes]:
         tag, reply = next(self._tags), self._loop.create_future()
-        self._pending[tag] = line, reply
-        reply.add_done_callback(lambda _: self._forget(tag))
-        if len(line) > (limit := self._pong.max_line_bytes):
-            # A far longer one would cost the connection, and with it the other requests.
-            self._fail(tag, TooLarge(f"the line is over the limit of {limit} bytes (--max-line-bytes)"))
-        elif line in (PING, CANCEL):
-            self._fail(tag, InvalidRequest("the line is not one JSON object"))
-        elif silence := self._silence():
-            self._fail(tag, WorkerLost(silence))
+        if error := self._objection(line):
+            reply.set_result(refusal(error, line, Limits()))
         else:
+            self._pending[tag] = line, reply
+            reply.add_done_callback(lambda _: self._forget(tag))
             self._send(tag, line)
         return reply
+
+    def _objection(self, line: bytes) -> DuoscoreError | None:
+        if len(line) > (limit := self._pong.max_line_bytes):
+            # A far longer one would cost the connection, and with it the other requests.
+            return TooLarge(f"the line is over the limit of {limit} bytes (--max-line-bytes)")
+        if line in (PING, CANCEL):
+            return InvalidRequest("the line is not one JSON object")
+        return WorkerLost(silence) if (silence := self._silence()) else None
 
     async def _shut(self, drain: bool) -> None:
         if drain and self._pending:
@@ -112,13 +115,9 @@ class Client(Scorer):
 
     def _lose(self, cause: str) -> None:
         self._pong = self._pong.model_copy(update={"worker": None})
-        for tag in self._pending:
-            self._fail(tag, WorkerLost(cause))
-
-    def _fail(self, tag: int, error: DuoscoreError) -> None:
-        line, reply = self._pending[tag]
-        if not reply.done():
-            reply.set_result(refusal(error, line, Limits()))
+        for line, reply in self._pending.values():
+            if not reply.done():
+                reply.set_result(refusal(WorkerLost(cause), line, Limits()))
 
     def _forget(self, tag: int) -> None:
         if self._pending.pop(tag, None):

@@ -42,9 +42,9 @@ def _other_layout(first: bytes, second: bytes, limits: Limits) -> str | None:
     if b"\0" in first:
         return f"is binary or compressed; {_ONE_A_LINE}"
     if first.startswith(b"["):
-        return f"is a JSON array; {_ONE_A_LINE}, which `jq -c '.[]'` makes of it"
+        return f"is a JSON array; {_ONE_A_LINE}, as `jq -c '.[]'` (1.7 or later) writes them"
     if first == b"{" or (first.startswith(b"{") and second.startswith(b'"')):
-        return f"is JSON spread over several lines; {_ONE_A_LINE}, which `jq -c .` makes of it"
+        return f"is JSON spread over several lines; {_ONE_A_LINE}, as `python -m json.tool --compact` writes it"
     if b"}\r" in first:
         return "ends its lines with a bare carriage return; save it with LF or CRLF"
     return None

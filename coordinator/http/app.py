@@ -73,12 +73,12 @@ def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) ->
     )
     async def system_one(request: Request) -> Response:
         """Answers questions about a state."""
-        body = await bodies.read(request)
-        if len(body) <= _INLINE_BYTES:
-            fields = read_request(body, settings)
-        else:
-            async with parser:
-                fields = await asyncio.to_thread(read_request, body, settings)
+        async with bodies.read(request) as body:
+            if len(body) <= _INLINE_BYTES:
+                fields = read_request(body, settings)
+            else:
+                async with parser:
+                    fields = await asyncio.to_thread(read_request, body, settings)
         worker()
         reply = metrics.track("http", supervisor.backlog.submit(body, fields))
         opinions = fields.get("opinions", False)

@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from fastapi import Request
 
@@ -19,13 +21,15 @@ _MOST_FRAMES = 64
 
 
 class Bodies:
-    """The bodies that are arriving, which together are held to the size of the queue."""
+    """The bodies that are arriving or waiting to be parsed, which together are held to the size of the queue."""
 
     def __init__(self, settings: CoordinatorSettings) -> None:
         self._limit = settings.max_line_bytes
         self._room = max(settings.max_queue_bytes, 2 * settings.max_line_bytes)
 
-    async def read(self, request: Request) -> bytes:
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        """The body, unpacked. It takes up room until the block ends."""
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise Failure(400, "images are not supported; send the request as JSON")
         encoding = request.headers.get("content-encoding", "identity").strip().lower()
@@ -33,21 +37,33 @@ class Bodies:
             raise Failure(415, "Content-Encoding must be zstd or absent")
         if int(request.headers.get("content-length", 0)) > self._limit:
             raise _too_large(self._limit)
+        taken = 0
+
+        def take(data: bytes) -> bytes:
+            nonlocal taken
+            if len(data) > self._room:
+                raise Failure.typed(429, "overloaded", "too many large bodies are arriving at once")
+            self._room -= len(data)
+            taken += len(data)
+            return data
+
+        try:
+            body = await self._receive(request, take)
+            yield take(inflate(body, self._limit)) if encoding == "zstd" else body
+        finally:
+            self._room += taken
+
+    async def _receive(self, request: Request, take: Callable[[bytes], bytes]) -> bytes:
         body = bytearray()
         try:
             async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
                 async for chunk in request.stream():
-                    body += chunk
-                    self._room -= len(chunk)
-                    if len(body) > self._limit:
+                    if len(body) + len(chunk) > self._limit:
                         raise _too_large(self._limit)
-                    if self._room < 0:
-                        raise Failure.typed(429, "overloaded", "too many large bodies are arriving at once")
+                    body += take(chunk)
         except TimeoutError:
             raise Failure(408, f"the body did not arrive within {_UPLOAD_TIMEOUT_S} s") from None
-        finally:
-            self._room += len(body)
-        return inflate(bytes(body), self._limit) if encoding == "zstd" else bytes(body)
+        return bytes(body)
 
 
 def inflate(packed: bytes, limit: int) -> bytes:

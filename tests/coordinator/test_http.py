@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import subprocess
@@ -5,8 +6,10 @@ import sys
 import tracemalloc
 
 import pytest
-from duoscore.coordinator.http.bodies import inflate, zstd
+from duoscore.coordinator.http.bodies import Bodies, inflate, zstd
 from duoscore.coordinator.http.failures import Failure
+from duoscore.coordinator.settings import CoordinatorSettings
+from fastapi import Request
 from services import BIG_NUMBER, PATIENCE_S, QUESTIONS, connected, eventually, line, receive
 
 
@@ -125,3 +128,25 @@ def test_schemathesis_finds_no_server_error_and_no_response_outside_the_schema(s
     print(done.stdout)
     assert done.returncode == 0
     assert scripted.metric('duoscore_http_responses_total{route="/v1/systemone",status="422"}') > 20
+
+
+def test_bodies_that_wait_together_are_bounded_as_unpacked():
+    bodies = Bodies(CoordinatorSettings(max_line_bytes=1000, max_queue_bytes=2500))
+
+    def read():
+        async def receive():
+            return {"type": "http.request", "body": zstd.compress(bytes(1000))}
+
+        return bodies.read(Request({"type": "http", "headers": [(b"content-encoding", b"zstd")]}, receive))
+
+    async def read_three():
+        async with read(), read(), read():
+            pass
+
+    async def read_two():
+        async with read() as first, read() as second:
+            return first + second
+
+    with pytest.raises(Failure) as raised:
+        asyncio.run(read_three())
+    assert (raised.value.status, asyncio.run(read_two())) == (429, bytes(2000))
