@@ -127,5 +127,7 @@ class Oracle:
             scores = self.label_scores(prompt)
             if isinstance(prompt["label_ids"][0], list):
                 scores = scores - self.label_scores(empty[name])
+                if request["questions"][name]["type"] != "noul":
+                    scores /= 2 * torch.tensor([len(label) for label in prompt["label_ids"]])
             expected |= zip(((name, option) for option in prompt["options"]), scores.softmax(0).tolist(), strict=True)
         return expected

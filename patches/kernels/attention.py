@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..attention import KeysValues
 from ..layout import Layout
+from .tiles import blocks
 
 # Which mask a run of keys needs.
 _NONE, _ANCESTOR, _OWN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -55,7 +56,7 @@ def _attend(
                     key_positions = tl.load(facts[2] + columns, mask=columns < end, other=0)
                     visible &= positions[:, None] - WINDOW < key_positions[None, :]
             else:
-                visible = (rows < facts[0])[:, None] & (columns < end)[None, :]
+                visible = facts[0][:, None] & (columns < end)[None, :]
                 if WINDOW:
                     visible &= (positions - WINDOW - facts[1])[:, None] < columns[None, :]
             scores = tl.where(visible, scores, -float("inf"))
@@ -71,16 +72,16 @@ def _attend(
 @triton.jit
 def _attend_ancestor(
     acc, peak, total, q, keys, values, k_column, v_column, start, end, scale, rows, positions, first_position,
-    subtree_end, last_row, lowest, highest, WINDOW: tl.constexpr, N: tl.constexpr,
+    below, all_below, lowest, highest, WINDOW: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """An ancestor's keys: whole blocks that every row sees go unmasked, counted back from its end."""
+    """The keys of an ancestor of the rows `below`. Whole blocks that every row sees go unmasked."""
     to_position = first_position - start
     clear = start
     if WINDOW:
         clear = tl.maximum(start, highest - WINDOW + 1 - to_position)
         start = tl.maximum(start, lowest - WINDOW + 1 - to_position)
-    middle = tl.where(last_row < subtree_end, end - tl.maximum(end - clear, 0) // N * N, end)
-    facts = (subtree_end, to_position)
+    middle = tl.where(all_below, end - tl.maximum(end - clear, 0) // N * N, end)
+    facts = (below, to_position)
     acc, peak, total = _attend(
         acc, peak, total, q, keys, values, k_column, v_column, start, middle, scale, rows, positions, facts,
         _ANCESTOR, WINDOW, N,
@@ -116,29 +117,32 @@ def _attention(
 
     # A bidirectional segment that reaches out of the tile is seen whole. As the first row's, it is read as
     # an ancestor; as the last row's, it stretches the tile's own keys.
-    segment = tl.load(segment_of + first_row)
-    own_start = tl.where(tl.load(seen_from + first_row) < first_row, tl.load(bounds + segment + 1), first_row)
+    first_segment, last_segment = tl.load(segment_of + first_row), tl.load(segment_of + last_row)
+    own_start = tl.where(tl.load(seen_from + first_row) < first_row, tl.load(bounds + first_segment + 1), first_row)
     ahead = tl.load(seen_from + tl.minimum(last_row + 1, tokens - 1)) <= last_row
-    own_end = tl.where(ahead, tl.load(bounds + tl.load(segment_of + last_row) + 1), last_row + 1)
+    own_end = tl.where(ahead, tl.load(bounds + last_segment + 1), last_row + 1)
     acc, peak, total = _attend(
         acc, peak, total, q, keys, values, k_column, v_column, own_start, own_end, scale, rows, positions,
         (seen_from, seen_until, row_positions), _OWN, WINDOW, N,
     )  # fmt: skip
 
+    # A resident has no rows, so it can also be the ancestor of a later row alone.
+    segment = first_segment if past_keys is None else last_segment
     while segment >= 0:
         first_position, subtree_end = tl.load(first_positions + segment), tl.load(subtree_ends + segment)
         start, end = tl.load(bounds + segment), tl.minimum(tl.load(bounds + segment + 1), own_start)
+        below, all_below = (start <= rows) & (rows < subtree_end), (start <= first_row) & (last_row < subtree_end)
         acc, peak, total = _attend_ancestor(
             acc, peak, total, q, keys, values, k_column, v_column, start, end, scale, rows, positions,
-            first_position, subtree_end, last_row, lowest, highest, WINDOW, N,
+            first_position, below, all_below, lowest, highest, WINDOW, N,
         )  # fmt: skip
         if past_keys is not None:
             start, end = tl.load(past_bounds + segment), tl.load(past_bounds + segment + 1)
             acc, peak, total = _attend_ancestor(
                 acc, peak, total, q, past_keys, past_values, k_column, v_column, start, end, scale, rows, positions,
-                first_position, subtree_end, last_row, lowest, highest, WINDOW, N,
+                first_position, below, all_below, lowest, highest, WINDOW, N,
             )  # fmt: skip
-        segment = tl.load(parents + segment)
+        segment = tl.where(segment > first_segment, segment - 1, tl.load(parents + segment))
 
     out.store([first_row, head * DIM + part * V], (acc * (1 / total)[:, None]).to(q.dtype))
 
@@ -162,9 +166,6 @@ def attention(
     tokens, heads, dim = q.shape
     tiles = tiles or tiles_for(dim, q.device)
     out = q.new_empty(q.shape)
-
-    def blocks(x: Tensor, height: int, width: int) -> TensorDescriptor:
-        return TensorDescriptor(x, [len(x), x.shape[1] * dim], [x.stride(0), 1], [height, width])
 
     def both(source: KeysValues | None) -> tuple[TensorDescriptor | None, TensorDescriptor | None]:
         if source is None:

@@ -6,37 +6,51 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import TAPS, Layout
-from .rowwise import ROW_TILE
+from ..layout import Layout
 
-_CHANNEL_TILE = 128
+_ROWS, _CHANNELS, _WARPS = 8, 512, 2
 _HAS_LIBRARY = find_spec("causal_conv1d") is not None
 
 
 @triton.jit
-def _conv(
-    x, weight, past, taps, out, stride, CHANNELS: tl.constexpr, TAPS: tl.constexpr, R: tl.constexpr, C: tl.constexpr
-):
+def _tap(x, past, taps, place, stride, channels, CHANNELS: tl.constexpr):
+    source = tl.load(taps + place).to(tl.int64)
+    row = tl.load(x + source * stride + channels, mask=(channels < CHANNELS) & (source >= 0), other=0)
+    if past is not None:
+        row += tl.load(past + (-2 - source) * CHANNELS + channels, mask=(channels < CHANNELS) & (source < -1), other=0)
+    return row.to(tl.float32)
+
+
+@triton.jit
+def _conv(x, weight, past, taps, out, stride, CHANNELS: tl.constexpr, R: tl.constexpr, C: tl.constexpr):
+    """Slides down `R` rows with its three taps in registers, and looks them up only where a branch starts."""
     ACROSS: tl.constexpr = (CHANNELS + C - 1) // C
-    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * R + tl.arange(0, R)[:, None]
-    channels = tl.program_id(0) % ACROSS * C + tl.arange(0, C)[None, :]
+    first = (tl.program_id(0) // ACROSS).to(tl.int64) * R
+    channels = tl.program_id(0) % ACROSS * C + tl.arange(0, C)
     inside = channels < CHANNELS
-    y = tl.load(x + rows * stride + channels, mask=inside).to(tl.float32)
-    y *= tl.load(weight + TAPS * CHANNELS + channels, mask=inside).to(tl.float32)
-    for tap in tl.static_range(TAPS):
-        source = tl.load(taps + rows * TAPS + tap).to(tl.int64)
-        earlier = tl.load(x + source * stride + channels, mask=inside & (source >= 0), other=0)
-        if past is not None:
-            earlier += tl.load(past + (-2 - source) * CHANNELS + channels, mask=inside & (source < -1), other=0)
-        y += earlier.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, mask=inside).to(tl.float32)
-    tl.store(out + rows * CHANNELS + channels, y * tl.sigmoid(y), mask=inside)
+    rows, weights = (), ()
+    for step in tl.static_range(R):
+        rows += (tl.load(x + (first + step) * stride + channels, mask=inside),)
+    for tap in tl.static_range(4):
+        weights += (tl.load(weight + tap * CHANNELS + channels, mask=inside).to(tl.float32),)
+    a, b, c = weights[0], weights[1], weights[2]  # Placeholders of the right type: step 0 looks its taps up.
+    for step in tl.static_range(R):
+        row = first + step
+        if step == 0 or tl.load(taps + 3 * row + 2) != row - 1:
+            a = _tap(x, past, taps, 3 * row, stride, channels, CHANNELS)
+            b = _tap(x, past, taps, 3 * row + 1, stride, channels, CHANNELS)
+            c = _tap(x, past, taps, 3 * row + 2, stride, channels, CHANNELS)
+        d = rows[step].to(tl.float32)
+        y = a * weights[0] + b * weights[1] + c * weights[2] + d * weights[3]
+        tl.store(out + row * CHANNELS + channels, y * tl.sigmoid(y), mask=inside)
+        a, b, c = b, c, d
 
 
 def conv_triton(x: Tensor, weight: Tensor, past: Tensor | None, layout: Layout) -> Tensor:
     tokens, channels = x.shape
     out = x.new_empty(x.shape)
-    _conv[(tokens // ROW_TILE * -(-channels // _CHANNEL_TILE),)](
-        x, weight, past, layout.taps, out, x.stride(0), channels, TAPS, ROW_TILE, _CHANNEL_TILE, num_warps=2
+    _conv[(tokens // _ROWS * -(-channels // _CHANNELS),)](
+        x, weight, past, layout.taps, out, x.stride(0), channels, _ROWS, _CHANNELS, num_warps=_WARPS
     )
     return out
 

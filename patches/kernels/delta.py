@@ -15,20 +15,22 @@ from torch import Tensor
 
 from ..delta import L2_EPS, Gates, empty_states
 from ..layout import CHUNK, Layout
+from .tiles import blocks
 
 # Beneath fla's heuristics and autotuner, so that it runs with the configuration given here and no other.
 _invert = chunk_gated_delta_rule_fwd_kkt_solve_kernel.fn.fn
-# It writes only the blocks of this size that touch the lower triangle.
+# It writes only the blocks of this size that touch the lower triangle; `_prepare` zeroes the others.
 _INVERSE_BLOCK = 16
 _L2_EPS, _LOG2_E = tl.constexpr(L2_EPS), tl.constexpr(math.log2(math.e))
 # The scan's programs loop over a level's work, so that a graph serves any number of segments.
 _SCAN_PROGRAMS = 264
+_PREPARE_WARPS, _INVERT, _STAGES = 4, dict(BK=64, num_warps=1), 2
 
 
 @triton.jit
 def _prepare(
-    q, k, b, a, a_log, dt_bias, unit_q, unit_k, betas, decays, overlaps, bounds, chunks, stride, gate_stride,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, T: tl.constexpr,
+    q, k, b, a, a_log, dt_bias, unit_q, unit_k, betas, decays, inverses, overlaps, bounds, chunks, stride,
+    gate_stride, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, T: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """For one chunk and key head: unit queries and keys, the gates, and the decayed products of the two."""
     segment, chunk = tl.load(chunks + 2 * tl.program_id(0)), tl.load(chunks + 2 * tl.program_id(0) + 1)
@@ -59,13 +61,13 @@ def _prepare(
         between = tl.where(steps[:, None] >= steps[None, :], decay[:, None] - decay[None, :], -float("inf"))
         places = (rows[:, None] * HEADS + head) * T + steps[None, :]
         tl.store(overlaps + places, products * tl.exp2(between), mask=inside[:, None])
+        tl.store(inverses + places, 0.0, mask=inside[:, None] & (steps[:, None] // BLOCK < steps[None, :] // BLOCK))
 
 
 @triton.jit(do_not_specialize=["level"])
 def _scan(
     q, k, v, betas, decays, inverses, overlaps, states, out, bounds, parents, slots, by_level, level_bounds, level,
-    v_stride, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
-    INVERSE_BLOCK: tl.constexpr, TILE: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Carries `TILE` rows of one head's state through a segment.
 
@@ -76,38 +78,33 @@ def _scan(
     first = tl.load(level_bounds + level)
     work = (tl.load(level_bounds + level + 1) - first) * (HEADS * PARTS)
     steps, dims = tl.arange(0, T), tl.arange(0, K)[None, :]
-    lower = steps[None, :] // INVERSE_BLOCK <= steps[:, None] // INVERSE_BLOCK
     for item in range(tl.program_id(0), work, tl.num_programs(0)):
         segment = tl.load(by_level + first + item // (HEADS * PARTS))
-        head, columns = item // PARTS % HEADS, item % PARTS * TILE + tl.arange(0, TILE)
+        head, column = item // PARTS % HEADS, item % (HEADS * PARTS) * TILE
+        columns, key_column = column + tl.arange(0, TILE), head // (HEADS // KEY_HEADS) * K
         start, end, parent = tl.load(bounds + segment), tl.load(bounds + segment + 1), tl.load(parents + segment)
-        in_state = (head * V + columns[:, None]) * K + dims
+        in_state = columns[:, None] * K + dims
         inherited = tl.load(slots + parent, mask=parent >= 0, other=0).to(tl.int64)
         state = tl.load(states + inherited * (HEADS * V * K) + in_state, mask=parent >= 0, other=0)
 
         for row in range(start, end, T):
-            inside, base = row + steps < end, tl.cast(row, tl.int64)
-            by_head = steps * HEADS + head
-            at_key = (steps[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)) * K + dims
-            at_square = by_head[:, None] * T + steps[None, :]
-            at_value = head * V + columns[None, :]
-            keys = tl.load(k + base * (KEY_HEADS * K) + at_key, mask=inside[:, None], other=0)
-            queries = tl.load(q + base * (KEY_HEADS * K) + at_key, mask=inside[:, None], other=0)
-            values = tl.load(v + base * v_stride + (steps[:, None] * v_stride + at_value), mask=inside[:, None], other=0)
-            inverse = tl.load(inverses + base * (HEADS * T) + at_square, mask=inside[:, None] & lower, other=0)
-            overlap = tl.load(overlaps + base * (HEADS * T) + at_square, mask=inside[:, None], other=0)
-            beta = tl.load(betas + base * HEADS + by_head, mask=inside, other=0)[None, :]
-            decay = tl.load(decays + base * HEADS + by_head, mask=inside, other=0)[None, :]
-            final = tl.load(decays + (tl.minimum(base + T, end) - 1) * HEADS + head)
+            # A segment's last chunk also loads rows of the next segment, which `inside` keeps from writing.
+            inside, rows = row + steps < end, row + steps
+            keys, queries, values = k.load([row, key_column]), q.load([row, key_column]), v.load([row, column])
+            inverse, overlap = inverses.load([row, head * T]), overlaps.load([row, head * T])
+            beta = tl.load(betas + rows * HEADS + head, mask=inside, other=0)[None, :]
+            decay = tl.load(decays + rows * HEADS + head, mask=inside, other=0)[None, :]
+            final = tl.load(decays + (tl.minimum(row + T, end) - 1) * HEADS + head)
 
             rounded = state.to(keys.dtype)
             errors = beta * (values.T - tl.exp2(decay) * tl.dot(rounded, keys.T))
             read = tl.dot(rounded, queries.T) * tl.exp2(decay)
             writes = tl.dot(errors.to(keys.dtype), inverse.T)
-            state = tl.dot((writes * tl.exp2(final - decay)).to(keys.dtype), keys, state * tl.exp2(final))
             read = tl.dot(writes.to(keys.dtype), overlap.T, read)
-            at_out = steps[:, None] * (HEADS * V) + at_value
-            tl.store(out + base * (HEADS * V) + at_out, read.to(keys.dtype).T, mask=inside[:, None])
+            left = tl.where(inside[None, :], tl.exp2(final - decay), 0)
+            state = tl.dot((writes * left).to(keys.dtype), keys, state * tl.exp2(final))
+            places = tl.cast(row, tl.int64) * (HEADS * V) + (steps[:, None] * (HEADS * V) + columns[None, :])
+            tl.store(out + places, read.to(keys.dtype).T, mask=inside[:, None])
 
         slot = tl.load(slots + segment).to(tl.int64)
         if slot >= 0:
@@ -124,17 +121,21 @@ def delta(
     states, out = empty_states(k, v, past, layout), v.new_empty(v.shape)
     chunks = len(layout.chunks) // 2
     _prepare[(chunks, key_heads)](
-        q, k, gates.b, gates.a, gates.a_log, gates.dt_bias, unit_q, unit_k, betas, decays, overlaps, layout.bounds,
-        layout.chunks, k.stride(0), gates.b.stride(0), key_heads, heads, key_dim, CHUNK, num_warps=4,
+        q, k, gates.b, gates.a, gates.a_log, gates.dt_bias, unit_q, unit_k, betas, decays, inverses, overlaps,
+        layout.bounds, layout.chunks, k.stride(0), gates.b.stride(0), key_heads, heads, key_dim, CHUNK, _INVERSE_BLOCK,
+        num_warps=_PREPARE_WARPS,
     )  # fmt: skip
     _invert[(chunks, heads)](
         k=unit_k, g=decays, beta=betas, A=inverses, cu_seqlens=layout.bounds, chunk_indices=layout.chunks, T=tokens,
-        H=key_heads, HV=heads, K=key_dim, BT=CHUNK, BC=_INVERSE_BLOCK, BK=64, USE_G=True, IS_VARLEN=True, num_warps=1,
+        H=key_heads, HV=heads, K=key_dim, BT=CHUNK, BC=_INVERSE_BLOCK, USE_G=True, IS_VARLEN=True, **_INVERT,
     )  # fmt: skip
+    tile = math.gcd(dim, 64)
+    q_blocks, k_blocks, v_blocks = blocks(unit_q, CHUNK, key_dim), blocks(unit_k, CHUNK, key_dim), blocks(v, CHUNK, tile)
+    squares = blocks(inverses, CHUNK, CHUNK), blocks(overlaps, CHUNK, CHUNK)
     for level in range(layout.capacity.levels):
         _scan[(_SCAN_PROGRAMS,)](
-            unit_q, unit_k, v, betas, decays, inverses, overlaps, states, out, layout.bounds, layout.parents,
-            layout.slots, layout.by_level, layout.level_bounds, level, v.stride(0), key_heads, heads, key_dim, dim,
-            CHUNK, _INVERSE_BLOCK, math.gcd(dim, 64), num_warps=4, num_stages=2,
+            q_blocks, k_blocks, v_blocks, betas, decays, *squares, states, out, layout.bounds, layout.parents,
+            layout.slots, layout.by_level, layout.level_bounds, level, key_heads, heads, key_dim, dim, CHUNK, tile,
+            num_warps=4, num_stages=_STAGES,
         )  # fmt: skip
     return out, states

@@ -98,9 +98,9 @@ def _gate(
         places = columns if GATE_HEAD == DIM else columns // DIM * GATE_HEAD + columns % DIM
         g = tl.load(gate + rows[:, None] * gate_stride + places, mask=inside, other=0).to(tl.float32)
         if weight is not None:
-            heads = tl.reshape(y, (R, C // DIM, DIM))
-            heads *= tl.rsqrt(tl.sum(heads * heads, 2) / DIM + eps)[:, :, None]
-            y = tl.reshape(heads, (R, C)) * tl.load(weight + columns % DIM)
+            heads = y if C == DIM else tl.reshape(y, (R * C // DIM, DIM))
+            heads *= tl.rsqrt(tl.sum(heads * heads, 1) / DIM + eps)[:, None] * tl.load(weight + tl.arange(0, DIM))
+            y = heads if C == DIM else tl.reshape(heads, (R, C))
         if ACTIVATION != "sigmoid":
             y *= g
         if ACTIVATION == "gelu_pytorch_tanh":

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...protocol.questions import Noul, Question
+from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.requests import Request
 from ..plan import Prompt
-from . import wording
 from .base import Asked, Format, Labels
+from .flatten import flatten
+from .phrases import about, opening, stem
 from .tokenizer import SLOT, Tokenizer
 
 
@@ -22,18 +23,15 @@ class Chat(Format):
         self.yes_no = Labels.of(tokenizer, self.after, " ", ["Yes", "No"])
 
     def _ask(self, request: Request, questions: Mapping[str, Question]) -> list[Asked]:
-        head = self.before + wording.state(request.state)
+        head = self.before + opening(request.state)
         drafts = []
         for name, question in questions.items():
-            for step in (1, -1) if request.debias else (1,):
-                options = question.options[::step]
-                if isinstance(question, Noul):
-                    labels = Labels(self.yes_no.texts[::step], self.yes_no.ids[::step])
-                    block = wording.yes_or_no(question, labels.texts)
-                else:
-                    labels = self.letters.first(len(options), name)
-                    block = _lettered(question, options, labels.texts)
-                drafts.append((name, block + self.after, options, labels))
+            if isinstance(question, Noul):
+                drafts.append((name, stem(question) + self.after, question.options, self.yes_no))
+                continue
+            labels = self.letters.first(len(question.options), name)
+            for options in [question.options, question.options[::-1]][: 1 + request.debias]:
+                drafts.append((name, _lettered(question, options, labels.texts) + self.after, options, labels))
         encoded = self.tokenizer.encode_prompts(head, [tail for _, tail, _, _ in drafts])
         return [
             Asked(Prompt(name, *tokens, [[id] for id in labels.ids]), head, tail, options, labels.texts)
@@ -41,7 +39,11 @@ class Chat(Format):
         ]
 
 
-def _lettered(question: Question, options: Sequence[str], letters: Sequence[str]) -> str:
-    texts = wording.option_texts(question)
-    listed = "".join(f"\n{letter}. {texts[option]}" for letter, option in zip(letters, options, strict=True))
-    return f"{wording.stem(question)}{listed}\nAnswer with the letter."
+def _lettered(question: Choice | Score, options: Sequence[str], letters: Sequence[str]) -> str:
+    def text(option: str) -> str:
+        if isinstance(question, Score):
+            return flatten(question.criteria[int(option)])
+        return f"{option}: {described}" if (described := about(question.criteria[option])) else option
+
+    listed = "".join(f"\n{letter}. {text(option)}" for letter, option in zip(letters, options, strict=True))
+    return f"{stem(question)}{listed}\nAnswer with the letter."

@@ -1,28 +1,42 @@
 """For small and base models: how much likelier the state makes each option's own text."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
+import numpy as np
+
 from ...protocol.errors import InvalidRequest
-from ...protocol.questions import Noul, Question
+from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.replies import PromptView
 from ...protocol.requests import Request, State
 from ..plan import Prompt
-from . import wording
 from .base import Asked, Format, Scores, softmax
+from .phrases import about, opening, stem
 from .tokenizer import SLOT, Tokenizer
 
 _KEPT_PRIORS = 4096
+# An option's gain is divided by this for each of its tokens, or long texts would win or lose by their length.
+_TEMPERATURE_PER_TOKEN = 2.0
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A question, whatever the state. `prior` is its options' likelihood with an empty one, if that is known."""
+
+    name: str
+    options: list[str]
+    tail: str
+    texts: list[str]
+    labels: list[list[int]]
+    key: bytes
+    prior: Scores | None
 
 
 @dataclass(frozen=True)
 class _Cloze(Asked):
-    """`prior` is its options' likelihood with an empty state. If it is unknown, that prompt is asked as well."""
-
-    key: Hashable = None
-    prior: Scores | None = None
+    draft: _Draft
 
 
 class Cloze(Format):
@@ -31,45 +45,59 @@ class Cloze(Format):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
-        self.before, after = tokenizer.render([{"role": "user", "content": SLOT}])
-        self.after = after + "The answer is"
-        self._priors: OrderedDict[Hashable, Scores] = OrderedDict()
+        self.before, self.after = tokenizer.render([{"role": "user", "content": SLOT}])
+        self._priors: OrderedDict[bytes, Scores] = OrderedDict()
 
     def _ask(self, request: Request, questions: Mapping[str, Question]) -> list[Asked]:
-        tails, texts, labels, keys, priors = {}, {}, {}, {}, {}
-        for name, question in questions.items():
-            noul = isinstance(question, Noul)
-            tails[name] = (wording.yes_or_no(question) if noul else wording.stem(question)) + self.after
-            texts[name] = ["Yes", "No"] if noul else list(wording.option_texts(question).values())
-            labels[name] = self.tokenizer.continuations(self.after, [f" {text}" for text in texts[name]])
-            if not all(labels[name]):
-                raise InvalidRequest(f"questions.{name}.criteria: the cloze format needs a text for each option")
-            # Patches round differently, so each table has priors of its own.
-            keys[name] = blake2b(repr((tails[name], texts[name], request.opt)).encode()).digest()
-            priors[name] = self._priors.get(keys[name]) if request.cache else None
+        drafts = [self._draft(request, name, question) for name, question in questions.items()]
+        unknown = [draft for draft in drafts if draft.prior is None]
+        return self._prompts(request.state, drafts) + (self._prompts("", unknown) if unknown else [])
 
-        def prompts(state: State, names: Sequence[str]) -> list[Asked]:
-            head = self.before + wording.state(state)
-            encoded = self.tokenizer.encode_prompts(head, [tails[name] for name in names]) if names else []
-            return [
-                _Cloze(Prompt(n, *tokens, labels[n]), head, tails[n], questions[n].options, texts[n], keys[n], priors[n])
-                for n, tokens in zip(names, encoded, strict=True)
-            ]
+    def _draft(self, request: Request, name: str, question: Question) -> _Draft:
+        if isinstance(question, Noul):
+            tail, texts = f"{stem(question)} Yes or No?{self.after}The answer is", ["Yes", "No"]
+        else:
+            tail, texts = f"{stem(question)}{self.after}Answer:", _texts(question)
+        labels = [label for label in self.tokenizer.continuations(tail, [f" {text}" for text in texts]) if label]
+        if len(labels) < len(texts):
+            raise InvalidRequest(f"questions.{name}.criteria: the tokenizer joins an option's text to its prompt")
+        # Patches round differently, so each choice of them has priors of its own.
+        key = blake2b(repr((tail, texts, request.opt)).encode()).digest()
+        return _Draft(name, question.options, tail, texts, labels, key, self._priors.get(key) if request.cache else None)
 
-        return prompts(request.state, list(questions)) + prompts("", [n for n in questions if priors[n] is None])
+    def _prompts(self, state: State, drafts: Sequence[_Draft]) -> list[Asked]:
+        head = self.before + opening(state)
+        encoded = self.tokenizer.encode_prompts(head, [draft.tail for draft in drafts])
+        return [
+            _Cloze(Prompt(draft.name, *tokens, draft.labels), head, draft.tail, draft.options, draft.texts, draft)
+            for draft, tokens in zip(drafts, encoded, strict=True)
+        ]
 
     def _read(
         self, request: Request, question: Question, readings: Sequence[tuple[Asked, Scores]]
     ) -> tuple[list[float], float | None]:
         asked, scores = readings[0]
         assert isinstance(asked, _Cloze)
-        prior = readings[1][1].copy() if asked.prior is None else asked.prior
+        draft = asked.draft
+        prior = readings[1][1].copy() if draft.prior is None else draft.prior
         if request.cache:
-            self._priors[asked.key] = prior
-            self._priors.move_to_end(asked.key)
+            self._priors[draft.key] = prior
+            self._priors.move_to_end(draft.key)
             if len(self._priors) > _KEPT_PRIORS:
                 self._priors.popitem(last=False)
-        return softmax(scores - prior).tolist(), None
+        lengths = np.array([len(label) for label in draft.labels])
+        temperatures = 1.0 if isinstance(question, Noul) else _TEMPERATURE_PER_TOKEN * lengths
+        return softmax((scores - prior) / temperatures).tolist(), None
 
     def _view(self, asked: Asked) -> PromptView:
         return super()._view(asked).model_copy(update={"label_ids": asked.prompt.labels})
+
+
+def _texts(question: Choice | Score) -> list[str]:
+    """Each option's description. Its name stands in where there is none, and is added where two are the same."""
+    names = [name.replace("_", " ") for name in question.options]
+    descriptions = question.criteria.values() if isinstance(question, Choice) else question.criteria
+    texts = [about(description) or name for name, description in zip(names, descriptions, strict=True)]
+    if len(set(texts)) == len(texts):
+        return texts
+    return [f"{name}: {text}" for name, text in zip(question.options, texts, strict=True)]

@@ -1,0 +1,103 @@
+"""`duoscore bench`."""
+
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from ..protocol.errors import StartupError
+from ..protocol.options import with_settings
+from ..protocol.settings import Settings
+from . import report
+from .results import Baselines, Results
+from .workloads import STANDARD, WORKLOADS, Workload
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+@with_settings
+def bench(
+    settings: Settings,
+    workloads: Annotated[str, typer.Option(help=f"Any of {', '.join(WORKLOADS)}, with commas between.")] = ",".join(
+        workload.name for workload in STANDARD
+    ),
+    requests: Annotated[int | None, typer.Option(min=1, help="How many of each. Default: 3 to 50, by size.")] = None,
+    baselines: Annotated[bool, typer.Option(help="Time stock transformers on the same prompts.")] = True,
+    load: Annotated[
+        str, typer.Option(metavar="WORKLOAD", help="On which to measure throughput and each patch, or none.")
+    ] = "typical",
+    steady: Annotated[int, typer.Option(min=0, help="First send so many requests of random sizes, twice each.")] = 0,
+    overhead: Annotated[bool, typer.Option("--overhead", help="Measure only what the coordinator adds.")] = False,
+    json: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the results here.")] = None,
+    chart: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw them here, as PNG or SVG.")] = None,
+    saved: Annotated[Path | None, typer.Option(metavar="JSON", help="Show these results, and run nothing.")] = None,
+) -> None:
+    """Times whole requests against the hardware's floor and against stock transformers."""
+    for path in (json, chart):
+        if path and not path.parent.is_dir():
+            raise StartupError(f"{path} cannot be written: {path.parent} is not a folder")
+    if chart and not find_spec("matplotlib"):
+        raise StartupError("--chart needs matplotlib; install duoscore with its bench extra")
+    if overhead:
+        from .overhead import measure
+
+        return print(measure(settings, requests or 500))
+    if saved:
+        try:
+            results = Results.model_validate_json(saved.read_bytes())
+        except (OSError, ValidationError):
+            raise StartupError(f"{saved} is not a file that --json wrote") from None
+    else:
+        chosen = [_named(name) for name in workloads.split(",")]
+        chosen = [replace(workload, requests=requests or workload.requests) for workload in chosen]
+        results = _run(settings, chosen, None if load == "none" else _named(load), steady, baselines, json)
+    report.show(results)
+    if chart:
+        report.draw(results, chart)
+
+
+def _named(name: str) -> Workload:
+    if (key := name.strip().lower()) not in WORKLOADS:
+        raise StartupError(f"there is no workload {name!r}; use any of {', '.join(WORKLOADS)}")
+    return WORKLOADS[key]
+
+
+def _run(
+    settings: Settings, workloads: list[Workload], load: Workload | None, steady: int, baselines: bool, out: Path | None
+) -> Results:
+    """Each stage has a process of its own, so that the device is empty for the next."""
+    from . import baselines as stock
+    from .measure import measure
+
+    def save(results: Results) -> Results:
+        if out:
+            out.write_text(results.model_dump_json(indent=1) + "\n")
+        return results
+
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as stages:
+        results, samples = stages.submit(measure, settings, workloads, load, steady).result()
+        save(results)
+        if not baselines:
+            return results
+        device = (settings.device or "cuda").lower() if results.ready.gpu else "cpu"
+        by_model = [
+            stages.submit(stock.measure, spec, settings.tokenizer, device, samples[spec.role]).result()
+            for spec in settings.models()
+        ]
+    latencies = []
+    for latency in results.latencies:
+        own = [model[latency.workload] for model in by_model]
+        total = Baselines(
+            per_question_ms=sum(each.per_question_ms for each in own), shared_ms=sum(each.shared_ms for each in own)
+        )
+        latencies.append(latency.model_copy(update={"baselines": total}))
+    return save(results.model_copy(update={"latencies": latencies}))
+
+
+if __name__ == "__main__":
+    app(prog_name="duoscore bench")

@@ -1,0 +1,193 @@
+"""duoscore's own figures: whole requests, from the line going in to the line coming out."""
+
+import json
+import math
+import random
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..protocol import presets
+from ..protocol.errors import StartupError
+from ..protocol.requests import Request
+from ..protocol.settings import Settings
+from ..worker.plan import Prompt
+from ..worker.service import Service
+from .floor import Necessary, projections_ms
+from .results import Contribution, Latency, Results, Steadiness, Throughput
+from .workloads import Workload
+
+_IN_FLIGHT, _THROUGHPUT_SECONDS, _LARGE_PASS = 64, 3.0, 8192
+_KERNEL_KINDS = {
+    "attention": "^_attention",
+    "delta rule": "^_prepare|^_scan|kkt_solve",
+    "convolution": "^_conv",
+    "norms": "^_norm",
+    "gates and rounding": "^_gate|^_quantize",
+    "rotary": "^_rope",
+    "products": "gemm|nvjet|cutlass|cublas|^_product",
+    "other": "",
+}
+
+# For each model, then each workload, the whole prompts of one request.
+Samples = dict[str, dict[str, list[list[int]]]]
+
+
+def measure(
+    settings: Settings, workloads: Sequence[Workload], loaded: Workload | None, steady: int
+) -> tuple[Results, Samples]:
+    """Throughput and the patches are measured on `loaded`, and steadiness over `steady` requests."""
+    bench = _Bench(settings)
+    steadiness = bench.steadiness(steady) if steady else None
+    times = [bench.times(workload) for workload in workloads]
+    rate = bench.rate(loaded) if loaded else None
+    contributions = bench.contributions(loaded) if loaded else []
+    # The floor and the profiler come last: one needs the memory that requests hold, and the other slows launches.
+    throughput = bench.throughput(loaded, rate) if loaded and rate else None
+    floors = [bench.floors(workload) for workload in workloads]
+    results = Results(
+        device=bench.service.ready.gpu or f"CPU, {torch.get_num_threads()} threads",
+        torch=str(torch.__version__),
+        ready=bench.service.ready,
+        latencies=[bench.latency(*each) for each in zip(workloads, times, floors, strict=True)],
+        throughput=throughput,
+        contributions=contributions,
+        steadiness=steadiness,
+    )
+    samples: Samples = {runner.role: {} for runner in bench.runners}
+    for workload, timed in zip(workloads, times, strict=True):
+        middle = sorted(range(len(timed)), key=lambda seed: timed[seed][0])[len(timed) // 2]
+        for role, prompts in bench.prompts(workload, middle).items():
+            samples[role][workload.name] = [[*prompt.state.tolist(), *prompt.rest.tolist()] for prompt in prompts]
+    return results, samples
+
+
+class _Bench:
+    def __init__(self, settings: Settings) -> None:
+        self._pending: Future[bytes] = Future()
+        self.service = Service(settings, lambda error: self._pending.set_exception(error))
+        self.runners = self.service.runners
+        self.gpu = self.service.ready.gpu is not None
+
+    def send(self, line: bytes) -> tuple[float, dict[str, Any]]:
+        self._pending = Future()
+        start = time.perf_counter()
+        self.service.submit(line, self._pending.set_result)
+        answer = self._pending.result()
+        ms, reply = 1e3 * (time.perf_counter() - start), json.loads(answer)
+        if reply["status"] != "ok":
+            raise StartupError(f"a request of the benchmark failed, so choose other --workloads: {reply['error']}")
+        return ms, reply
+
+    def prompts(self, workload: Workload, seed: int) -> dict[str, list[Prompt]]:
+        request = Request.model_validate(workload.request(seed) | {"_cache": False})
+        return {runner.role: [asked.prompt for asked in runner.format.ask(request)] for runner in self.runners}
+
+    def times(self, workload: Workload) -> list[tuple[float, int | None]]:
+        sent = [self.send(workload.line(seed)) for seed in range(workload.requests)]
+        return [(ms, reply["peak_reserved_bytes"]) for ms, reply in sent]
+
+    def floors(self, workload: Workload) -> list[tuple[float, dict[str, int]]]:
+        """Each request's own floor and distinct tokens."""
+        floors = []
+        for seed in range(workload.requests):
+            needs = {role: Necessary.of(prompts) for role, prompts in self.prompts(workload, seed).items()}
+            total = 0.0
+            for runner in self.runners:
+                torch.cuda.empty_cache()
+                need = needs[runner.role]
+                total += projections_ms(runner.model, len(need.keys)) + need.attention_ms(runner.model)
+            floors.append((total, {role: len(need.keys) for role, need in needs.items()}))
+        torch.cuda.empty_cache()
+        return floors
+
+    def latency(
+        self,
+        workload: Workload,
+        timed: Sequence[tuple[float, int | None]],
+        floors: Sequence[tuple[float, dict[str, int]]],
+    ) -> Latency:
+        times = [ms for ms, _ in timed]
+        return Latency(
+            workload=workload.name,
+            requests=len(times),
+            distinct_tokens={role: median(tokens[role] for _, tokens in floors) for role in floors[0][1]},
+            median_ms=median(times),
+            p95_ms=float(np.percentile(times, 95)),
+            floor_ms=median(floor for floor, _ in floors),
+            times_floor=median(ms / floor for ms, (floor, _) in zip(times, floors, strict=True)),
+            peak_reserved_bytes=max(peak or 0 for _, peak in timed) or None,
+            profile_ms=self.profile(workload) if self.gpu else {},
+        )
+
+    def profile(self, workload: Workload) -> dict[str, float]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            self.send(workload.line(0, _kind="serial"))
+        kinds = dict.fromkeys(_KERNEL_KINDS, 0.0)
+        for kernel in profiler.key_averages():
+            kind = next(kind for kind, names in _KERNEL_KINDS.items() if re.search(names, kernel.key))
+            kinds[kind] += kernel.self_device_time_total / 1e3
+        return kinds
+
+    def rate(self, workload: Workload) -> float:
+        """Requests a second with `_IN_FLIGHT` always under way, from an idle start until all are answered."""
+        lines = [workload.line(seed) for seed in range(32 * _IN_FLIGHT)]
+        room, answers = threading.Semaphore(_IN_FLIGHT), list[bytes]()
+        start, sent = time.perf_counter(), 0
+        while sent < len(lines) and time.perf_counter() - start < _THROUGHPUT_SECONDS:
+            room.acquire()
+            self.service.submit(lines[sent], lambda answer: (answers.append(answer), room.release())[1])
+            sent += 1
+        for _ in range(_IN_FLIGHT):
+            room.acquire()
+        seconds = time.perf_counter() - start
+        return Counter(json.loads(answer)["status"] for answer in answers)["ok"] / seconds
+
+    def throughput(self, workload: Workload, rate: float) -> Throughput:
+        requests = [self.prompts(workload, seed) for seed in range(_IN_FLIGHT)]
+        floor_ms = 0.0
+        for runner in self.runners:
+            torch.cuda.empty_cache()
+            token_ms = projections_ms(runner.model, _LARGE_PASS) / _LARGE_PASS
+            for need in (Necessary.of(prompts[runner.role]) for prompts in requests):
+                floor_ms += token_ms * len(need.keys) + need.attention_ms(runner.model)
+        floor_rate = 1e3 * len(requests) / floor_ms
+        return Throughput(
+            workload=workload.name, in_flight=_IN_FLIGHT, requests_per_s=rate, floor_requests_per_s=floor_rate
+        )
+
+    def contributions(self, workload: Workload) -> list[Contribution]:
+        """Only `best` has graphs, so each other patch is taken away from `best` without them."""
+
+        def ms(opt: str | frozenset[str]) -> float:
+            line = workload.line(0, _opt=opt if isinstance(opt, str) else sorted(opt), _cache=False)
+            return median(self.send(line)[0] for _ in range(3))
+
+        eager = presets.EXACT - {"graph", "longcache"}
+        usable, eager_ms = set(self.service.ready.patches), ms(eager)
+        rows = [Contribution(patch="graph", with_ms=ms("best"), without_ms=eager_ms)] if "graph" in usable else []
+        for patch in sorted(usable & eager - presets.BASE):
+            rows.append(Contribution(patch=patch, with_ms=eager_ms, without_ms=ms(eager - {patch})))
+        return rows
+
+    def steadiness(self, requests: int) -> Steadiness:
+        """States are log-uniform from 8 to 7,000 tokens, with 1 to 12 questions."""
+        compiled: list[object] = []
+        if self.gpu:
+            from triton import knobs
+
+            knobs.runtime.jit_post_compile_hook = lambda **kernel: compiled.append(kernel)  # pyright: ignore[reportAttributeAccessIssue]
+        rng, worst = random.Random(0), 0.0
+        for seed in range(requests):
+            state = round(math.exp(rng.uniform(math.log(8), math.log(7000))))
+            line = Workload("steady", state, rng.randint(1, 12), rng.randint(5, 60)).line(seed, _cache=False)
+            worst = max(worst, self.send(line)[0] / self.send(line)[0])
+        return Steadiness(requests=requests, compilations=len(compiled), worst_first_to_repeat=worst)

@@ -1,0 +1,100 @@
+"""Whole models on a GPU: against transformers, eager and replayed, with patches toggled between requests."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from harness import QUESTIONS, REQUEST, Oracle, Worker, shares
+
+from duoscore.protocol.presets import EXACT, PRESETS
+from duoscore.worker.checks import sample_prompts
+from duoscore.worker.plan import forest, plan
+
+pytestmark = pytest.mark.gpu
+GPU = dict(device="cuda", graph_tokens=1024, batch_tokens=1024)
+MODELS = [*tiny.OURS, "d3:prefix_bidir:header-v1", "d3:noncausal_full_attention"]
+
+
+def centred(logits):
+    return logits - logits.mean(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bf16_logits_err_at_most_one_and_a_half_times_as_much_as_transformers_own(checkpoints, name):
+    folder = checkpoints(name)
+    with Worker(folder, scheme="bf16", **GPU) as worker:
+        info, runner = worker.ready.k, worker.service.runners[0]
+        assert all("use its operation" in why or patch == "sparse" for patch, why in info.skipped_patches.items())
+        mode = name.split(":")[1] if ":" in name else "causal"
+        rests = [1, 2, 5, 17, 40, 64, 70, 130]
+        prompts = sample_prompts(runner.model, 60 if "noncausal" in mode else 300, rests, mode)
+
+        def stock(dtype):
+            oracle = Oracle(folder, dtype, "cuda")
+            logits = [oracle.logits([*p.state.tolist(), *p.rest.tolist()], 1, mode, len(p.state)) for p in prompts]
+            return centred(torch.cat(logits)[:, :32])
+
+        exact = stock(torch.float32)
+        allowed = 1.5 * (stock(torch.bfloat16) - exact).norm()
+        runs = [(EXACT, True, None), (EXACT - {"graph"}, True, None), (EXACT, True, 3), (EXACT, False, None)]
+        runs += [(patches, True, None) for patches in PRESETS.values()]
+        for patches, share, ubatch in runs:
+            launched = runner.launch(plan(prompts, share, ubatch), patches)
+            ours = centred(torch.from_numpy(launched.reads()).view(len(prompts), -1))
+            assert (ours - exact).norm() <= allowed, (sorted(patches), share, ubatch)
+            if share:
+                assert launched.replayed == (patches == EXACT and not ubatch)
+
+
+@pytest.mark.parametrize("scheme", ["fp32", "bf16", "fp8", "fp8-64", "fp8-row", "int8"])
+def test_each_scheme_answers_on_two_streams_under_every_preset(checkpoints, scheme):
+    folders = {"K": checkpoints("gemma4"), "U": checkpoints("d3:prefix_bidir:header-v1")}
+    tolerance = {"fp32": 1e-4, "bf16": 0.02}.get(scheme, 0.12)
+    with Worker(*folders.values(), target_format="knowline", scheme=scheme, **GPU) as worker:
+        expected = {role: Oracle(folder).shares(worker, REQUEST, role) for role, folder in folders.items()}
+        first = worker.score(REQUEST)
+        for fields in [{"_opt": preset} for preset in PRESETS] + [{"_kind": "serial"}, {"_ubatch": 1}]:
+            reply = worker.score(REQUEST, **fields)
+            for role in folders:
+                assert shares(reply[role]) == pytest.approx(expected[role], abs=tolerance), (fields, role)
+        assert worker.score(REQUEST)["Duo"] == first["Duo"]
+        graphs = scheme not in ("fp32", "int8")
+        assert first["optimization"]["k_route"]["graph"] == first["optimization"]["u_route"]["graph"] == graphs
+        probed = worker.ask({"_kind": "graph_probe", "tokens": 200})
+        assert probed["status"] == ("ok" if graphs else "error")
+        if graphs:
+            assert max(probed["max_abs_logit_diff"], probed["U"]["max_abs_logit_diff"]) < tolerance * 4
+            assert probed["overlap"]["speedup"] > 0
+
+
+@pytest.mark.parametrize(("name", "scheme"), [("mistral", "bf16"), ("gpt2", "fp8"), ("llama", "bf16")])
+@pytest.mark.parametrize("format", ["chat", "cloze"])
+def test_formats_that_read_the_whole_vocabulary_on_both_backends(checkpoints, name, scheme, format):
+    with Worker(checkpoints(name), target_format=format, scheme=scheme, **GPU) as worker:
+        expected = Oracle(checkpoints(name)).shares(worker, REQUEST)
+        assert shares(worker.score(REQUEST)["K"]) == pytest.approx(expected, abs=0.15 if scheme == "fp8" else 0.03)
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "fp8", "fp8-64", "fp8-row"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
+def test_changing_a_requests_neighbours_changes_none_of_its_bits(checkpoints, name, scheme):
+    with Worker(checkpoints(name), scheme=scheme, **GPU) as worker:
+        runner = worker.service.runners[0]
+        trees = [plan(sample_prompts(runner.model, state, [1, 9, 30]), share=True)[0] for state in (70, 100, 5)]
+        reads = len(trees[0].rows)
+        for patches in (EXACT, EXACT - {"graph"}):
+            before = runner.launch([forest(trees)], patches).reads().copy()
+            for segment in (*trees[0].segments, *trees[2].segments):
+                segment.tokens[:] = (segment.tokens * 7 + 1) % 49152
+            after = runner.launch([forest(trees)], patches).reads()
+            assert np.array_equal(before[reads : 2 * reads], after[reads : 2 * reads])
+            assert not np.array_equal(before[:reads], after[:reads])
+
+
+def test_requests_in_flight_together_get_their_own_answers(checkpoints):
+    requests = [{"state": f"{n} trays " * (1 + 9 * n), "questions": QUESTIONS} for n in range(40)]
+    with Worker(checkpoints("qwen3_5"), checkpoints("gemma4"), scheme="bf16", scorer_format="chat", **GPU) as worker:
+        alone = [worker.score(request) for request in requests]
+        together = [reply.result(120) for reply in [worker.submit(request) for request in requests]]
+    for one, other in zip(alone, together, strict=True):
+        assert shares(other["Duo"]) == pytest.approx(shares(one["Duo"]), abs=0.03)
