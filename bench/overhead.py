@@ -4,17 +4,20 @@ Each reply says how long the worker had the request. The rest of the round trip 
 is compared between the ways, so the models' own time and its noise cancel out.
 """
 
-import http.client
 import json
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from io import BufferedIOBase
 from typing import IO
+from urllib.parse import urlsplit
 
 import zmq
 
@@ -64,7 +67,6 @@ def measure(settings: Settings, requests: int) -> Overhead:
     with (
         _command("serve", settings, "--http=127.0.0.1:0", "--zmq=tcp://127.0.0.1:*", "--api-key=bench") as (at, *_),
         zmq.Context.instance().socket(zmq.DEALER) as dealer,
-        closing(http.client.HTTPConnection(at["http"].removeprefix("http://"), timeout=_TIMEOUT_S)) as connection,
     ):
         dealer.linger, dealer.rcvtimeo = 0, _TIMEOUT_S * 1000
         dealer.connect(at["zmq"])
@@ -73,13 +75,23 @@ def measure(settings: Settings, requests: int) -> Overhead:
             dealer.send(line)
             return dealer.recv()
 
-        def over_http(line: bytes) -> bytes:
-            connection.request("POST", "/v1/systemone", line, {"authorization": "Bearer bench"})
-            return connection.getresponse().read()
-
         # ZMQ goes first, since it waits for the worker to load.
-        zmq_ms, http_ms = (_time(ask, requests)[1] - way_ms for ask in (over_zmq, over_http))
-    return Overhead(requests, direct_ms, zmq_ms, http_ms)
+        zmq_ms = _time(over_zmq, requests)[1]
+        with socket.create_connection(("127.0.0.1", urlsplit(at["http"]).port), _TIMEOUT_S) as connection:
+            http_ms = _time(partial(_post, connection.makefile("rwb")), requests)[1]
+    return Overhead(requests, direct_ms, zmq_ms - way_ms, http_ms - way_ms)
+
+
+def _post(connection: BufferedIOBase, body: bytes) -> bytes:
+    """HTTP by hand, so that a client library's own time is not counted as the coordinator's."""
+    head = b"POST /v1/systemone HTTP/1.1\r\nhost: bench\r\nauthorization: Bearer bench\r\ncontent-length: %d\r\n\r\n"
+    connection.write(head % len(body) + body)
+    connection.flush()
+    length = 0
+    while header := connection.readline().strip():
+        if header.startswith(b"content-length:"):
+            length = int(header.partition(b":")[2])
+    return connection.read(length)
 
 
 def _time(ask: Callable[[bytes], bytes], requests: int) -> tuple[float, float]:

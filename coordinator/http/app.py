@@ -16,19 +16,27 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...protocol.link import error_of
-from ...protocol.replies import Ready, Record, Scored
+from ...protocol.replies import Ready, Record
 from ..metrics import Metrics
 from ..supervisor import Supervisor
 from .bodies import Bodies
 from .failures import Failure
-from .systemone import MODELS, ModelCard, Models, Problem, SystemOneResponse, read_request, request_schema
+from .systemone import (
+    MODELS,
+    ModelCard,
+    Models,
+    Problem,
+    SystemOneResponse,
+    read_request,
+    request_schema,
+    response_body,
+)
 
 log = logging.getLogger("duoscore")
 
 # A larger body is parsed in a thread, so that other callers and the watchdog go on.
 _INLINE_BYTES = 2**16
 _CALLER_LEFT = 499
-_JSON = "application/json"
 _WRONG_KEY = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
 _ROUTES = ("/v1/systemone", "/v1/models", "/health", "/ready", "/metrics")
 
@@ -59,10 +67,6 @@ def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) ->
     async def _(_request: Request, failure: Failure) -> Response:
         return failure.response()
 
-    @app.exception_handler(ClientDisconnect)
-    async def _(_request: Request, _error: ClientDisconnect) -> Response:
-        return Response(status_code=_CALLER_LEFT)
-
     # The body is read by hand: FastAPI's reader knows neither zstd nor a size limit, and lets NaN through.
     @app.post(
         "/v1/systemone",
@@ -86,7 +90,7 @@ def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) ->
         line = await _unless_caller_leaves(reply, request)
         if error := error_of(line):
             raise Failure.of(error)
-        return Response(SystemOneResponse.of(Scored.model_validate_json(line), opinions).line(), 200, None, _JSON)
+        return Response(response_body(line, opinions), media_type="application/json")
 
     @app.get("/v1/models", responses=_problems(401), openapi_extra=guarded)
     async def models() -> Models:
@@ -111,7 +115,20 @@ def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) ->
     schema = app.openapi()
     schema["components"]["schemas"] |= components
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    return _gate(app, metrics, api_key)
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        """Scoring needs none of FastAPI's layers, so it does not pay for them."""
+        if (scope["method"], scope["path"]) != ("POST", "/v1/systemone"):
+            return await app(scope, receive, send)
+        try:
+            response = await system_one(Request(scope, receive))
+        except Failure as failure:
+            response = failure.response()
+        except ClientDisconnect:
+            response = Response(status_code=_CALLER_LEFT)
+        await response(scope, receive, send)
+
+    return _gate(route, metrics, api_key)
 
 
 async def _unless_caller_leaves(reply: asyncio.Future[bytes], request: Request) -> bytes:

@@ -3,12 +3,13 @@
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
+from pydantic_core import from_json, to_json
 
 from ...protocol import lines, requests
 from ...protocol.answers import Answer, omitted_if_null
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
-from ...protocol.replies import Opinion, Optimization, Record, Scored, Timings, Usage
+from ...protocol.replies import Opinion, Optimization, Record, Timings, Usage
 from ...protocol.settings import Limits
 from .failures import Failure
 
@@ -28,15 +29,14 @@ class SystemOneResponse(Record):
     timings_ms: Timings | None = omitted_if_null()
     optimization: Optimization | None = omitted_if_null()
 
-    @classmethod
-    def of(cls, scored: Scored, opinions: bool) -> "SystemOneResponse":
-        models = [model for model in (scored.K, scored.U) if model]
-        usage = Usage(
-            input_tokens=sum(model.usage.input_tokens for model in models),
-            output_tokens=sum(model.usage.output_tokens for model in models),
-        )
-        more = {name: getattr(scored, name) for name in ("K", "U", "timings_ms", "optimization") if opinions}
-        return cls(answers=(scored.Duo or models[0]).answers, usage=usage, **more)
+
+def response_body(reply: bytes, opinions: bool) -> bytes:
+    """A `SystemOneResponse` from a `Scored` line. The worker has validated the answers, so they are only moved."""
+    scored = from_json(reply)
+    models = [scored[name] for name in ("K", "U") if scored[name]]
+    usage = {name: sum(model["usage"][name] for model in models) for name in ("input_tokens", "output_tokens")}
+    more = {name: scored[name] for name in ("K", "U", "timings_ms", "optimization") if opinions and scored[name]}
+    return to_json({"model": MODEL, "answers": (scored["Duo"] or models[0])["answers"], "usage": usage, **more})
 
 
 class ModelCard(Record):
