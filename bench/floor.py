@@ -32,7 +32,9 @@ class Necessary:
     def of(cls, prompts: Sequence[Prompt]) -> "Necessary":
         runs = list(_distinct_runs(prompts))
         positions = [np.arange(start, end) for start, end, _ in runs]
-        keys = [np.full(len(own), end) if whole else own + 1 for own, (_, end, whole) in zip(positions, runs, strict=True)]
+        keys = [
+            np.full(len(own), end) if whole else own + 1 for own, (_, end, whole) in zip(positions, runs, strict=True)
+        ]
         return cls(np.concatenate(positions), np.concatenate(keys))
 
     def attention_ms(self, model: Model) -> float:
@@ -53,7 +55,9 @@ def _distinct_runs(prompts: Sequence[Prompt]) -> Iterator[tuple[int, int, bool]]
             causal += {whole + tuple(label[:-1]) for label in prompt.labels}
         else:
             yield len(prompt.state) if prompt.attention == "prefix_bidir" else 0, prompt.tokens, True
-    for state in {prompt.state.tobytes(): prompt.state for prompt in prompts if prompt.attention == "prefix_bidir"}.values():
+    for state in {
+        prompt.state.tobytes(): prompt.state for prompt in prompts if prompt.attention == "prefix_bidir"
+    }.values():
         yield 0, len(state), True
     causal.sort()
     for before, tokens in zip([(), *causal], causal, strict=False):
@@ -109,7 +113,7 @@ def _product(like: Linear, rows: int, model: Model) -> Callable[[Linear], object
     ones = torch.ones(max(part.rows for part in model.parts() if isinstance(part, Linear)), 1, device=x.device)
 
     def product(layer: Linear) -> object:
-        assert layer.scales is not None
+        assert isinstance(layer, Fp8Linear)
         return cublas_product(rounded, layer.weight, layer.scales if block else ones[: layer.rows], block)
 
     return product

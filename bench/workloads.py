@@ -50,5 +50,5 @@ STANDARD = [
     Workload("long", 32000, 8, 60, requests=3),
 ]
 # Sizes at which single small scorers are compared. In the `chat` format `six` comes to about 400 tokens.
-SINGLE = [Workload("six", 100, 6, 28, requests=50), Workload("article", 2200, 5, 50, requests=30)]
+SINGLE = [Workload("six", 130, 6, 32, requests=50), Workload("article", 2200, 5, 50, requests=30)]
 WORKLOADS = {workload.name: workload for workload in STANDARD + SINGLE}

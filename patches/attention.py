@@ -22,20 +22,23 @@ class KeysValues:
 
 
 def attention_reference(
-    q: Tensor, own: KeysValues, past: KeysValues | None, layout: Layout, scale: float, window: int | None
+    q: Tensor, own: KeysValues, past: KeysValues | None, layout: Layout, scale: float, window: int | None, last: bool
 ) -> Tensor:
-    """`q` and the result are `[tokens, heads, dim]`. With a `window`, a token sees that many, itself included."""
+    """`q` and the result are `[tokens, heads, dim]`. With a `window`, a token sees that many, itself included.
+
+    In a model's `last` layer only the readout rows are needed, and the result has those alone.
+    """
 
     def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         grouped = q.float().unflatten(0, (len(k), -1))
         scores = (grouped @ k.float().mT[:, None] * scale).masked_fill_(~visible, -torch.inf)
         return (scores.softmax(-1) @ v.float()[:, None]).flatten(0, 1)
 
-    return _by_segment(attend, q, own, past, layout, window)
+    return _by_segment(attend, q, own, past, layout, window, last)
 
 
 def attention_sdpa(
-    q: Tensor, own: KeysValues, past: KeysValues | None, layout: Layout, scale: float, window: int | None
+    q: Tensor, own: KeysValues, past: KeysValues | None, layout: Layout, scale: float, window: int | None, last: bool
 ) -> Tensor:
     """The fast version where the Triton kernel does not run: on the CPU, and in fp32."""
 
@@ -43,7 +46,7 @@ def attention_sdpa(
         q, k, v = (x[None].float() for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)[0]
 
-    return _by_segment(attend, q, own, past, layout, window)
+    return _by_segment(attend, q, own, past, layout, window, last)
 
 
 def _by_segment(
@@ -53,6 +56,7 @@ def _by_segment(
     past: KeysValues | None,
     layout: Layout,
     window: int | None,
+    last: bool,
 ) -> Tensor:
     """Calls `attend` with `[heads, tokens, dim]` tensors and a mask, for each run of a segment's queries."""
     shape = layout.shape
@@ -66,11 +70,13 @@ def _by_segment(
         total = keys.shape[1]
         to_row = shape.bounds[index + 1] - total
         for first in range(total - segment.rows, total, _QUERIES):
-            last = min(first + _QUERIES, total)
-            start, end = max(0, first - window + 1) if window else 0, total if segment.bidirectional else last
-            behind = torch.arange(first, last, device=q.device)[:, None] - torch.arange(start, end, device=q.device)
+            after = min(first + _QUERIES, total)
+            rows = slice(first + to_row, after + to_row)
+            if last and not ((rows.start <= shape.readouts) & (shape.readouts < rows.stop)).any():
+                continue
+            start, end = max(0, first - window + 1) if window else 0, total if segment.bidirectional else after
+            behind = torch.arange(first, after, device=q.device)[:, None] - torch.arange(start, end, device=q.device)
             visible = (behind < (window or total)) & ((behind >= 0) | segment.bidirectional)
-            rows = slice(first + to_row, last + to_row)
             heads = attend(q[rows].transpose(0, 1), keys[:, start:end], values[:, start:end], visible)
             out[rows] = heads.transpose(0, 1)
-    return out
+    return out[layout.readouts] if last else out

@@ -7,6 +7,8 @@ to the ancestors of its first row.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -55,9 +57,12 @@ class Capacity:
     def holds(self, other: "Capacity") -> bool:
         return all(getattr(other, field.name) <= getattr(self, field.name) for field in fields(self))
 
-    def table_sizes(self) -> dict[str, int]:
-        return {
-            **dict.fromkeys(("tokens", "positions", "segment_of", "seen_from", "seen_until"), self.rows),
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        """Each table's place in the packed array, on 16 bytes, since Triton compiles anew for other alignments."""
+        by_row = ("tokens", "positions", "segment_of", "seen_from", "seen_until", "next_readout")
+        sizes = {
+            **dict.fromkeys(by_row, self.rows),
             **dict.fromkeys(("parents", "first_positions", "subtree_ends", "slots", "by_level"), self.segments),
             **dict.fromkeys(("bounds", "past_bounds"), self.segments + 1),
             "taps": self.rows * TAPS,
@@ -65,12 +70,15 @@ class Capacity:
             "level_bounds": self.levels + 1,
             "readouts": self.readouts,
         }
+        starts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
+        return {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=False)}
 
 
 class Shape:
     """A forest's structure on the host: what the plain-torch operations walk, and what `pack` flattens."""
 
     def __init__(self, segments: Sequence[Segment], readouts: Tokens, align: int = 1) -> None:
+        """`readouts` are rows, in rising order. The capacity's rows and readouts are multiples of `align`."""
         self.segments = segments
         self.readouts = readouts
         self.bounds = [0]
@@ -165,24 +173,16 @@ class Shape:
             "taps": taps.ravel(),
             "chunks": np.stack([segment_of[chunk_starts], offsets[chunk_starts] // CHUNK], 1).ravel(),
             "level_bounds": np.searchsorted(levels[by_level], np.arange(capacity.levels + 1)),
-            "readouts": self.readouts,
+            "readouts": np.resize(self.readouts, capacity.readouts),
+            "next_readout": np.append(self.readouts, capacity.rows)[np.searchsorted(self.readouts, rows)],
         }
-        places, size = _places(capacity)
-        packed = np.zeros(size, np.int32)
+        places = capacity.places
+        packed = np.zeros(places["readouts"].stop, np.int32)
         # An idle chunk lies past the end of segment 0, so its program returns at once.
         packed[places["chunks"]][1::2] = capacity.rows
         for name, table in tables.items():
             packed[places[name]][: len(table)] = table
         return packed
-
-
-def _places(capacity: Capacity) -> tuple[dict[str, slice], int]:
-    """Each table's place in the packed array, on 16 bytes, since Triton compiles anew for other alignments."""
-    places, size = {}, 0
-    for name, length in capacity.table_sizes().items():
-        places[name] = slice(size, size + length)
-        size += -(-length // 4) * 4
-    return places, size
 
 
 @dataclass(frozen=True)
@@ -213,12 +213,13 @@ class Layout:
     level_bounds: Tensor
     # Pairs of a segment and the number of a chunk in it.
     chunks: Tensor
-    # The rows that are read out.
+    # The rows that are read out, repeated to fill the capacity; and for each row, the first of them from it on.
     readouts: Tensor
+    next_readout: Tensor
 
     @classmethod
     def view(cls, packed: Tensor, shape: Shape, capacity: Capacity, in_graph: bool = False) -> "Layout":
-        tables = {name: packed[place] for name, place in _places(capacity)[0].items()}
+        tables = {name: packed[place] for name, place in capacity.places.items()}
         return cls(shape, capacity, in_graph, **tables)
 
     @classmethod

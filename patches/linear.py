@@ -51,7 +51,6 @@ class Linear(ABC):
     """Takes its weights one at a time, so that no more than one is ever held unconverted."""
 
     weight: Tensor
-    scales: Tensor | None = None
     feed: Feed = PLAIN
     # Whether its product can be captured in a CUDA graph.
     replays = True
@@ -71,6 +70,9 @@ class Linear(ABC):
 
     @abstractmethod
     def product(self, x: Rows) -> Tensor: ...
+
+    def tensors(self) -> list[Tensor]:
+        return [value for value in vars(self).values() if isinstance(value, Tensor)]
 
     def __call__(self, x: Rows) -> list[Tensor]:
         """`[tokens, outputs]` for each part, as views of one product."""
@@ -102,8 +104,6 @@ class DenseLinear(Linear):
 class Fp8Linear(Linear):
     """FP8 weights with a scale for each square `block`, or for each row; activations are rounded to match."""
 
-    scales: Tensor
-
     def __init__(
         self,
         weights: Iterable[Weight],
@@ -122,7 +122,7 @@ class Fp8Linear(Linear):
         groups = columns // self.width
         self.weight = torch.zeros(self.rows, columns, device=device, dtype=fp8.FP8)
         # cuBLAS reads block scales four at a time along the inputs, and is silently wrong without the padding.
-        self.scales = torch.ones(  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.scales = torch.ones(
             self.rows // self.height, -(-groups // 4) * 4 if block else 1, device=device, dtype=torch.float32
         )
         for part, weight in zip(self.parts, weights, strict=True):
@@ -164,7 +164,6 @@ def cublas_product(x: Fp8Rows, weight: Tensor, scales: Tensor, block: int | None
 class Int8Linear(Linear):
     """LLM.int8() through bitsandbytes. Outlier columns are chosen for the whole pass, and multiplied in bf16."""
 
-    scales: Tensor
     # Finding the outliers makes the host wait for the device.
     replays = False
     _OUTLIER = 6.0
@@ -176,7 +175,7 @@ class Int8Linear(Linear):
 
         super().__init__(outputs, bias)
         self.weight = torch.empty(self.rows, inputs, device=device, dtype=torch.int8)
-        self.scales = torch.empty(self.rows, device=device)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.scales = torch.empty(self.rows, device=device)
         for part, weight in zip(self.parts, weights, strict=True):
             self.weight[part], self.scales[part], _ = int8_vectorwise_quant(dense(weight).half().contiguous())
 

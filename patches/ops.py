@@ -25,7 +25,7 @@ class Ops:
     rope: Callable[[Tensor, Tensor, Tensor, HeadNorms, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = (
         rowwise.rope_reference
     )
-    attention: Callable[[Tensor, KeysValues, KeysValues | None, Layout, float, int | None], Tensor] = (
+    attention: Callable[[Tensor, KeysValues, KeysValues | None, Layout, float, int | None, bool], Tensor] = (
         attention.attention_reference
     )
     project_gates: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = delta.project_gates_reference

@@ -7,12 +7,11 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import torch
+from duoscore.protocol.settings import Settings
+from duoscore.worker.service import Service
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.qwen3_5 import modeling_qwen3_5
-
-from duoscore.protocol.settings import Settings
-from duoscore.worker.service import Service
 
 # The oracle is transformers' plain torch code, also where it could import a GPU kernel.
 for function in ("chunk_gated_delta_rule", "recurrent_gated_delta_rule", "causal_conv1d_fn", "causal_conv1d_update"):
@@ -38,7 +37,9 @@ REQUEST = {"state": {"ticket": "The seed trays were due on Monday.", "order": 17
 class Worker:
     def __init__(self, target, scorer=None, **options):
         self.faults = []
-        self.service = Service(Settings.of(target=target, scorer=scorer, **{"device": "cpu"} | options), self.faults.append)
+        self.service = Service(
+            Settings.of(target=target, scorer=scorer, **{"device": "cpu"} | options), self.faults.append
+        )
         self.ready = self.service.ready
 
     def submit(self, request):
@@ -68,7 +69,9 @@ def shares(opinion):
     return {
         (name, option): share
         for name, answer in opinion["answers"].items()
-        for option, share in (answer.get("probabilities") or {"true": answer["noul"], "false": 1 - answer["noul"]}).items()
+        for option, share in (
+            answer.get("probabilities") or {"true": answer["noul"], "false": 1 - answer["noul"]}
+        ).items()
     }
 
 

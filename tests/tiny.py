@@ -4,10 +4,9 @@ import json
 import shutil
 
 import torch
+from duoscore.protocol.checkpoints import locate
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
-
-from duoscore.protocol.checkpoints import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

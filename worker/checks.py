@@ -21,14 +21,15 @@ from .plan import Attention, Prompt, plan
 # The relative error allowed to an operation, by the type of its result.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03}
 _FP8_TOLERANCE = 0.06
-_LABELS = 32
+# Tokens of any vocabulary, and rows of any readout.
+LABELS = range(0, 255, 8)
 
 
 def sample_prompts(model: Model, state: int, rests: list[int], attention: Attention = "causal") -> list[Prompt]:
     """Prompts of seeded random tokens that share a state."""
     random = np.random.default_rng(0)
     shared, *own = (random.integers(model.vocabulary, size=size, dtype=np.int32) for size in (state, *rests))
-    labels = [[token] for token in range(_LABELS)]
+    labels = [[token] for token in LABELS]
     return [Prompt(str(number), shared, rest, labels, attention) for number, rest in enumerate(own)]
 
 
@@ -42,7 +43,7 @@ def _logits(model: Model, ops: Ops, share: bool, ubatch: int | None = None) -> T
         logits, kept = model.score(Shape(tree.segments, rows, row_alignment(model.device)), reads, ops, past)
         scores.append(logits)
         past = kept or past
-    return torch.cat(scores).view(-1, _LABELS)
+    return torch.cat(scores).view(-1, len(LABELS))
 
 
 def _relative(result: Tensor, expected: Tensor) -> float:
@@ -132,8 +133,7 @@ def census(model: Model) -> tuple[Mapping[str, int], Mapping[str, int], int]:
     """How many parts it has of each class, how many weights of each type, and their bytes."""
     parts = list(model.parts())
     tensors = [part for part in parts if isinstance(part, Tensor)]
-    for layer in (part for part in parts if isinstance(part, Linear)):
-        tensors += [tensor for tensor in (layer.weight, layer.scales, layer.bias) if tensor is not None]
+    tensors += [tensor for part in parts if isinstance(part, Linear) for tensor in part.tensors()]
     tensors = list({id(tensor): tensor for tensor in tensors}.values())
     dtypes = Counter[str]()
     for tensor in tensors:

@@ -21,9 +21,7 @@ def capacities(most: int) -> list[Capacity]:
     """Close enough together that padding costs a few percent, and never crosses a product's tile of 128 rows."""
     sizes = [*range(32, 512, 32), *range(512, 2048, 64), *range(2048, most + 1, 128)]
     return [
-        Capacity(
-            rows, segments=max(32, rows // 16), slots=max(16, rows // 64), levels=_LEVELS, readouts=min(rows, 128)
-        )
+        Capacity(rows, segments=max(32, rows // 16), slots=max(16, rows // 64), levels=_LEVELS, readouts=min(rows, 128))
         for rows in sizes
         if rows <= most
     ]

@@ -138,7 +138,7 @@ class Job:
         if outcome:
             if not np.isfinite(outcome.reads).all():
                 raise DuoscoreError(f"{work.runner.name} gave logits that are not finite; try another --scheme")
-            scores = np.bincount(np.concatenate([tree.labels for tree in work.passes]), outcome.reads)
+            scores = np.bincount(np.concatenate([tree.labels for tree in work.passes]), outcome.reads).astype(float)
         return work.runner.format.opinion(self.request, work.asked, scores)
 
     def _optimization(self, outcomes: Mapping[str, Outcome], batch: int) -> Optimization:

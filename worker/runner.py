@@ -20,7 +20,7 @@ from ..protocol.replies import Difference, ModelInfo
 from ..protocol.settings import ModelSpec, Settings
 from . import checks, formats, models
 from .checkpoint import Checkpoint
-from .graphs import Graphs
+from .graphs import GRAPH_TOKENS, Graphs
 from .models import schemes
 from .models.base import Reads, Resident
 from .models.blocks import Decoder
@@ -31,7 +31,9 @@ class Clock:
     """A point in a stream's work, or on the CPU, where work is done as it is launched, in time."""
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:
-        self.event = stream.record_event(torch.cuda.Event(enable_timing=True)) if stream else None
+        self.event = torch.cuda.Event(enable_timing=True) if stream else None
+        if self.event:
+            self.event.record(stream)
         self.time = time.perf_counter()
 
     def wait(self) -> None:
@@ -125,10 +127,14 @@ class Runner:
     def _run_every_size(self, graph_tokens: int, batch_tokens: int) -> None:
         """CUDA loads a library's kernel at its first use, and cuBLAS picks one by size."""
         model, ops = self.model.shallow(), self.table(presets.EXACT)
-        sizes = [(batch_tokens, 1), *((tokens, 1) for tokens in range(graph_tokens, batch_tokens, 256))]
+        sizes = [(tokens, 2) for tokens in range(max(batch_tokens, GRAPH_TOKENS), graph_tokens - 1, -256)]
         for tokens, questions in [*sizes, *((1, 2**power) for power in range(9))]:
-            (tree,) = plan(checks.sample_prompts(model, max(1, tokens - 4), [4] * questions), share=True)
+            (tree,) = plan(checks.sample_prompts(model, tokens, [4] * questions), share=True)
             model.score(*self._shape(tree), ops, {})
+        # A long pass has kernels of its own, also where its state is resident.
+        past: Resident = {}
+        for tree in plan(checks.sample_prompts(model, 1, [1, GRAPH_TOKENS]), share=True, ubatch=1):
+            past = model.score(*self._shape(tree), ops, past)[1]
 
     def _obstacle_to_graphs(self, graph_tokens: int) -> str | None:
         if not isinstance(self.model, Decoder):

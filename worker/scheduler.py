@@ -6,9 +6,10 @@ from collections import Counter
 
 from .jobs import Job
 
-# A job queues as if it had arrived this much later for each of its tokens. Short jobs thus go first, and one of
-# 32,000 tokens is passed only by those that arrive within 8 s of it.
-_SECONDS_PER_TOKEN = 2.5e-4
+# A job queues as if it had arrived this much later for each token past the first few. Short jobs thus go first,
+# and one of 32,000 tokens is passed only by those that arrive within 8 s of it. Among themselves short jobs keep
+# their order, so that a caller who reads replies in order gets them steadily.
+_SECONDS_PER_TOKEN, _SHORT = 2.5e-4, 1024
 
 
 class Scheduler:
@@ -21,7 +22,7 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         tokens = {role: work.tokens for role, work in job.work.items()}
-        due = job.arrived + _SECONDS_PER_TOKEN * max(tokens.values(), default=0)
+        due = job.arrived + _SECONDS_PER_TOKEN * max(0, max(tokens.values(), default=0) - _SHORT)
         with self._changed:
             insort(self._waiting, (due, tokens, job), key=lambda entry: entry[0])
             self._changed.notify()

@@ -7,7 +7,6 @@ under a mask, then walks up the ancestors of its first row and reads their keys 
 import math
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..attention import KeysValues
 from ..layout import Layout
-from .tiles import blocks
+from .tiles import blocks, is_roomy
 
 # Which mask a run of keys needs.
 _NONE, _ANCESTOR, _OWN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -32,10 +31,12 @@ class Tiles:
 
 
 # By head size. The first are tuned on an H100; the second fit the 99 KiB of shared memory of smaller cards.
-_LARGE = {64: Tiles(128, 64, 64, 4, 3), 128: Tiles(128, 64, 128, 8, 3), 256: Tiles(128, 64, 256, 8, 2),
+_ROOMY = {64: Tiles(128, 64, 64, 4, 3), 128: Tiles(128, 64, 128, 8, 3), 256: Tiles(128, 64, 256, 8, 2),
           512: Tiles(128, 32, 256, 8, 2)}  # fmt: skip
-_SMALL = {64: Tiles(64, 64, 64, 4, 2), 128: Tiles(64, 32, 128, 4, 2), 256: Tiles(64, 16, 256, 4, 2),
+_TIGHT = {64: Tiles(64, 64, 64, 4, 2), 128: Tiles(64, 32, 128, 4, 2), 256: Tiles(64, 16, 256, 4, 2),
           512: Tiles(32, 16, 256, 4, 1)}  # fmt: skip
+# Where a tile meets few keys, two small programs on a core hide each other's start and end.
+_FEW_KEYS, _SHORT_PASS = Tiles(64, 64, 256, 4, 1), 2048
 
 
 @triton.jit
@@ -92,11 +93,11 @@ def _attend_ancestor(
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["last"])
 def _attention(
     queries, keys, values, past_keys, past_values, out, row_positions, segment_of, seen_from, seen_until, parents,
-    first_positions, subtree_ends, bounds, past_bounds, tokens, scale, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, V: tl.constexpr,
+    first_positions, subtree_ends, bounds, past_bounds, next_readout, tokens, last, scale, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, V: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = DIM // V
     program = tl.program_id(0)
@@ -104,6 +105,8 @@ def _attention(
     # Late rows see the most keys, so they start first.
     first_row = (tl.cdiv(tokens, M) - 1 - program // (PARTS * HEADS)) * M
     last_row = tl.minimum(first_row + M, tokens) - 1
+    if (last != 0) & (tl.load(next_readout + first_row) > last_row):
+        return
     rows = tl.minimum(first_row + tl.arange(0, M), last_row)
     positions = tl.load(row_positions + rows)
     lowest, highest = tl.min(positions), tl.max(positions)
@@ -147,24 +150,20 @@ def _attention(
     out.store([first_row, head * DIM + part * V], (acc * (1 / total)[:, None]).to(q.dtype))
 
 
-def tiles_for(dim: int, device: torch.device) -> Tiles:
-    roomy = device.type != "cuda" or torch.cuda.get_device_properties(device).major in (9, 10)
-    if dim not in _LARGE:
+def _tiles(q: Tensor, window: int | None) -> Tiles:
+    tokens, _, dim = q.shape
+    if dim not in _ROOMY:
         raise ValueError(f"no kernel for heads of size {dim}")
-    return (_LARGE if roomy else _SMALL)[dim]
+    if not is_roomy(q.device):
+        return _TIGHT[dim]
+    return _FEW_KEYS if dim == 256 and (window or tokens <= _SHORT_PASS) else _ROOMY[dim]
 
 
 def attention(
-    q: Tensor,
-    own: KeysValues,
-    past: KeysValues | None,
-    layout: Layout,
-    scale: float,
-    window: int | None,
-    tiles: Tiles | None = None,
+    q: Tensor, own: KeysValues, past: KeysValues | None, layout: Layout, scale: float, window: int | None, last: bool
 ) -> Tensor:
     tokens, heads, dim = q.shape
-    tiles = tiles or tiles_for(dim, q.device)
+    tiles = _tiles(q, window)
     out = q.new_empty(q.shape)
 
     def both(source: KeysValues | None) -> tuple[TensorDescriptor | None, TensorDescriptor | None]:
@@ -175,8 +174,8 @@ def attention(
     _attention[(-(-tokens // tiles.queries) * heads * (dim // tiles.values),)](
         blocks(q, tiles.queries, dim), *both(own), *both(past), blocks(out, tiles.queries, tiles.values),
         layout.positions, layout.segment_of, layout.seen_from, layout.seen_until, layout.parents,
-        layout.first_positions, layout.subtree_ends, layout.bounds, layout.past_bounds, tokens,
-        scale * math.log2(math.e), heads, heads // own.keys.shape[1], dim, window or 0,
+        layout.first_positions, layout.subtree_ends, layout.bounds, layout.past_bounds, layout.next_readout, tokens,
+        int(last), scale * math.log2(math.e), heads, heads // own.keys.shape[1], dim, window or 0,
         tiles.queries, tiles.keys, tiles.values, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    return out
+    return out[layout.readouts] if last else out

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..layout import Layout
 
-_ROWS, _CHANNELS, _WARPS = 8, 512, 2
+_ROWS, _CHANNELS, _WARPS = 8, 256, 2
 _HAS_LIBRARY = find_spec("causal_conv1d") is not None
 
 

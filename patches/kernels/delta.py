@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..delta import L2_EPS, Gates, empty_states
 from ..layout import CHUNK, Layout
-from .tiles import blocks
+from .tiles import blocks, is_roomy
 
 # Beneath fla's heuristics and autotuner, so that it runs with the configuration given here and no other.
 _invert = chunk_gated_delta_rule_fwd_kkt_solve_kernel.fn.fn
@@ -24,7 +24,6 @@ _INVERSE_BLOCK = 16
 _L2_EPS, _LOG2_E = tl.constexpr(L2_EPS), tl.constexpr(math.log2(math.e))
 # The scan's programs loop over a level's work, so that a graph serves any number of segments.
 _SCAN_PROGRAMS = 264
-_PREPARE_WARPS, _INVERT, _STAGES = 4, dict(BK=64, num_warps=1), 2
 
 
 @triton.jit
@@ -111,9 +110,7 @@ def _scan(
             tl.store(states + slot * (HEADS * V * K) + in_state, state)
 
 
-def delta(
-    q: Tensor, k: Tensor, v: Tensor, gates: Gates, past: Tensor | None, layout: Layout
-) -> tuple[Tensor, Tensor]:
+def delta(q: Tensor, k: Tensor, v: Tensor, gates: Gates, past: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor]:
     (tokens, key_heads, key_dim), (heads, dim) = k.shape, v.shape[1:]
     unit_q, unit_k = k.new_empty((2, *k.shape))
     betas, decays = k.new_empty((2, tokens, heads), dtype=torch.float32)
@@ -123,19 +120,24 @@ def delta(
     _prepare[(chunks, key_heads)](
         q, k, gates.b, gates.a, gates.a_log, gates.dt_bias, unit_q, unit_k, betas, decays, inverses, overlaps,
         layout.bounds, layout.chunks, k.stride(0), gates.b.stride(0), key_heads, heads, key_dim, CHUNK, _INVERSE_BLOCK,
-        num_warps=_PREPARE_WARPS,
+        num_warps=4,
     )  # fmt: skip
     _invert[(chunks, heads)](
         k=unit_k, g=decays, beta=betas, A=inverses, cu_seqlens=layout.bounds, chunk_indices=layout.chunks, T=tokens,
-        H=key_heads, HV=heads, K=key_dim, BT=CHUNK, BC=_INVERSE_BLOCK, USE_G=True, IS_VARLEN=True, **_INVERT,
+        H=key_heads, HV=heads, K=key_dim, BT=CHUNK, BC=_INVERSE_BLOCK, BK=64, USE_G=True, IS_VARLEN=True, num_warps=1,
     )  # fmt: skip
     tile = math.gcd(dim, 64)
-    q_blocks, k_blocks, v_blocks = blocks(unit_q, CHUNK, key_dim), blocks(unit_k, CHUNK, key_dim), blocks(v, CHUNK, tile)
+    q_blocks, k_blocks, v_blocks = (
+        blocks(unit_q, CHUNK, key_dim),
+        blocks(unit_k, CHUNK, key_dim),
+        blocks(v, CHUNK, tile),
+    )
     squares = blocks(inverses, CHUNK, CHUNK), blocks(overlaps, CHUNK, CHUNK)
+    # States are few and long, and gain from a deep pipeline; questions are many, and from two programs to a core.
     for level in range(layout.capacity.levels):
         _scan[(_SCAN_PROGRAMS,)](
             q_blocks, k_blocks, v_blocks, betas, decays, *squares, states, out, layout.bounds, layout.parents,
             layout.slots, layout.by_level, layout.level_bounds, level, key_heads, heads, key_dim, dim, CHUNK, tile,
-            num_warps=4, num_stages=_STAGES,
+            num_warps=4, num_stages=3 if level == 0 and is_roomy(k.device) else 2,
         )  # fmt: skip
     return out, states

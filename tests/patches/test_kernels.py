@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-
 from duoscore.patches import attention, delta, fp8, linear, rowwise
 from duoscore.patches.fp8 import Feed
 from duoscore.patches.layout import TAPS, Capacity, Layout, Segment, Shape
@@ -52,7 +51,7 @@ def forest(*specs, fixed=False):
     for length, parent, *flags in specs:
         position = segments[parent].position + len(segments[parent].tokens) if parent >= 0 else 0
         segments.append(Segment(np.zeros(length, np.int32), parent, position, **dict.fromkeys(flags, True)))
-    shape = Shape(segments, np.zeros(1, np.int32), 16)
+    shape = Shape(segments, np.array([2, sum(segment.rows for segment in segments) - 1], np.int32), 16)
     capacity = Capacity(shape.capacity.rows + 48, 32, 16, 5, 16) if fixed else shape.capacity
     return Layout.view(torch.from_numpy(shape.pack(capacity)).to(DEVICE), shape, capacity)
 
@@ -135,11 +134,12 @@ def test_attention(heads, kv_heads, dim, window, tree):
     own = attention.KeysValues(noise(rows, kv_heads, dim), noise(rows, 3 * kv_heads, dim)[:, :kv_heads])
     past = attention.KeysValues(*noise(2, resident, kv_heads, dim)) if resident else None
     arguments = noise(rows, heads, dim), own, past, layout, 2 * dim**-0.5, window
-    expected = attention.attention_reference(*arguments)[:real]
-    result = attention_kernel.attention(*arguments)
+    expected = attention.attention_reference(*arguments, False)[:real]
+    result = attention_kernel.attention(*arguments, False)
     assert result.isfinite().all()
     assert_close(result[:real], expected)
-    assert_close(attention.attention_sdpa(*arguments)[:real], expected)
+    assert_close(attention.attention_sdpa(*arguments, False)[:real], expected)
+    assert_close(attention_kernel.attention(*arguments, True), expected[layout.readouts])
 
 
 @pytest.mark.parametrize("tree", ["causal", "resident"])

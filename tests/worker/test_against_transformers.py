@@ -2,10 +2,9 @@
 
 import pytest
 import tiny
-from harness import REQUEST, Oracle, Worker, shares
-
 from duoscore.protocol.checkpoints import locate
 from duoscore.protocol.presets import PRESETS
+from harness import REQUEST, Oracle, Worker, shares
 
 MODES = ["causal", "prefix_bidir", "noncausal_full_attention"]
 D3 = [f"d3:{mode}{layout}" for mode in MODES for layout in ("", ":header-v1")]

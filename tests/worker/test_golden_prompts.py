@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from duoscore.protocol.requests import Request
 from harness import Worker
 from transformers import AutoTokenizer
-
-from duoscore.protocol.requests import Request
 
 GOLDEN = [json.loads(line) for line in (Path(__file__).parent / "golden_prompts.jsonl").read_bytes().splitlines()]
 SET_UPS = {"knowline": ("llama", "knowline"), "d3": ("d3:causal", None), "d3-header-v1": ("d3:causal:header-v1", None)}

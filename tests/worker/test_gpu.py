@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from harness import QUESTIONS, REQUEST, Oracle, Worker, shares
-
 from duoscore.protocol.presets import EXACT, PRESETS
-from duoscore.worker.checks import sample_prompts
+from duoscore.worker.checks import LABELS, sample_prompts
 from duoscore.worker.plan import forest, plan
+from harness import QUESTIONS, REQUEST, Oracle, Worker, shares
 
 pytestmark = pytest.mark.gpu
 GPU = dict(device="cuda", graph_tokens=1024, batch_tokens=1024)
@@ -32,7 +31,7 @@ def test_bf16_logits_err_at_most_one_and_a_half_times_as_much_as_transformers_ow
         def stock(dtype):
             oracle = Oracle(folder, dtype, "cuda")
             logits = [oracle.logits([*p.state.tolist(), *p.rest.tolist()], 1, mode, len(p.state)) for p in prompts]
-            return centred(torch.cat(logits)[:, :32])
+            return centred(torch.cat(logits)[:, list(LABELS)])
 
         exact = stock(torch.float32)
         allowed = 1.5 * (stock(torch.bfloat16) - exact).norm()
@@ -42,28 +41,41 @@ def test_bf16_logits_err_at_most_one_and_a_half_times_as_much_as_transformers_ow
             launched = runner.launch(plan(prompts, share, ubatch), patches)
             ours = centred(torch.from_numpy(launched.reads()).view(len(prompts), -1))
             assert (ours - exact).norm() <= allowed, (sorted(patches), share, ubatch)
-            if share:
+            if share and "noncausal" not in mode:
                 assert launched.replayed == (patches == EXACT and not ubatch)
 
 
-@pytest.mark.parametrize("scheme", ["fp32", "bf16", "fp8", "fp8-64", "fp8-row", "int8"])
-def test_each_scheme_answers_on_two_streams_under_every_preset(checkpoints, scheme):
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-64", "fp8-row", "int8"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
+def test_each_scheme_drifts_from_fp32_no_more_than_its_plain_torch_rounding_on_the_cpu(checkpoints, name, scheme):
+    def logits(presets, **options):
+        with Worker(checkpoints(name), **options) as worker:
+            runner = worker.service.runners[0]
+            passes = plan(sample_prompts(runner.model, 100, list(range(1, 25))), share=True)
+            return [centred(torch.from_numpy(runner.launch(passes, each).reads()).view(24, -1)) for each in presets]
+
+    (exact,), (on_cpu,) = logits([EXACT], scheme="fp32"), logits([EXACT], scheme=scheme)
+    for ours in logits(PRESETS.values(), scheme=scheme, **GPU):
+        assert (ours - exact).norm() <= 1.3 * (on_cpu - exact).norm()
+
+
+@pytest.mark.parametrize("scheme", ["fp32", "bf16", "fp8", "int8"])
+def test_two_streams_give_what_each_model_gives_alone(checkpoints, scheme):
     folders = {"K": checkpoints("gemma4"), "U": checkpoints("d3:prefix_bidir:header-v1")}
-    tolerance = {"fp32": 1e-4, "bf16": 0.02}.get(scheme, 0.12)
     with Worker(*folders.values(), target_format="knowline", scheme=scheme, **GPU) as worker:
-        expected = {role: Oracle(folder).shares(worker, REQUEST, role) for role, folder in folders.items()}
-        first = worker.score(REQUEST)
-        for fields in [{"_opt": preset} for preset in PRESETS] + [{"_kind": "serial"}, {"_ubatch": 1}]:
-            reply = worker.score(REQUEST, **fields)
-            for role in folders:
-                assert shares(reply[role]) == pytest.approx(expected[role], abs=tolerance), (fields, role)
-        assert worker.score(REQUEST)["Duo"] == first["Duo"]
-        graphs = scheme not in ("fp32", "int8")
-        assert first["optimization"]["k_route"]["graph"] == first["optimization"]["u_route"]["graph"] == graphs
-        probed = worker.ask({"_kind": "graph_probe", "tokens": 200})
+        for preset in [*PRESETS, "best"]:
+            both = worker.score(REQUEST, _opt=preset)
+            assert worker.score(REQUEST, _opt=preset, _kind="serial")["Duo"] == both["Duo"]
+            for role, folder in folders.items():
+                assert worker.score(REQUEST, _opt=preset, _kind=f"single_{role.lower()}")[role] == both[role]
+                if scheme == "fp32" and preset == "best":
+                    assert shares(both[role]) == pytest.approx(Oracle(folder).shares(worker, REQUEST, role), abs=1e-4)
+        graphs = scheme in ("bf16", "fp8")
+        assert both["optimization"]["k_route"]["graph"] == both["optimization"]["u_route"]["graph"] == graphs
+        probed = worker.ask({"_kind": "graph_probe", "tokens": 256})
         assert probed["status"] == ("ok" if graphs else "error")
         if graphs:
-            assert max(probed["max_abs_logit_diff"], probed["U"]["max_abs_logit_diff"]) < tolerance * 4
+            assert max(probed["max_abs_logit_diff"], probed["U"]["max_abs_logit_diff"]) < 0.1
             assert probed["overlap"]["speedup"] > 0
 
 

@@ -63,7 +63,9 @@ class Cloze(Format):
             raise InvalidRequest(f"questions.{name}.criteria: the tokenizer joins an option's text to its prompt")
         # Patches round differently, so each choice of them has priors of its own.
         key = blake2b(repr((tail, texts, request.opt)).encode()).digest()
-        return _Draft(name, question.options, tail, texts, labels, key, self._priors.get(key) if request.cache else None)
+        return _Draft(
+            name, question.options, tail, texts, labels, key, self._priors.get(key) if request.cache else None
+        )
 
     def _prompts(self, state: State, drafts: Sequence[_Draft]) -> list[Asked]:
         head = self.before + opening(state)

@@ -99,8 +99,9 @@ def _is_user_text(turn: Turn) -> bool:
 def _as_chat(state: Any) -> list[Turn] | None:
     if isinstance(state, dict) and list(state) == ["messages"]:
         state = state["messages"]
-    is_chat = isinstance(state, list) and state and all(isinstance(turn, dict) and "role" in turn for turn in state)
-    return state if is_chat else None
+    if isinstance(state, list) and all(isinstance(turn, dict) and "role" in turn for turn in state):
+        return state or None
+    return None
 
 
 def _repeated(turns: list[Turn]) -> list[Turn]:

@@ -9,6 +9,7 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OVERLAP = 32
 # Text this long is first counted piece by piece, which stops as soon as it is over the limit.
 _PIECE = 2**16
+# A long state is cut between words into runs of about this many characters, which are encoded side by side.
+_RUN, _MARGIN = 768, 64
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=[^\W\d])")
 
 
 class Tokenizer:
@@ -55,7 +59,7 @@ class Tokenizer:
                 added.append(token | {"content": self._aliases[token["content"]]})
         spec |= {"added_tokens": added, "post_processor": None, "truncation": None, "padding": None}
         self._plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        renumbered = {self._plain.token_to_id(token["content"]): token["id"] for token in added}
+        renumbered: dict[Any, int] = {self._plain.token_to_id(token["content"]): token["id"] for token in added}
         self._ids = np.arange(max(self._plain.get_vocab_size(), max(renumbered, default=0) + 1), dtype=np.int32)
         self._ids[list(renumbered)] = list(renumbered.values())
         self._control = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "$^x")
@@ -94,12 +98,14 @@ class Tokenizer:
         self._refuse_endless(head, "state")
         for tail in tails:
             self._refuse_endless(tail, "questions")
+        state_end = len(head) - 1 if state_end is None else state_end
+        body, done = self._encode_in_runs(head[:state_end])
+        head, state_end = head[done:], state_end - done
         join, start = len(head) - 1, max(0, len(head) - _OVERLAP)
-        state_end = join if state_end is None else state_end
         texts = [head + tails[0], *(head[start:] + tail for tail in tails[1:])]
         first, *others = self._plain.encode_batch(texts, add_special_tokens=False)
         whole, cut, seam = self._tokens(first), _token_at(first, state_end), _token_at(first, join)
-        state, bridge = whole[:cut], whole[cut:seam]
+        state, bridge = np.concatenate([body, whole[:cut]]), whole[cut:seam]
         agreed = _span(first, whole, seam, 0)
         prompts = [(state, whole[cut:])]
         for tail, other in zip(tails[1:], others, strict=True):
@@ -108,8 +114,32 @@ class Tokenizer:
                 prompts.append((state, np.concatenate([bridge, tokens[own_seam:]])))
             else:
                 alone = self._plain.encode(head + tail, add_special_tokens=False)
-                prompts.append(tuple(np.split(self._tokens(alone), [_token_at(alone, state_end)])))  # pyright: ignore[reportArgumentType]
+                tokens, own_cut = self._tokens(alone), _token_at(alone, state_end)
+                prompts.append((np.concatenate([body, tokens[:own_cut]]), tokens[own_cut:]))
         return prompts
+
+    def _encode_in_runs(self, text: str) -> tuple[Tokens, int]:
+        """The tokens of a long text's start, and the character from which the rest can be encoded by itself.
+
+        A cut holds if the two tokens on each side of it are also neighbours when the text across it is encoded.
+        """
+        cuts = [0]
+        step = max(_RUN, len(text) // 64)
+        while found := _BETWEEN_WORDS.search(text, cuts[-1] + step, len(text) - _MARGIN):
+            cuts.append(found.start())
+        if len(cuts) == 1:
+            return self._ids[:0], 0
+        texts = [text[start:end] for start, end in pairwise([*cuts, cuts[-1] + _MARGIN])]
+        texts += [text[cut - _MARGIN : cut + _MARGIN] for cut in cuts[1:]]
+        encoded = [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+        runs, across = encoded[: len(cuts)], encoded[len(cuts) :]
+        held = 0
+        for (before, after), around in zip(pairwise(runs), across, strict=True):
+            neighbours = before[-2:] + after[:2]
+            if not any(around[at : at + 4] == neighbours for at in range(len(around))):
+                break
+            held += 1
+        return self._ids[list(chain.from_iterable(runs[:held]))], cuts[held]
 
     def continuations(self, prompt: str, texts: Sequence[str]) -> list[list[int] | None]:
         """The tokens that each text adds after `prompt`; None where it would change the prompt's own."""

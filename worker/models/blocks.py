@@ -54,6 +54,10 @@ class Pass:
     kept: Resident = field(default_factory=dict)
     _rotations: dict[Rotary, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
+    def narrow(self, x: Tensor, last: bool) -> Tensor:
+        """Past the `last` layer's mixing of tokens, only the rows that are read out continue."""
+        return x[self.layout.readouts] if last else x
+
     def rotation(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[tokens, pairs]`, worked out once for all layers."""
         if rotary not in self._rotations:
@@ -71,8 +75,8 @@ class Mixer(Protocol):
     @property
     def operations(self) -> set[str]: ...
 
-    def __call__(self, x: Rows, run: Pass, layer: int, rows: Tensor | slice) -> Tensor:
-        """From `[tokens, hidden]` to the output of `rows` alone."""
+    def __call__(self, x: Rows, run: Pass, layer: int, last: bool) -> Tensor:
+        """From `[tokens, hidden]` to the same or, in the `last` layer, to the readout rows."""
         ...
 
 
@@ -97,16 +101,16 @@ class Attention:
     def operations(self) -> set[str]:
         return {"rope", "attention"}
 
-    def __call__(self, x: Rows, run: Pass, layer: int, rows: Tensor | slice) -> Tensor:
+    def __call__(self, x: Rows, run: Pass, layer: int, last: bool) -> Tensor:
         q, *kv = (part.unflatten(1, (-1, self.dim)) for part in self.qkv(x))
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
         q, k, v = run.ops.rope(q, kv[0], kv[-1], self.norms, *run.rotation(self.rotary))
         if kept := [run.layout.shape.rows(index) for index in run.layout.shape.kept]:
             run.kept[layer] = KeysValues(*(torch.cat([x[span] for span in kept]) for x in (k, v)))
-        y = run.ops.attention(q, KeysValues(k, v), run.past.get(layer), run.layout, self.scale, self.window)[rows]
+        y = run.ops.attention(q, KeysValues(k, v), run.past.get(layer), run.layout, self.scale, self.window, last)
         if gate is None:
             return self.out(y.flatten(1))[0]
-        return self.out(run.ops.gate(y, gate[rows], "sigmoid", None, self.out.feed))[0]
+        return self.out(run.ops.gate(y, run.narrow(gate, last), "sigmoid", None, self.out.feed))[0]
 
 
 @dataclass(frozen=True)
@@ -154,10 +158,10 @@ class Decoder(Model):
             residual *= self._rounded_scale
         branch = None
         for number, layer in enumerate(self.layers):
-            rows = run.layout.readouts if layer is self.layers[-1] else slice(None)
+            last = layer is self.layers[-1]
             residual, x = run.ops.norm(residual, branch, layer.mixer_norm, layer.mixer.feed)
-            branch = Branch(layer.mixer(x, run, number, rows), layer.after_mixer)
-            residual, x = run.ops.norm(residual[rows], branch, layer.mlp_norm, layer.mlp.gate_up.feed)
+            branch = Branch(layer.mixer(x, run, number, last), layer.after_mixer)
+            residual, x = run.ops.norm(run.narrow(residual, last), branch, layer.mlp_norm, layer.mlp.gate_up.feed)
             branch = Branch(layer.mlp(x, run.ops), layer.after_mlp, layer.scale)
         hidden = run.ops.norm(residual, branch, self.final_norm, PLAIN)[1]
         assert isinstance(hidden, Tensor)

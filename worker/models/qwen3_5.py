@@ -48,7 +48,7 @@ class DeltaNet:
     def operations(self) -> set[str]:
         return {"project_gates", "conv", "delta"}
 
-    def __call__(self, x: Rows, run: Pass, layer: int, rows: Tensor | slice) -> Tensor:
+    def __call__(self, x: Rows, run: Pass, layer: int, last: bool) -> Tensor:
         ops, layout, past = run.ops, run.layout, run.past.get(layer)
         tails, states = (past.tails, past.states) if past else (None, None)
         qkv, z = self.qkv_z(x)
@@ -62,7 +62,7 @@ class DeltaNet:
             final = torch.stack([states[layout.shape.slots[index]] for index in kept])
             run.kept[layer] = Recurrence(gather_taps(qkv, tails, taps), final)
         z = z.unflatten(1, (-1, self.value_dim))
-        return self.out(ops.gate(y[rows], z[rows], "silu", self.norm, self.out.feed))[0]
+        return self.out(ops.gate(run.narrow(y, last), run.narrow(z, last), "silu", self.norm, self.out.feed))[0]
 
 
 def build(config: Any, weights: Weights) -> Decoder:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...patches.fp8 import FP8
@@ -36,13 +36,17 @@ class Safetensors:
         for path in sorted(folder / shard for shard in shards):
             if not path.is_file():
                 raise ValueError(f"{path.name} is missing, and weights are read from safetensors only")
-            with safe_open(path, "pt") as file:
-                stored |= {key: (path, key) for key in file.keys()}  # noqa: SIM118
+            try:
+                with safe_open(path, "pt") as file:
+                    stored |= {key: (path, key) for key in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise ValueError(f"{path.name} is damaged or cut short ({error})") from None
         # Of `model.`, `model.language_model.`, `language_model.` and the like, the one over embedding and layers.
         prefixes = [key.removesuffix("embed_tokens.weight") for key in stored if key.endswith("embed_tokens.weight")]
         prefix = next((start for start in prefixes if f"{start}layers.0.input_layernorm.weight" in stored), "")
         self.places = {key.removeprefix(prefix): place for key, place in stored.items() if key.startswith(prefix)}
-        self.places |= {LM_HEAD: place for key, place in stored.items() if key.endswith(LM_HEAD)}
+        if heads := [place for key, place in stored.items() if key.endswith(LM_HEAD)]:
+            self.places[LM_HEAD] = heads[0]
         if (folder / _READOUT_FILE).exists():
             self.places[READOUT] = (folder / _READOUT_FILE, "weight")
 
