@@ -101,7 +101,7 @@ def _product(like: Linear, rows: int, model: Model) -> Callable[[Linear], object
     x = torch.randn(rows, like.weight.shape[1], device=model.device, dtype=model.dtype)
     if like.weight.dtype == torch.int8:
         x = (32 * x).to(torch.int8)
-        return lambda layer: torch._int_mm(x, layer.weight.T)
+        return lambda layer: torch.ops.aten._int_mm(x, layer.weight.T)
     if not isinstance(like, Fp8Linear):
         return lambda layer: multiply(x, layer.weight)
     if not x.is_cuda:
