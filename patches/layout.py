@@ -8,7 +8,7 @@ to the ancestors of its first row.
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -130,56 +130,52 @@ class Shape:
 
     def pack(self, capacity: Capacity) -> Tokens:
         """All tables in one array, for one copy to the device. Spare rows become a prompt of their own."""
-        padding = np.zeros(capacity.rows - self.bounds[-1], np.int32)
-        segments = [*self.segments, Segment(padding)]
-        bounds = np.array([*self.bounds, capacity.rows])
-        starts, lengths = bounds[:-1], np.diff(bounds)
-        rows = np.arange(capacity.rows)
-        segment_of = np.repeat(np.arange(len(segments)), lengths)
-        parents = [segment.parent for segment in segments]
-        first_positions = np.array([segment.position for segment in segments])
-        bidirectional = np.array([segment.bidirectional for segment in segments])
-
-        ends = bounds[1:].tolist()
+        segments = [*self.segments, Segment(np.zeros(capacity.rows - self.bounds[-1], np.int32))]
+        bounds, levels = [*self.bounds, capacity.rows], [*self.levels, 0]
+        subtree_ends = bounds[1:]
         for index in reversed(range(len(segments))):
-            if parents[index] != ROOT:
-                ends[parents[index]] = max(ends[parents[index]], ends[index])
-        subtree_ends = np.array(ends)
+            if (parent := segments[index].parent) != ROOT:
+                subtree_ends[parent] = max(subtree_ends[parent], subtree_ends[index])
 
-        # Index ROOT is the last row of `tails`: the taps before the start of a prompt.
-        tails = np.array([*self.tails(), [-1] * TAPS])
-        offsets = rows - starts[segment_of]
-        taps = rows[:, None] + np.arange(-TAPS, 0)
-        for offset in range(TAPS):
-            (long_enough,) = np.nonzero(lengths > offset)
-            taps[starts[long_enough] + offset, : TAPS - offset] = tails[parents][long_enough, offset:]
-
-        chunk_starts = rows[offsets % CHUNK == 0]
-        levels = np.where(lengths > 0, [*self.levels, 0], capacity.levels)
-        by_level = np.argsort(levels, kind="stable")
+        # This runs between a request's arrival and its launch, where a numpy call costs more than a short loop.
+        rows = np.arange(capacity.rows)
+        taps = np.add.outer(rows, range(-TAPS, 0)).ravel()
+        tails = [*self.tails(), [-1] * TAPS]  # The last, at index ROOT, is what comes before a prompt.
+        facts, chunks, by_level = [], [], [list[int]() for _ in range(capacity.levels)]
+        for index, (segment, start) in enumerate(zip(segments, bounds, strict=False)):
+            seen_from = start if segment.bidirectional else capacity.rows
+            facts.append((index, segment.position - start, seen_from, subtree_ends[index]))
+            if segment.rows:
+                before, early = [*tails[segment.parent], *range(start, start + TAPS)], min(TAPS, segment.rows)
+                taps[TAPS * start : TAPS * (start + early)] = [t for n in range(early) for t in before[n : n + TAPS]]
+                chunks += [value for chunk in range(-(-segment.rows // CHUNK)) for value in (index, chunk)]
+                by_level[levels[index]].append(index)
+        segment_of, to_position, seen_from, seen_until = np.array(facts).T.repeat([s.rows for s in segments], 1)
+        readouts = self.readouts.tolist()
         tables = {
             "tokens": np.concatenate([segment.tokens for segment in segments if not segment.resident]),
-            "positions": first_positions[segment_of] + offsets,
+            "positions": rows + to_position,
             "segment_of": segment_of,
-            "seen_from": np.where(bidirectional[segment_of], starts[segment_of], rows),
-            "seen_until": subtree_ends[segment_of],
-            "parents": parents,
-            "first_positions": first_positions,
+            "seen_from": np.minimum(rows, seen_from),
+            "seen_until": seen_until,
+            "next_readout": self.readouts.repeat([row - last for last, row in pairwise([-1, *readouts])]),
+            "taps": taps,
+            "parents": [segment.parent for segment in segments],
+            "first_positions": [segment.position for segment in segments],
             "subtree_ends": subtree_ends,
             "slots": [self.slots.get(index, -1) for index in range(len(segments))],
-            "by_level": by_level,
             "bounds": bounds,
             "past_bounds": [*self.past_bounds, self.past_bounds[-1]],
-            "taps": taps.ravel(),
-            "chunks": np.stack([segment_of[chunk_starts], offsets[chunk_starts] // CHUNK], 1).ravel(),
-            "level_bounds": np.searchsorted(levels[by_level], np.arange(capacity.levels + 1)),
-            "readouts": np.resize(self.readouts, capacity.readouts),
-            "next_readout": np.append(self.readouts, capacity.rows)[np.searchsorted(self.readouts, rows)],
+            "by_level": [index for level in by_level for index in level],
+            "level_bounds": list(accumulate(map(len, by_level), initial=0)),
+            "chunks": chunks,
+            "readouts": readouts,
         }
         places = capacity.places
         packed = np.zeros(places["readouts"].stop, np.int32)
         # An idle chunk lies past the end of segment 0, so its program returns at once.
         packed[places["chunks"]][1::2] = capacity.rows
+        packed[places["next_readout"]], packed[places["readouts"]] = capacity.rows, readouts[0]
         for name, table in tables.items():
             packed[places[name]][: len(table)] = table
         return packed
@@ -213,7 +209,7 @@ class Layout:
     level_bounds: Tensor
     # Pairs of a segment and the number of a chunk in it.
     chunks: Tensor
-    # The rows that are read out, repeated to fill the capacity; and for each row, the first of them from it on.
+    # The rows that are read out, padded with the first; and for each row, the first of them from it on.
     readouts: Tensor
     next_readout: Tensor
 

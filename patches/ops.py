@@ -13,7 +13,8 @@ from .attention import KeysValues
 from .delta import Gates
 from .fp8 import Feed, Rows
 from .layout import Layout
-from .rowwise import Activation, Branch, HeadNorms, Norm
+from .linear import Linear
+from .rowwise import Activation, Branch, Gate, HeadNorms, Norm
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Ops:
     """Each default is the reference, whose docstring gives the shapes."""
 
     norm: Callable[[Tensor, Branch | None, Norm, Feed], tuple[Tensor, Rows]] = rowwise.norm_reference
-    gate: Callable[[Tensor, Tensor, Activation, Norm | None, Feed], Rows] = rowwise.gate_reference
+    gate: Gate = rowwise.gate_reference
+    expand: Callable[[Rows, Linear, Activation, Feed, Gate], Rows] = rowwise.expand_reference
     rope: Callable[[Tensor, Tensor, Tensor, HeadNorms, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = (
         rowwise.rope_reference
     )
@@ -56,6 +58,7 @@ PATCHES = {
     "fastconv": Patch("conv", "conv"),
     "compile_norm": Patch("norm", "rowwise"),
     "fused_gate": Patch("gate", "rowwise"),
+    "fused_mlp": Patch("expand", "expand"),
     "fused_rope": Patch("rope", "rowwise"),
     "miner_ba": Patch("project_gates", portable=delta.project_gates_merged),
 }

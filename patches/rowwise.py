@@ -1,5 +1,6 @@
 """The references of the operations that treat each token alone: norms, gates and rotary positions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .fp8 import Feed, Rows
+from .linear import Linear
 
 Activation = Literal["silu", "gelu_pytorch_tanh", "sigmoid"]
 _ACTIVATIONS = {"silu": F.silu, "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"), "sigmoid": F.sigmoid}
@@ -52,6 +54,15 @@ def norm_reference(residual: Tensor, branch: Branch | None, norm: Norm, feed: Fe
 def gate_reference(x: Tensor, gate: Tensor, activation: Activation, norm: Norm | None, feed: Feed) -> Rows:
     """`norm(x) * activation(gate)`, from `[tokens, heads, dim]` to `[tokens, heads * dim]`."""
     return _ACTIVATIONS[activation](gate.float()).mul_(norm(x) if norm else x).to(x.dtype).flatten(1)
+
+
+Gate = Callable[[Tensor, Tensor, Activation, Norm | None, Feed], Rows]
+
+
+def expand_reference(x: Rows, gate_up: Linear, activation: Activation, feed: Feed, gate: Gate) -> Rows:
+    """An MLP up to its last product: from `[tokens, hidden]` to `[tokens, inner]`, with the pass's own `gate`."""
+    gates, up = gate_up(x)
+    return gate(up[:, None], gates[:, None], activation, None, feed)
 
 
 def rope_reference(

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 # On under every preset but `reference`.
 BASE = frozenset({"fast_attention", "fast_delta"})
-EXACT = BASE | {"state_once", "longcache", "fastconv", "compile_norm", "miner_ba", "fused_gate", "fused_rope", "graph"}
+_FUSED = {"fastconv", "compile_norm", "miner_ba", "fused_gate", "fused_mlp", "fused_rope"}
+EXACT = BASE | _FUSED | {"state_once", "longcache", "graph"}
 PATCHES = EXACT | {"sparse"}
 
 _FAST_ALL = BASE | {"fastconv", "compile_norm", "miner_ba", "state_once"}

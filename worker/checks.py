@@ -12,7 +12,7 @@ from torch import Tensor
 from ..patches.fp8 import Fp8Rows
 from ..patches.layout import Shape
 from ..patches.linear import Fp8Linear, Linear
-from ..patches.ops import PATCHES, Ops, row_alignment
+from ..patches.ops import PATCHES, Ops, row_alignment, runs_kernels
 from ..protocol.replies import Difference
 from .models.base import Model, Reads, Resident
 from .models.schemes import Scheme
@@ -34,8 +34,8 @@ def sample_prompts(model: Model, state: int, rests: list[int], attention: Attent
 
 
 def _logits(model: Model, ops: Ops, share: bool, ubatch: int | None = None) -> Tensor:
-    """`[prompts, labels]`, for questions both shorter than the convolution and, on a GPU, longer than a chunk."""
-    sizes = (150, [1, 2, 70]) if model.device.type == "cuda" else (12, [1, 2, 5])
+    """`[prompts, labels]`, for questions shorter than the convolution and, for kernels, sizes that reach each tile."""
+    sizes = (1100, [1, 2, 70]) if model.operations and runs_kernels(model.device, model.dtype) else (12, [1, 2, 5])
     past: Resident = {}
     scores = []
     for tree in plan(sample_prompts(model, *sizes), share, ubatch):

@@ -1,5 +1,6 @@
 """A model's passes as CUDA graphs, one for each capacity."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
@@ -15,11 +16,13 @@ from .models.blocks import Decoder, Pass
 GRAPH_TOKENS = 3072
 # A state, two shared prefixes and a question; or a state, one prefix, a question and an option.
 _LEVELS = 4
+# For some row counts under this, cuBLAS picks a kernel twice as slow as for a few rows more.
+_ERRATIC_ROWS = 1024
 
 
 def capacities(most: int) -> list[Capacity]:
     """Close enough together that padding costs a few percent, and never crosses a product's tile of 128 rows."""
-    sizes = [*range(32, 512, 32), *range(512, 2048, 64), *range(2048, most + 1, 128)]
+    sizes = [*range(32, 512, 16), *range(512, most + 1, 64)]
     return [
         Capacity(rows, segments=max(32, rows // 16), slots=max(16, rows // 64), levels=_LEVELS, readouts=min(rows, 128))
         for rows in sizes
@@ -35,6 +38,15 @@ class _Graph:
     hidden: Tensor
 
 
+def _replay_ms(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
 class Graphs:
     """All capacities share one pool of scratch memory, so they must replay on the one stream they were made on."""
 
@@ -46,6 +58,7 @@ class Graphs:
         reserved = torch.cuda.memory_reserved(model.device)
         shape = Shape([Segment(np.zeros(1, np.int32))], np.zeros(1, np.int32))
         self._graphs: list[_Graph] = []
+        best_ms = math.inf
         # Largest first, so that the others fit in the memory that it has freed.
         for capacity in reversed(capacities(most)):
             tables, graph = upload(shape.pack(capacity), model.device), torch.cuda.CUDAGraph()
@@ -56,6 +69,11 @@ class Graphs:
             finally:
                 graph.capture_end()
             graph.replay()  # The first replay uploads it.
+            if capacity.rows <= _ERRATIC_ROWS:
+                ms = _replay_ms(graph)
+                best_ms = min(best_ms, ms)
+                if ms > 1.05 * best_ms:
+                    continue
             self._graphs.insert(0, _Graph(capacity, graph, tables, hidden))
         self.scratch_bytes = torch.cuda.memory_reserved(model.device) - reserved
         self.most = self._graphs[-1].capacity.rows
@@ -67,7 +85,7 @@ class Graphs:
         rows = shape.capacity.rows
         first = bisect_left(self._graphs, rows, key=lambda graph: graph.capacity.rows)
         for graph in self._graphs[first:]:
-            if graph.capacity.holds(shape.capacity) and graph.capacity.rows <= 2 * rows:
+            if graph.capacity.holds(shape.capacity) and graph.capacity.rows <= max(2 * rows, _ERRATIC_ROWS):
                 upload(shape.pack(graph.capacity), graph.tables.device, out=graph.tables)
                 graph.graph.replay()
                 return graph.hidden

@@ -83,6 +83,16 @@ def norm(residual: Tensor, branch: Branch | None, norm: Norm, feed: Feed) -> tup
 
 
 @triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "sigmoid":
+        return tl.sigmoid(x)
+    elif ACTIVATION == "silu":
+        return x * tl.sigmoid(x)
+    else:  # GELU: (1 + tanh(u)) / 2 is sigmoid(2u).
+        return x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+@triton.jit
 def _gate(
     x, gate, weight, plain, values, scales, tokens, x_stride, gate_stride, eps, GATE_HEAD: tl.constexpr,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
@@ -101,11 +111,7 @@ def _gate(
             heads = y if C == DIM else tl.reshape(y, (R * C // DIM, DIM))
             heads *= tl.rsqrt(tl.sum(heads * heads, 1) / DIM + eps)[:, None] * tl.load(weight + tl.arange(0, DIM))
             y = heads if C == DIM else tl.reshape(heads, (R, C))
-        if ACTIVATION != "sigmoid":
-            y *= g
-        if ACTIVATION == "gelu_pytorch_tanh":
-            g *= 1.5957691216057308 + 0.07135481627260025 * g * g  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        y *= tl.sigmoid(g)
+        y *= activate(g, ACTIVATION)
     _store(y, rows, column, plain, values, scales, tokens, WIDTH, BLOCK)
 
 

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 from duoscore.patches.kernels import attention as attention_kernel
 from duoscore.patches.kernels import conv as conv_kernel
 from duoscore.patches.kernels import delta as delta_kernel
+from duoscore.patches.kernels import expand as expand_kernel
 from duoscore.patches.kernels import product as product_kernel
 from duoscore.patches.kernels import rowwise as rowwise_kernel
 
@@ -91,6 +92,17 @@ def test_gate(heads, dim, activation, normed, feed):
     arguments = noise(32, heads, dim), 3 * noise(32, 2 * heads, dim), activation, norm_of(dim) if normed else None, feed
     arguments = (arguments[0], arguments[1][:, 1::2], *arguments[2:])
     assert_close(rowwise_kernel.gate(*arguments), rowwise.gate_reference(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner", "activation"),
+    shapes([(1040, 96, 160, "silu")], [(1040, 960, 2560, "silu"), (3344, 5376, 21504, "gelu_pytorch_tanh")]),
+)
+def test_expand(tokens, hidden, inner, activation):
+    weights = noise(2, inner, hidden) * hidden**-0.5
+    layer = linear.DenseLinear(weights, hidden, [inner, inner], None, torch.device(DEVICE), DTYPE)
+    arguments = noise(tokens, hidden), layer, activation, Feed()
+    assert_close(expand_kernel.expand(*arguments, None), rowwise.expand_reference(*arguments, rowwise.gate_reference))
 
 
 @pytest.mark.parametrize(("width", "group"), [(576, 128), (576, 64), (570, 576), (8192, 128), (21504, 21504)])

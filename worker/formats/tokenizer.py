@@ -31,8 +31,8 @@ _OVERLAP = 32
 # Text this long is first counted piece by piece, which stops as soon as it is over the limit.
 _PIECE = 2**16
 # A long state is cut between words into runs of about this many characters, which are encoded side by side.
-_RUN, _MARGIN = 768, 64
-_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=[^\W\d])")
+_RUN = 512
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d]) (?=[^\W\d])")
 
 
 class Tokenizer:
@@ -99,14 +99,31 @@ class Tokenizer:
         for tail in tails:
             self._refuse_endless(tail, "questions")
         state_end = len(head) - 1 if state_end is None else state_end
-        body, done = self._encode_in_runs(head[:state_end])
-        head, state_end = head[done:], state_end - done
+        cuts, step = [0], max(_RUN, len(head) // 64)
+        while found := _BETWEEN_WORDS.search(head, cuts[-1] + step, state_end - _OVERLAP):
+            cuts.append(found.start())
+        return self._encode_cut(head, tails, state_end, cuts) or self._encode_cut(head, tails, state_end, [0])
+
+    def _encode_cut(
+        self, head: str, tails: Sequence[str], state_end: int, cuts: Sequence[int]
+    ) -> list[tuple[Tokens, Tokens]]:
+        """`encode_prompts`, with `head` encoded in runs from each of `cuts`. Empty if a cut changes its tokens."""
+        texts = [head[start:end] for start, end in pairwise(cuts)]
+        across = [head[max(0, cut - _OVERLAP) : cut + _OVERLAP] for cut in cuts[1:]]
+        head, state_end = head[cuts[-1] :], state_end - cuts[-1]
         join, start = len(head) - 1, max(0, len(head) - _OVERLAP)
-        texts = [head + tails[0], *(head[start:] + tail for tail in tails[1:])]
-        first, *others = self._plain.encode_batch(texts, add_special_tokens=False)
-        whole, cut, seam = self._tokens(first), _token_at(first, state_end), _token_at(first, join)
-        state, bridge = np.concatenate([body, whole[:cut]]), whole[cut:seam]
-        agreed = _span(first, whole, seam, 0)
+        texts += [head + tails[0], *(head[start:] + tail for tail in tails[1:]), *across]
+        encodings = self._plain.encode_batch(texts, add_special_tokens=False)
+        runs = [encoding.ids for encoding in encodings[: len(cuts)]]
+        first, *others = encodings[len(cuts) - 1 : len(encodings) - len(across)]
+        for (before, after), around in zip(pairwise(runs), encodings[len(encodings) - len(across) :], strict=True):
+            # A cut holds if the tokens beside it are also neighbours when the text across it is encoded.
+            if (before[-1], after[0]) not in pairwise(around.ids):
+                return []
+
+        body, whole = self._ids[list(chain.from_iterable(runs[:-1]))], self._ids[runs[-1]]
+        cut, seam = _token_at(first, state_end), _token_at(first, join)
+        state, bridge, agreed = np.concatenate([body, whole[:cut]]), whole[cut:seam], _span(first, whole, seam, 0)
         prompts = [(state, whole[cut:])]
         for tail, other in zip(tails[1:], others, strict=True):
             tokens, own_seam = self._tokens(other), _token_at(other, join - start)
@@ -117,29 +134,6 @@ class Tokenizer:
                 tokens, own_cut = self._tokens(alone), _token_at(alone, state_end)
                 prompts.append((np.concatenate([body, tokens[:own_cut]]), tokens[own_cut:]))
         return prompts
-
-    def _encode_in_runs(self, text: str) -> tuple[Tokens, int]:
-        """The tokens of a long text's start, and the character from which the rest can be encoded by itself.
-
-        A cut holds if the two tokens on each side of it are also neighbours when the text across it is encoded.
-        """
-        cuts = [0]
-        step = max(_RUN, len(text) // 64)
-        while found := _BETWEEN_WORDS.search(text, cuts[-1] + step, len(text) - _MARGIN):
-            cuts.append(found.start())
-        if len(cuts) == 1:
-            return self._ids[:0], 0
-        texts = [text[start:end] for start, end in pairwise([*cuts, cuts[-1] + _MARGIN])]
-        texts += [text[cut - _MARGIN : cut + _MARGIN] for cut in cuts[1:]]
-        encoded = [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
-        runs, across = encoded[: len(cuts)], encoded[len(cuts) :]
-        held = 0
-        for (before, after), around in zip(pairwise(runs), across, strict=True):
-            neighbours = before[-2:] + after[:2]
-            if not any(around[at : at + 4] == neighbours for at in range(len(around))):
-                break
-            held += 1
-        return self._ids[list(chain.from_iterable(runs[:held]))], cuts[held]
 
     def continuations(self, prompt: str, texts: Sequence[str]) -> list[list[int] | None]:
         """The tokens that each text adds after `prompt`; None where it would change the prompt's own."""

@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ...patches.attention import KeysValues
 from ...patches.fp8 import PLAIN, Feed, Rows
 from ...patches.layout import Layout, Shape
-from ...patches.linear import Linear
+from ...patches.linear import DenseLinear, Linear
 from ...patches.ops import Ops
 from ...patches.rowwise import Activation, Branch, HeadNorms, Norm
 from .base import Model, Reads, Resident, Unsupported
@@ -119,9 +119,14 @@ class Mlp:
     down: Linear
     activation: Activation
 
+    @property
+    def operations(self) -> set[str]:
+        """Only a plain product can take the gate into its epilogue."""
+        plain = isinstance(self.gate_up, DenseLinear) and self.gate_up.bias is None
+        return {"gate", "expand"} if plain else {"gate"}
+
     def __call__(self, x: Rows, ops: Ops) -> Tensor:
-        gate, up = self.gate_up(x)
-        return self.down(ops.gate(up[:, None], gate[:, None], self.activation, None, self.down.feed))[0]
+        return self.down(ops.expand(x, self.gate_up, self.activation, self.down.feed, ops.gate))[0]
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,9 @@ class Decoder(Model):
 
     def __post_init__(self) -> None:
         self.device, self.dtype, self.vocabulary = self.embedding.device, self.embedding.dtype, len(self.embedding)
-        self.operations = frozenset({"norm", "gate"}).union(*(layer.mixer.operations for layer in self.layers))
+        self.operations = frozenset({"norm"}).union(
+            *(layer.mixer.operations | layer.mlp.operations for layer in self.layers)
+        )
 
     def forward(self, run: Pass) -> Tensor:
         """The final hidden state of the readout rows, `[readouts, hidden]`.

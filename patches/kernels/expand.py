@@ -1,0 +1,52 @@
+"""The MLP's first product in bf16, with the gated activation in its epilogue."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..fp8 import Feed, Rows, exact
+from ..linear import Linear
+from ..rowwise import Activation, Gate, expand_reference
+from .rowwise import activate
+from .tiles import is_roomy
+
+# Below this cuBLAS, which has tiles for every height, wins by more than the separate gate costs.
+_MIN_TOKENS = 1024
+_ROWS, _COLUMNS, _INNER = 128, 128, 64
+# So many row tiles run side by side, so that a tile of weights is read from memory once for all of them.
+_BAND = 24
+
+
+@triton.jit
+def _expand(
+    x, weight, out, tokens, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, R: tl.constexpr,
+    C: tl.constexpr, INNER: tl.constexpr, BAND: tl.constexpr,
+):  # fmt: skip
+    """One program for each core, looping over tiles. A tile's gate and up columns are one product of width 2C."""
+    ACROSS: tl.constexpr = (N + C - 1) // C
+    down = tl.cdiv(tokens, R)
+    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
+        band, place = tile // (BAND * ACROSS), tile % (BAND * ACROSS)
+        height = tl.minimum(down - band * BAND, BAND)
+        row, column = (band * BAND + place % height) * R, place // height * C
+        acc = tl.zeros((R, 2 * C), tl.float32)
+        for inner in range(0, K, INNER):
+            acc = tl.dot(x.load([row, inner]), weight.load([0, column, inner]).reshape(2 * C, INNER).T, acc)
+        gate, up = acc.reshape(R, 2, C).permute(0, 2, 1).split()
+        out.store([row, column], (up * activate(gate, ACTIVATION)).to(out.dtype))
+
+
+def expand(x: Rows, gate_up: Linear, activation: Activation, feed: Feed, gate: Gate) -> Rows:
+    x = exact(x)
+    if len(x) < _MIN_TOKENS or not is_roomy(x.device):
+        return expand_reference(x, gate_up, activation, feed, gate)
+    weight = gate_up.weight.unflatten(0, (2, -1))
+    out = x.new_empty((len(x), weight.shape[1]))
+    cores = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
+    _expand[(cores,)](
+        TensorDescriptor.from_tensor(x, [_ROWS, _INNER]), TensorDescriptor.from_tensor(weight, [2, _COLUMNS, _INNER]),
+        TensorDescriptor.from_tensor(out, [_ROWS, _COLUMNS]), len(x), *weight.shape[1:], activation,
+        _ROWS, _COLUMNS, _INNER, _BAND, num_warps=8, num_stages=3,
+    )  # fmt: skip
+    return out
