@@ -1,5 +1,8 @@
 """`duoscore bench`."""
 
+import multiprocessing
+import os
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
@@ -46,7 +49,13 @@ def bench(
     if overhead:
         from .overhead import measure
 
-        return print(measure(settings, requests or 500))
+        added = measure(settings, requests or 500)
+        if json:
+            json.write_bytes(added.line() + b"\n")
+        return print(
+            f"Median of {added.requests} requests: {added.direct_ms:.2f} ms on the worker's own pipes; "
+            f"the coordinator adds {added.zmq_added_ms:.2f} ms over ZMQ and {added.http_added_ms:.2f} ms over HTTP"
+        )
     if saved:
         try:
             results = Results.model_validate_json(saved.read_bytes())
@@ -67,6 +76,12 @@ def _named(name: str) -> Workload:
     return WORKLOADS[key]
 
 
+def _end_with_parent() -> None:
+    """Or a stage would go on holding the device after the command has been killed."""
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+
+
 def _run(
     settings: Settings, workloads: list[Workload], load: Workload | None, steady: int, baselines: bool, out: Path | None
 ) -> Results:
@@ -79,7 +94,7 @@ def _run(
             out.write_text(results.model_dump_json(indent=1) + "\n")
         return results
 
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as stages:
+    with ProcessPoolExecutor(1, initializer=_end_with_parent, max_tasks_per_child=1) as stages:
         results, samples = stages.submit(measure, settings, workloads, load, steady).result()
         save(results)
         if not baselines:

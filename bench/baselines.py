@@ -45,19 +45,21 @@ class _Stock:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.slides = "sliding_attention" in (getattr(model.config, "layer_types", None) or ())
+        kinds = getattr(model.config, "layer_types", None) or ()
+        self.slides, self.recurrent = "sliding_attention" in kinds, "linear_attention" in kinds
 
     def baselines(self, prompts: Sequence[list[int]]) -> Baselines:
         long = len(prompts[0]) > _LONG
         timed = prompts[:1] if long else prompts
-        self._forward([prompts[0]])  # Compiles and autotunes.
+        # fla compiles and autotunes anew for longer inputs. Nothing else needs a long prompt to warm up.
+        self._forward([prompts[0] if self.recurrent else prompts[0][:_PIECE]])
         repeats = 1 if long or len(prompts) > 8 or self.model.device.type == "cpu" else 3
         each = _ms(lambda: [self._forward([prompt]) for prompt in timed], repeats) * len(prompts) / len(timed)
         if len(prompts) == 1:
             return Baselines(per_question_ms=each, shared_ms=each)
         # The batch holds a copy of the state's cache for each question, for which a long state leaves no room.
         batch = 1 if long else len(prompts)
-        if self.model.device.type == "cuda":
+        if self.model.device.type == "cuda" and not long:
             self._shared(prompts, batch)
         return Baselines(per_question_ms=each, shared_ms=min(each, _ms(lambda: self._shared(prompts, batch), repeats)))
 

@@ -4,9 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from ..patches import fp8
 from ..patches.layout import Tokens
@@ -67,7 +70,11 @@ def _distinct_runs(prompts: Sequence[Prompt]) -> Iterator[tuple[int, int, bool]]
 def projections_ms(model: Model, tokens: int) -> float:
     """Every linear layer of the model over `tokens` random rows, and nothing between them."""
     rows = -(-tokens // row_alignment(model.device)) * row_alignment(model.device)
-    layers = [part for part in model.parts() if isinstance(part, Linear)]
+    layers: list[Any] = [part for part in model.parts() if isinstance(part, Linear)]
+    if not layers:  # Unquantized, the stock backend keeps transformers' own layers. GPT-2's are stored transposed.
+        weights = [part.weight for part in model.parts() if isinstance(part, torch.nn.Linear)]
+        weights += [part.weight.T for part in model.parts() if isinstance(part, Conv1D)]
+        layers = [SimpleNamespace(weight=weight.detach()) for weight in weights if len(weight) != model.vocabulary]
     shapes = {layer.weight.shape[1]: layer for layer in layers}
     products = {inputs: _product(layer, rows, model) for inputs, layer in shapes.items()}
 

@@ -1,6 +1,7 @@
 """duoscore's own figures: whole requests, from the line going in to the line coming out."""
 
 import json
+import logging
 import math
 import random
 import re
@@ -9,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -16,7 +18,7 @@ import numpy as np
 import torch
 
 from ..protocol import presets
-from ..protocol.errors import StartupError
+from ..protocol.errors import StartupError, TooLarge
 from ..protocol.requests import Request
 from ..protocol.settings import Settings
 from ..worker.plan import Prompt
@@ -46,6 +48,10 @@ def measure(
 ) -> tuple[Results, Samples]:
     """Throughput and the patches are measured on `loaded`, and steadiness over `steady` requests."""
     bench = _Bench(settings)
+    workloads = [workload for workload in workloads if bench.fits(workload)]
+    loaded = loaded if loaded and bench.fits(loaded) else None
+    if not workloads:
+        raise StartupError("none of the workloads fits in the models' context")
     steadiness = bench.steadiness(steady) if steady else None
     times = [bench.times(workload) for workload in workloads]
     rate = bench.rate(loaded) if loaded else None
@@ -66,7 +72,9 @@ def measure(
     for workload, timed in zip(workloads, times, strict=True):
         middle = sorted(range(len(timed)), key=lambda seed: timed[seed][0])[len(timed) // 2]
         for role, prompts in bench.prompts(workload, middle).items():
-            samples[role][workload.name] = [[*prompt.state.tolist(), *prompt.rest.tolist()] for prompt in prompts]
+            # Only each question's first prompt: `cloze` follows them with its priors, which a scorer would keep.
+            own = prompts[: workload.questions]
+            samples[role][workload.name] = [[*prompt.state.tolist(), *prompt.rest.tolist()] for prompt in own]
     return results, samples
 
 
@@ -90,6 +98,15 @@ class _Bench:
     def prompts(self, workload: Workload, seed: int) -> dict[str, list[Prompt]]:
         request = Request.model_validate(workload.request(seed) | {"_cache": False})
         return {runner.role: [asked.prompt for asked in runner.format.ask(request)] for runner in self.runners}
+
+    def fits(self, workload: Workload) -> bool:
+        try:
+            # Not one of the timed requests, which must be new to the tokenizer too, and a little longer than any.
+            self.prompts(replace(workload, state=round(1.25 * workload.state)), seed=-1)
+        except TooLarge as error:
+            logging.warning("leaving out %s: %s", workload.name, error)
+            return False
+        return True
 
     def times(self, workload: Workload) -> list[tuple[float, int | None]]:
         sent = [self.send(workload.line(seed)) for seed in range(workload.requests)]

@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from io import BufferedIOBase
 from typing import IO
@@ -23,6 +22,7 @@ import zmq
 
 from ..protocol.errors import StartupError
 from ..protocol.options import as_arguments
+from ..protocol.replies import Record
 from ..protocol.settings import Settings
 
 _WARM_UP = 20
@@ -43,8 +43,7 @@ _REQUEST = {
 }
 
 
-@dataclass(frozen=True)
-class Overhead:
+class Overhead(Record):
     """Medians in milliseconds, over `requests` sent one at a time."""
 
     requests: int
@@ -79,7 +78,9 @@ def measure(settings: Settings, requests: int) -> Overhead:
         zmq_ms = _time(over_zmq, requests)[1]
         with socket.create_connection(("127.0.0.1", urlsplit(at["http"]).port), _TIMEOUT_S) as connection:
             http_ms = _time(partial(_post, connection.makefile("rwb")), requests)[1]
-    return Overhead(requests, direct_ms, zmq_ms - way_ms, http_ms - way_ms)
+    return Overhead(
+        requests=requests, direct_ms=direct_ms, zmq_added_ms=zmq_ms - way_ms, http_added_ms=http_ms - way_ms
+    )
 
 
 def _post(connection: BufferedIOBase, body: bytes) -> bytes:

@@ -44,7 +44,8 @@ class Backlog:
         self._sent_bytes = 0
         self._transport: Transport | None = None
         self.size = 0
-        self.answered = 0
+        # How many requests workers have answered, and how many they have died with.
+        self.answered = self.lost = 0
         # Once set, every new request is answered with it.
         self.refusal: DuoscoreError | None = None
 
@@ -91,6 +92,7 @@ class Backlog:
     def detach(self, fate: str) -> None:
         """The worker is lost. What it held goes to the front of the queue, or fails if this was its second try."""
         self._transport = None
+        self.lost += len(self._sent)
         for job in reversed(list(self._sent.values())):
             self._recall(job.tag)
             if job.suspect:
@@ -103,7 +105,7 @@ class Backlog:
                 self._waiting[job.tag] = job
                 self._waiting.move_to_end(job.tag, last=False)
 
-    async def drain(self, timeout_s: float) -> None:
+    async def drain(self, timeout_s: float | None) -> None:
         self.refusal = self.refusal or Overloaded("the service is shutting down")
         if self._jobs:
             await asyncio.wait([job.reply for job in self._jobs.values()], timeout=timeout_s)

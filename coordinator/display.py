@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..protocol.answers import Answer, ChoiceAnswer, NoulAnswer, probabilities
 from ..protocol.link import error_of
-from ..protocol.replies import Probed, Scored
+from ..protocol.replies import Probed, Ready, Scored
 
 _COLOURS = {"K": "cyan", "U": "magenta", "Duo": "green"}
 _MOST_OPTIONS = 10
@@ -25,6 +25,15 @@ def plain(value: Any, style: str = "", limit: int | None = None) -> Text:
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
 
 
+def show_models(ready: Ready) -> Text:
+    lines = (
+        f"{role} is {model.name} ({model.format}, {model.scheme}, on {ready.gpu or 'the CPU'})."
+        for role, model in (("K", ready.k), ("U", ready.u))
+        if model
+    )
+    return Text("\n").join(plain(line, "dim") for line in lines) + "\n"
+
+
 def show_reply(number: int, line: bytes, reply: bytes, width: int) -> RenderableType:
     if error := error_of(reply):
         return Group(Text.assemble((f"line {number}: ", "bold red"), plain(str(error), "red")), "")
@@ -37,7 +46,7 @@ def show_reply(number: int, line: bytes, reply: bytes, width: int) -> Renderable
     models = {name: model.answers for name, model in (("K", scored.K), ("U", scored.U), ("Duo", scored.Duo)) if model}
     title = plain(f"line {number}" if scored.id is None else scored.id, "bold")
     parts: list[RenderableType] = [
-        title + Text(f"  {scored.timings_ms.Duo:,.0f} ms", "not bold dim"),
+        title,
         plain(request["state"], "italic", _STATE_CHARACTERS),
     ]
     for name, question in request["questions"].items():

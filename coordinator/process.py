@@ -20,8 +20,8 @@ _EXIT_TIMEOUT_S = 60
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
-    def __init__(self, settings: CoordinatorSettings, on_reply: OnMessage) -> None:
-        self._settings, self._on_reply = settings, on_reply
+    def __init__(self, settings: CoordinatorSettings, folder: str, on_reply: OnMessage) -> None:
+        self._settings, self._folder, self._on_reply = settings, folder, on_reply
         self._loop = asyncio.get_running_loop()
         self._process: asyncio.SubprocessTransport | None = None
         self._stdout = bytearray()
@@ -41,6 +41,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None,
+                cwd=self._folder,
                 env=worker_environment(),
                 # Ctrl-C is the coordinator's to handle, and the worker's own children can be killed with it.
                 start_new_session=True,

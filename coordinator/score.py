@@ -16,7 +16,7 @@ from ..protocol.errors import StartupError
 from ..protocol.link import error_of
 from ..protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES, read_ahead
 from . import files
-from .display import plain, show_reply
+from .display import plain, show_models, show_reply
 from .isolation import fetch_models
 from .local import Coordinator
 from .settings import CoordinatorSettings
@@ -25,7 +25,10 @@ from .settings import CoordinatorSettings
 def start(settings: CoordinatorSettings, messages: Console) -> Coordinator:
     fetch_models(settings)  # Before the spinner, since a download draws bars of its own.
     with messages.status(plain(f"Loading {' and '.join(model.name for model in settings.models())}")):
-        return Coordinator(**settings.model_dump())
+        duo = Coordinator(**settings.model_dump())
+    if messages.is_terminal and duo.ready:
+        messages.print(show_models(duo.ready))
+    return duo
 
 
 def score_file(settings: CoordinatorSettings, path: Path, out: Path | None, overwrite: bool) -> int:
@@ -47,6 +50,10 @@ def score_file(settings: CoordinatorSettings, path: Path, out: Path | None, over
                 rows = read_ahead(itertools.chain([first], lines), duo.submit)
                 replies = ((number, line, reply.result()) for number, line, reply in rows)
                 return _report(replies, results, os.fstat(requests.fileno()).st_size, messages)
+        except KeyboardInterrupt:
+            if out:
+                messages.print(plain(f"Stopped: {out} holds only the first replies."))
+            raise
         except BrokenPipeError:
             raise  # As with `| head`, which typer ends quietly.
         except OSError as error:

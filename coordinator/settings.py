@@ -9,15 +9,19 @@ from ..protocol.settings import Settings
 
 class CoordinatorSettings(Settings):
     transport: Literal["pipes", "zmq"] = Field(default="pipes", description="How the worker is reached.")
-    max_queue: int = Field(default=1024, ge=1, description="The most unanswered requests; more are `overloaded`.")
+    max_queue: int = Field(
+        default=1024, ge=1, description="The most unanswered requests; more are `overloaded`. score sets its own."
+    )
     max_queue_bytes: int = Field(default=256 * 2**20, ge=1, description="The same limit, by their size.")
     retry: bool = Field(default=True, description="Try the requests of a lost worker once more, each alone.")
     max_restarts: int = Field(
-        default=5, ge=0, description="Give up once so many new workers in a row fail before answering anything."
+        default=5, ge=0, description="Give up once so many new workers in a row fail to start, or die idle."
     )
     start_timeout_s: float = Field(default=1800, gt=0, description="The longest that loading may take.")
     freeze_timeout_s: float = Field(default=20, gt=0, description="Replace a worker that ignores pings for so long.")
     stall_timeout_s: float | None = Field(
         default=None, gt=0, description="Replace a worker whose pass takes so long. Default: 300, on the CPU 3600."
     )
-    drain_timeout_s: float = Field(default=30, ge=0, description="How long stopping waits for accepted requests.")
+    drain_timeout_s: float = Field(
+        default=30, ge=0, description="How long SIGTERM makes serve wait for accepted requests."
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 
 from ..protocol.errors import StartupError, WorkerLost
@@ -26,6 +27,7 @@ class Supervisor:
         self.backlog = Backlog(settings)
         self.worker: Ready | None = None
         self.restarts = 0
+        self._folder = os.getcwd()  # Relative paths mean the same to every worker, wherever the caller moves.
         self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Ends by itself only with a `StartupError`: the first worker did not start, or restarting was given up.
         self.life = asyncio.create_task(self._live())
@@ -39,24 +41,27 @@ class Supervisor:
         return Pong(worker=None if self.backlog.refusal else self.worker, max_line_bytes=self.settings.max_line_bytes)
 
     async def stop(self, drain: bool = True) -> None:
-        """Refuses new requests, waits for the accepted ones up to the drain timeout, and ends the worker."""
-        await self.backlog.drain(self.settings.drain_timeout_s if drain else 0)
+        """Refuses new requests, waits for the accepted ones if `drain`, and ends the worker."""
+        await self.backlog.drain(None if drain else 0)
         self.backlog.close(WorkerLost("the coordinator has been stopped"))
         if not self.life.cancelling():
             self.life.cancel()
         await asyncio.gather(asyncio.shield(self.life), return_exceptions=True)
 
     async def _live(self) -> None:
-        failures = 0
+        failures = unproven = 0
         try:
             while True:
-                answered = self.backlog.answered
+                answered, blamed = self.backlog.answered, self.backlog.lost
                 cause, served_s = await self._run_worker()
                 sound = self.backlog.answered > answered or served_s > _SOUND_AFTER_S
-                failures = 1 if sound else failures + 1
+                unproven = 1 if sound else unproven + 1
+                # A worker that passed its checks and died with a request may be that request's fault, and a run
+                # of such requests must not end the service. It still lengthens the pause.
+                failures = 1 if sound or self.backlog.lost > blamed else failures + 1
                 if failures > self.settings.max_restarts:
                     raise StartupError(f"giving up after {failures - 1} restarts in a row (--max-restarts): {cause}")
-                delay = min(_FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), _LONGEST_BACKOFF_S)
+                delay = min(_FIRST_BACKOFF_S * 2 ** min(unproven - 1, 16), _LONGEST_BACKOFF_S)
                 log.warning("%s; starting another in %g s", cause, delay)
                 await asyncio.sleep(delay)
                 self.restarts += 1
@@ -66,7 +71,7 @@ class Supervisor:
 
     async def _run_worker(self) -> tuple[str, float]:
         """Runs one worker to its end. Returns why it ended, and for how many seconds it had been ready."""
-        process = WorkerProcess(self.settings, self.backlog.on_reply)
+        process = WorkerProcess(self.settings, self._folder, self.backlog.on_reply)
         try:
             self.worker = await process.start()
             since = time.monotonic()

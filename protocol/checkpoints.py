@@ -1,6 +1,9 @@
 """From a model's name to its folder on this machine."""
 
 import os
+import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from .errors import StartupError
@@ -9,7 +12,7 @@ _TOKENIZER_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
 def locate(name: str, *, weights: bool = True) -> Path:
-    """The folder `name`, or that of the hub model `name`, downloaded unless `DUO_ISOLATED=1`.
+    """The folder `name`, or that of the hub model `name`, downloaded if it is not in the cache.
 
     Only data is fetched: never Python files or pickles.
     """
@@ -20,15 +23,21 @@ def locate(name: str, *, weights: bool = True) -> Path:
         raise StartupError(f"{name} is not a folder; name the folder that holds config.json, or a hub model")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    isolated = os.environ.get("DUO_ISOLATED") == "1"
     files = _TOKENIZER_FILES + (["*.safetensors"] if weights else [])
+    fetch = partial(snapshot_download, name, allow_patterns=files, ignore_patterns="*/*")
+    # The hub client raises its own errors, its HTTP library's and the system's.
+    with suppress(Exception):
+        return Path(fetch(local_files_only=True))
+    if os.environ.get("DUO_ISOLATED") == "1":
+        raise StartupError(
+            f"{name} is neither a folder nor in the hub cache, and DUO_ISOLATED=1 forbids downloading it"
+        )
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*", local_files_only=isolated))
-    except Exception as error:  # The hub client raises its own errors, its HTTP library's and the system's.
-        if isolated:
-            raise StartupError(
-                f"{name} is neither a folder nor in the hub cache, and DUO_ISOLATED=1 forbids downloading it"
-            ) from None
+        return Path(fetch())
+    except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"{name} is not a folder, and fetching it from the hub failed: {cause}") from None

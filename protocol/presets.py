@@ -1,12 +1,19 @@
 """The names that `_opt` takes: patches, and presets of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # On under every preset but `reference`.
 BASE = frozenset({"fast_attention", "fast_delta"})
 _FUSED = {"fastconv", "compile_norm", "miner_ba", "fused_gate", "fused_mlp", "fused_rope"}
 EXACT = BASE | _FUSED | {"state_once", "longcache", "graph"}
 PATCHES = EXACT | {"sparse"}
+
+
+def _with_needs(patches: Iterable[str]) -> frozenset[str]:
+    """Graphs are captured with every kernel, so `graph` brings them along."""
+    named = BASE.union(patches)
+    return named | _FUSED if "graph" in named else named
+
 
 _FAST_ALL = BASE | {"fastconv", "compile_norm", "miner_ba", "state_once"}
 PRESETS: dict[str, frozenset[str]] = {
@@ -17,7 +24,7 @@ PRESETS: dict[str, frozenset[str]] = {
     "fastconv_longcache": BASE | {"fastconv", "longcache"},
     "fast_all": _FAST_ALL,
     "fast_all_longcache": _FAST_ALL | {"longcache"},
-    **{patch: BASE | {patch} for patch in sorted(PATCHES)},
+    **{patch: _with_needs([patch]) for patch in sorted(PATCHES)},
 }
 
 
@@ -29,4 +36,4 @@ def resolve(opt: str | Sequence[str]) -> frozenset[str]:
         return PRESETS[opt]
     if unknown := set(opt) - PATCHES:
         raise ValueError(f"unknown patch {min(unknown)!r}; use any of {', '.join(sorted(PATCHES))}")
-    return BASE | set(opt)
+    return _with_needs(opt)

@@ -23,12 +23,14 @@ class _Question(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_misspelt_fields(cls, fields: Any) -> Any:
-        """Other fields are ignored, but a misspelt `instructions` would silently change the question."""
+        """Other fields are ignored, but a misnamed `instructions` would silently change the question."""
         if isinstance(fields, dict):
             absent = cls.model_fields.keys() - fields.keys()
-            for name in fields.keys() - cls.model_fields.keys():
+            for name in sorted(fields.keys() - cls.model_fields.keys()):
                 if meant := get_close_matches(name[:32].lower(), absent, cutoff=0.8):
                     raise ValueError(f"unknown field {name!r}; did you mean {meant[0]!r}?")
+                if "instructions" in absent:
+                    raise ValueError(f"unknown field {name!r}; the question itself goes in 'instructions'")
         return fields
 
 
@@ -51,7 +53,8 @@ class Noul(_Question):
 
     @model_validator(mode="after")
     def _check_something_is_asked(self) -> Self:
-        if all(text in (None, "") for text in (self.instructions, *self.sides.values())):
+        texts = (self.instructions, *self.sides.values())
+        if all((text.strip() if isinstance(text, str) else text) in (None, "", [], {}) for text in texts):
             raise ValueError("a noul needs instructions or one description")
         return self
 

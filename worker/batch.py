@@ -20,6 +20,8 @@ class Batch:
         self._peaks: tuple[int | None, int | None] = (None, None)
 
     def launch(self, runners: Sequence[Runner]) -> None:
+        for job in self.jobs:
+            job.revise()
         first, gpu = self.jobs[0], runners[0].stream is not None
         if gpu:
             torch.cuda.reset_peak_memory_stats()

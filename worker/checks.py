@@ -1,7 +1,7 @@
 """What start-up verifies on a model before it answers anything."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from ..patches.fp8 import Fp8Rows
-from ..patches.layout import Shape
+from ..patches.layout import Layout, Shape
 from ..patches.linear import Fp8Linear, Linear
 from ..patches.ops import PATCHES, Ops, row_alignment, runs_kernels
 from ..protocol.replies import Difference
+from .graphs import Graphs
 from .models.base import Model, Reads, Resident
+from .models.blocks import Decoder, Pass
 from .models.schemes import Scheme
 from .plan import Attention, Prompt, plan
 
@@ -85,7 +87,7 @@ class Trial:
 
 
 def try_patches(model: Model) -> dict[str, Trial | str]:
-    """For each patch of an operation, its trial on the model's own activations, or why it has none."""
+    """For each patch of an operation, the trial of its best version on the model's activations, or why it has none."""
     trials: dict[str, Trial | str] = {}
     for name, patch in PATCHES.items():
         if patch.op not in model.operations:
@@ -96,11 +98,32 @@ def try_patches(model: Model) -> dict[str, Trial | str]:
             trials[name] = Trial(patch.op, version) if version else "it needs a GPU and bf16 activations"
         except ImportError as error:
             trials[name] = str(error)
-    if tried := {trial.op: trial for trial in trials.values() if isinstance(trial, Trial)}:
+    _run(model, trials.values())
+    # Where a kernel does not serve these sizes, the version in torch still beats the reference.
+    others = {
+        name: Trial(trial.op, portable)
+        for name, trial in trials.items()
+        if isinstance(trial, Trial) and trial.failure and (portable := PATCHES[name].portable)
+    }
+    _run(model, others.values())
+    return trials | others
+
+
+def _run(model: Model, trials: Iterable[Trial | str]) -> None:
+    if tried := {trial.op: trial for trial in trials if isinstance(trial, Trial)}:
         # Unshared, shared and with a resident state: between them, every route that a fast version has.
         for share, ubatch in ((False, None), (True, None), (True, 2)):
             _logits(model.shallow(), replace(Ops(), **tried), share, ubatch)
-    return trials
+
+
+def replay_failure(model: Decoder, graphs: Graphs) -> str | None:
+    """What is wrong, if a graph does not give the eager result for a tree other than the one it was captured with."""
+    (tree,) = plan(sample_prompts(model, graphs.most - 12, [1, 2, 9]), share=True)
+    shape = Shape(tree.segments, np.unique(tree.rows), row_alignment(model.device))
+    eager = model.forward(Pass(Layout.of(shape, model.device), graphs.ops, {}))[:3]
+    replayed = graphs.replay(shape)
+    error = torch.inf if replayed is None else _relative(replayed[:3], eager)
+    return f"a replay differs from an eager pass by {error:.1%}" if error > _FP8_TOLERANCE else None
 
 
 def sharing_error(model: Model, ops: Ops, scheme: Scheme) -> tuple[float, str | None]:
@@ -109,8 +132,9 @@ def sharing_error(model: Model, ops: Ops, scheme: Scheme) -> tuple[float, str | 
     try:
         shared = torch.stack([_logits(model.shallow(), ops, True, ubatch) for ubatch in (None, 2)])
     except Exception as error:  # A stock model whose cache cannot be copied or continued.
-        return 0.0, f"a shared pass fails: {error}"
+        return 1.0, f"a shared pass fails: {error}"
     error = _relative(shared - shared.mean(-1, True), (alone - alone.mean(-1, True)).expand_as(shared))
+    # Quantized activations turn a last-bit difference into a whole step of theirs; wrong sharing errs by 100%.
     tolerance = 0.3 if scheme.quantized else 0.1 if model.dtype == torch.bfloat16 else 1e-3
     largest = (shared.softmax(-1) - alone.softmax(-1)).abs().max().nan_to_num(1.0).item()
     return largest, f"a shared pass differs from an unshared one by {error:.1%}" if error > tolerance else None

@@ -35,8 +35,7 @@ class Work:
     shared: bool
 
     @classmethod
-    def of(cls, runner: Runner, request: Request, patches: frozenset[str]) -> "Work":
-        asked = runner.format.ask(request)
+    def of(cls, runner: Runner, request: Request, asked: list[Asked], patches: frozenset[str]) -> "Work":
         prompts, usable = [each.prompt for each in asked], runner.usable(patches)
         shareable = any(prompt.attention != "noncausal_full_attention" for prompt in prompts)
         short = all(len(prompt.state) <= _STATE_ONCE_TOKENS for prompt in prompts)
@@ -93,7 +92,14 @@ class Job:
             raise InvalidRequest("_kind: single_u needs a second model; start the worker with --scorer")
         chosen = {"single_k": runners[:1], "single_u": runners[1:], "graph_probe": []}.get(request.kind, runners)
         self.patches = presets.resolve(request.opt)
-        self.work = {runner.role: Work.of(runner, request, self.patches) for runner in chosen}
+        self.work = {
+            runner.role: Work.of(runner, request, runner.format.ask(request), self.patches) for runner in chosen
+        }
+
+    def revise(self) -> None:
+        for role, work in self.work.items():
+            if (asked := work.runner.format.revise(self.request, work.asked)) is not work.asked:
+                self.work[role] = Work.of(work.runner, self.request, asked, self.patches)
 
     @property
     def in_turn(self) -> bool:

@@ -82,8 +82,9 @@ def plan(prompts: Sequence[Prompt], share: bool, ubatch: int | None = None, budg
         key = None
         if share and len(prompt.state) and prompt.attention != "noncausal_full_attention":
             key = keys.get(id(prompt.state)) or keys.setdefault(id(prompt.state), prompt.state.tobytes())
-        groups.setdefault(key, []).append((prompt, first_label))
-        first_label += len(prompt.labels)
+        for part in _by_labels(prompt, budget):
+            groups.setdefault(key, []).append((part, first_label))
+            first_label += len(part.labels)
 
     trees = []
     for key, group in groups.items():
@@ -113,6 +114,17 @@ def forest(trees: Sequence[Tree]) -> Tree:
         first_row += tree.size
     tokens, labels = np.concatenate([tree.tokens for tree in trees]), np.concatenate([tree.labels for tree in trees])
     return Tree(segments, np.concatenate(rows), tokens, labels)
+
+
+def _by_labels(prompt: Prompt, budget: int) -> Iterator[Prompt]:
+    """The prompt or, if its labels are texts too long for one pass, a copy for each run of them."""
+    start = tokens = 0
+    for end, label in enumerate(prompt.labels):
+        if tokens and tokens + len(label) - 1 > budget:
+            yield replace(prompt, labels=prompt.labels[start:end])
+            start, tokens = end, 0
+        tokens += len(label) - 1
+    yield replace(prompt, labels=prompt.labels[start:]) if start else prompt
 
 
 def _split(group: list[_Numbered], shared: bool, ubatch: int | None, budget: int) -> Iterator[list[_Numbered]]:

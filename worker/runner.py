@@ -118,11 +118,21 @@ class Runner:
                 self.skipped |= dict.fromkeys(("state_once", "longcache"), failure)
             if self.stream and isinstance(self.model, Decoder):
                 self._run_every_size(graph_tokens, batch_tokens)
-            if obstacle := self._obstacle_to_graphs(graph_tokens):
+            if obstacle := self._obstacle_to_graphs(graph_tokens) or self._capture(best, graph_tokens):
                 self.skipped["graph"] = obstacle
-            else:
-                assert isinstance(self.model, Decoder)
-                self.graphs = Graphs(self.model, best, graph_tokens)
+
+    def _capture(self, ops: Ops, graph_tokens: int) -> str | None:
+        """Returns what went wrong, if anything."""
+        assert isinstance(self.model, Decoder)
+        try:
+            graphs = Graphs(self.model, ops, graph_tokens)
+            failure = checks.replay_failure(self.model, graphs)
+            self.graphs = None if failure else graphs
+        except RuntimeError as error:
+            failure = str(error).partition("\n")[0]
+        if failure:
+            logging.warning("%s will not use graphs: %s", self.name, failure)
+        return failure
 
     def _run_every_size(self, graph_tokens: int, batch_tokens: int) -> None:
         """CUDA loads a library's kernel at its first use, and cuBLAS picks one by size."""
@@ -144,8 +154,9 @@ class Runner:
         if not all(part.replays for part in self.model.parts() if isinstance(part, Linear)):
             return f"{self.scheme.name} products cannot be captured"
         for name in presets.BASE:
-            if PATCHES[name].op in self.model.operations and name not in self._versions:
-                return f"it needs {name}"
+            patch = PATCHES[name]
+            if patch.op in self.model.operations and self._versions.get(name) in (None, patch.portable):
+                return f"it needs the kernel of {name}"
         return "--graph-tokens is under 32" if graph_tokens < 32 else None
 
     def info(self) -> ModelInfo:

@@ -36,6 +36,7 @@ class Service:
         self._launched: SimpleQueue[Batch | None] = SimpleQueue()
         self._room = threading.Semaphore(_BATCHES_IN_FLIGHT)
         self._running: list[Batch] = []
+        self._preparing: float | None = None
         self._faulted = threading.Lock()
         # The thread that feeds the device must not wait out another's whole turn with the interpreter.
         sys.setswitchinterval(5e-4)
@@ -53,8 +54,9 @@ class Service:
         return job
 
     def stalled_s(self) -> float:
-        """For how long the oldest running batch has made no progress."""
-        return max((time.perf_counter() - batch.progressed for batch in self._running[:1]), default=0.0)
+        """For how long the oldest running batch, or the line that is being prepared, has made no progress."""
+        now = time.perf_counter()
+        return now - min([self._preparing or now, *(batch.progressed for batch in self._running[:1])])
 
     def close(self) -> None:
         """Answers what has been submitted, then returns."""
@@ -63,6 +65,7 @@ class Service:
 
     def _prepare_all(self) -> None:
         while job := self._arrived.get():
+            self._preparing = time.perf_counter()
             try:
                 job.check()
                 fields, job.line = lines.decode(job.line, self._settings), b""
@@ -76,6 +79,7 @@ class Service:
                     self._scheduler.add(job)
             except Exception as error:
                 self._refuse(job, error)
+            self._preparing = None
         self._scheduler.close()
 
     def _explain(self, job: Job) -> Explained:

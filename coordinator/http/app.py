@@ -97,11 +97,13 @@ def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) ->
         """The names that `model` takes. Both mean the loaded pair, and the date is that of loading."""
         return Models(models=[ModelCard(name=name, description=pair, release_date=today) for name in MODELS])
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Health:
         """The coordinator lives."""
         return Health()
 
+    @app.head("/ready", include_in_schema=False)
     @app.get("/ready", responses=_problems(503))
     async def ready() -> Ready:
         """A worker answers. The body is its ready line."""

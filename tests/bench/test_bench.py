@@ -40,7 +40,7 @@ def test_each_request_has_a_new_state_of_about_the_workloads_size():
 
 def test_the_command_writes_results_and_draws_them(checkpoints, tmp_path):
     bench, out = [sys.executable, "-m", "duoscore.bench"], tmp_path / "results.json"
-    options = ["--target", checkpoints("qwen3_5"), "--target-format=chat", "--workloads=six", "--requests=2"]
+    options = ["--target", checkpoints("qwen3_5"), "--target-format=chat", "--workloads=six,long", "--requests=2"]
     subprocess.run([*bench, *options, "--load=six", "--steady=1", "--json", out], check=True)
     results = json.loads(out.read_text())
     (latency,) = results["latencies"]

@@ -83,6 +83,20 @@ def test_a_slow_request_is_not_taken_for_a_frozen_worker(stage):
         assert duo.ready.pid == stage.pids()[0]
 
 
+def test_a_run_of_requests_that_end_workers_does_not_end_the_service(stage):
+    with Coordinator(stage.folder, max_restarts=1) as duo:
+        futures = [duo.submit(line(id, do="die")) for id in range(2)] + [duo.submit(line(2))]
+        assert outcomes(futures) == ["worker_lost", "worker_lost", "ok"]
+
+
+def test_a_relative_path_still_works_after_the_caller_has_moved(stage, monkeypatch):
+    monkeypatch.chdir(stage.folder.parent)
+    with Coordinator(f"./{stage.folder.name}") as duo:
+        monkeypatch.chdir("/")
+        os.kill(duo.ready.pid, signal.SIGKILL)
+        assert outcomes([duo.submit(line())]) == ["ok"]
+
+
 def test_restarts_are_limited_and_then_the_service_ends(stage):
     with serving(*stage.arguments, "--max-restarts", 2) as served, connected(served.endpoint) as dealer:
         stage.set("broken")

@@ -8,6 +8,7 @@ from duoscore.protocol.presets import EXACT, PRESETS
 from duoscore.worker.checks import LABELS, sample_prompts
 from duoscore.worker.plan import forest, plan
 from harness import QUESTIONS, REQUEST, Oracle, Worker, shares
+from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.gpu
 GPU = dict(device="cuda", graph_tokens=1024, batch_tokens=1024)
@@ -42,7 +43,7 @@ def test_bf16_logits_err_at_most_one_and_a_half_times_as_much_as_transformers_ow
             ours = centred(torch.from_numpy(launched.reads()).view(len(prompts), -1))
             assert (ours - exact).norm() <= allowed, (sorted(patches), share, ubatch)
             if share and "noncausal" not in mode:
-                assert launched.replayed == (patches == EXACT and not ubatch)
+                assert launched.replayed == ("graph" in patches and not ubatch)
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-64", "fp8-row", "int8"])
@@ -110,3 +111,12 @@ def test_requests_in_flight_together_get_their_own_answers(checkpoints):
         together = [reply.result(120) for reply in [worker.submit(request) for request in requests]]
     for one, other in zip(alone, together, strict=True):
         assert shares(other["Duo"]) == pytest.approx(shares(one["Duo"]), abs=0.03)
+
+
+def test_heads_that_no_kernel_serves_run_eagerly_in_torch(tmp_path):
+    config = AutoConfig.for_model("llama", **tiny.BASE | {"head_dim": 96})
+    tiny.save(AutoModelForCausalLM.from_config(config), tmp_path)
+    with Worker(tmp_path, target_format="chat", scheme="bf16", **GPU) as worker:
+        assert {"fused_rope", "graph"} < set(worker.ready.k.skipped_patches)
+        assert "fast_attention" in worker.ready.patches
+        assert shares(worker.score(REQUEST)["K"]) == pytest.approx(Oracle(tmp_path).shares(worker, REQUEST), abs=0.03)

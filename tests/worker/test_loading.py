@@ -125,6 +125,8 @@ BROKEN = [
     ("llama", lambda folder: edit(folder / "config.json", intermediate_size=64), "where config.json means"),
     ("llama", lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "awq"}), "with awq"),
     ("llama", lambda folder: (folder / "temperatures.json").write_text('{"score": 0}'), "temperatures.json: score"),
+    ("llama", lambda folder: edit(folder / "config.json", num_hidden_layers=1), "more layers than the 1"),
+    ("d3:causal", lambda folder: (folder / "decision_config.json").unlink(), "needs the d3 format"),
     ("d3:causal", lambda folder: (folder / "readout.safetensors").unlink(), "readout.safetensors is missing"),
     ("d3:causal", lambda folder: edit(folder / "decision_config.json", pooling="mean"), "pooling"),
     (

@@ -34,7 +34,7 @@ def requests(draw, modes=("causal", "prefix_bidir", "noncausal_full_attention"))
 
 
 plans = st.fixed_dictionaries(
-    {"share": st.booleans(), "ubatch": st.sampled_from([None, 1, 2]), "budget": st.sampled_from([30, 10**6])}
+    {"share": st.booleans(), "ubatch": st.sampled_from([None, 1, 2]), "budget": st.sampled_from([2, 30, 10**6])}
 )
 
 
@@ -65,6 +65,11 @@ def test_a_state_runs_once_at_any_length(length, ubatch):
     passes = plan([Prompt(str(n), state, tokens([10 + n] * 20), [[0]]) for n in range(8)], True, ubatch)
     assert len(passes) == -(-8 // (ubatch or 8))
     assert sum(tree.size for tree in passes) == length + 8 * 20
+
+
+def test_one_question_with_long_options_takes_several_passes():
+    passes = plan([Prompt("q", tokens([1]), tokens([2]), [[n] * 41 for n in range(10)])], share=True, budget=100)
+    assert [tree.size for tree in passes] == [82, 81, 81, 81, 81]
 
 
 def test_causal_questions_share_their_common_prefix_and_bidirectional_ones_do_not():

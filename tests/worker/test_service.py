@@ -119,6 +119,15 @@ def test_a_cloze_prior_is_computed_once(worker):
     assert shares(second["U"]) == pytest.approx(shares(first["U"]), abs=1e-5)
 
 
+def test_requests_that_wait_together_reuse_the_first_ones_prior(worker, monkeypatch):
+    request = one({"type": "noul", "instructions": "Are these all waiting?"}) | {"_ubatch": 1}
+    replies = together(worker, [request | {"questions": request["questions"] | {"b": NOUL}}] * 6, monkeypatch)
+    tokens = [reply["optimization"]["u_route"]["computed_tokens"] for reply in replies]
+    assert tokens[-1] < tokens[0]
+    assert replies[-1]["U"]["usage"] == replies[0]["U"]["usage"]
+    assert shares(replies[-1]["U"]) == pytest.approx(shares(replies[0]["U"]), abs=1e-5)
+
+
 def test_nothing_leaks_between_the_requests_of_a_batch(worker, monkeypatch):
     batches = [
         together(worker, [REQUEST | {"state": f"a {word}", "_cache": False}, REQUEST | {"_cache": False}], monkeypatch)
@@ -168,6 +177,8 @@ BAD = [
     (one({"type": "choice", "criteria": ["a"]}), "invalid_request", "questions.q.criteria: a choice needs an object"),
     (one({"type": "score", "criteria": [0] * 11}), "invalid_request", "1 to 10 levels, not 11"),
     (one({"type": "choice", "instruction": "x", "criteria": {"a": 1}}), "invalid_request", "mean 'instructions'"),
+    (one({"type": "choice", "question": "x", "criteria": {"a": 1}}), "invalid_request", "goes in 'instructions'"),
+    (one({"type": "noul", "instructions": " "}), "invalid_request", "a noul needs instructions or"),
     (one(NOUL) | {"_opt": "fastest"}, "invalid_request", "_opt: unknown preset 'fastest'"),
     (one(NOUL) | {"_opt": ["graph", "x"]}, "invalid_request", "_opt: unknown patch 'x'"),
     (one(NOUL) | {"_ubatch": 0}, "invalid_request", "_ubatch: must be greater"),

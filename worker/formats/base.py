@@ -89,9 +89,12 @@ class Format(ABC):
             tokens = each.prompt.tokens + max(map(len, each.prompt.labels)) - 1
             if tokens > self.tokenizer.context:
                 raise TooLarge(
-                    f"questions.{each.prompt.question}: the prompt has {tokens} tokens, "
-                    f"over the limit of {self.tokenizer.context}"
+                    f"questions.{each.prompt.question}: the prompt has {tokens} tokens, over {self.tokenizer.limit}"
                 )
+        return asked
+
+    def revise(self, request: Request, asked: list[Asked]) -> list[Asked]:
+        """Just before they run: `asked` itself or, if answers since have made some needless, the others."""
         return asked
 
     def opinion(self, request: Request, asked: Sequence[Asked], scores: Scores) -> Opinion:

@@ -2,14 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 import numpy as np
 
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question, Score
-from ...protocol.replies import PromptView
+from ...protocol.replies import PromptView, Usage
 from ...protocol.requests import Request, State
 from ..plan import Prompt
 from .base import Asked, Format, Scores, softmax
@@ -37,6 +37,8 @@ class _Draft:
 @dataclass(frozen=True)
 class _Cloze(Asked):
     draft: _Draft
+    # Whether this is the prompt with an empty state.
+    empty: bool
 
 
 class Cloze(Format):
@@ -51,7 +53,22 @@ class Cloze(Format):
     def _ask(self, request: Request, questions: Mapping[str, Question]) -> list[Asked]:
         drafts = [self._draft(request, name, question) for name, question in questions.items()]
         unknown = [draft for draft in drafts if draft.prior is None]
-        return self._prompts(request.state, drafts) + (self._prompts("", unknown) if unknown else [])
+        return self._prompts(request.state, drafts) + (self._prompts(None, unknown) if unknown else [])
+
+    def revise(self, request: Request, asked: list[Asked]) -> list[Asked]:
+        """Requests that wait together were all prepared before the first one's priors were known."""
+        known = {
+            each.prompt.question: prior
+            for each in asked
+            if isinstance(each, _Cloze) and each.empty and (prior := self._priors.get(each.draft.key)) is not None
+        }
+        if not known or not request.cache:
+            return asked
+        return [
+            replace(each, draft=replace(each.draft, prior=known.get(each.draft.name, each.draft.prior)))
+            for each in asked
+            if isinstance(each, _Cloze) and not (each.empty and each.draft.name in known)
+        ]
 
     def _draft(self, request: Request, name: str, question: Question) -> _Draft:
         if isinstance(question, Noul):
@@ -67,11 +84,14 @@ class Cloze(Format):
             name, question.options, tail, texts, labels, key, self._priors.get(key) if request.cache else None
         )
 
-    def _prompts(self, state: State, drafts: Sequence[_Draft]) -> list[Asked]:
-        head = self.before + opening(state)
+    def _prompts(self, state: State | None, drafts: Sequence[_Draft]) -> list[Asked]:
+        empty = state is None
+        head = self.before + opening("" if state is None else state)
         encoded = self.tokenizer.encode_prompts(head, [draft.tail for draft in drafts])
         return [
-            _Cloze(Prompt(draft.name, *tokens, draft.labels), head, draft.tail, draft.options, draft.texts, draft)
+            _Cloze(
+                Prompt(draft.name, *tokens, draft.labels), head, draft.tail, draft.options, draft.texts, draft, empty
+            )
             for draft, tokens in zip(drafts, encoded, strict=True)
         ]
 
@@ -90,6 +110,9 @@ class Cloze(Format):
         lengths = np.array([len(label) for label in draft.labels])
         temperatures = 1.0 if isinstance(question, Noul) else _TEMPERATURE_PER_TOKEN * lengths
         return softmax((scores - prior) / temperatures).tolist(), None
+
+    def _usage(self, asked: Sequence[Asked]) -> Usage:
+        return super()._usage([each for each in asked if isinstance(each, _Cloze) and not each.empty])
 
     def _view(self, asked: Asked) -> PromptView:
         return super()._view(asked).model_copy(update={"label_ids": asked.prompt.labels})

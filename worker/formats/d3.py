@@ -80,6 +80,7 @@ class D3(Format):
         texts = {name: _option_texts(name, question) for name, question in questions.items()}
         codes = {name: self.codes.first(len(own), name) for name, own in texts.items()}
         header = _header(questions, texts) if self.config.prompt_layout else ""
+        self.tokenizer.refuse_endless(header, "questions")
         state = f"{self.before}{header}State:\n{as_text(request.state) or '(empty)'}"
         head = f"{state}\n\nQuestion:"
         tails = []

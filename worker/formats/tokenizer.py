@@ -68,6 +68,10 @@ class Tokenizer:
     def largest_id(self) -> int:
         return int(self._ids.max())
 
+    @property
+    def limit(self) -> str:
+        return f"the limit of {self.context} tokens (the model's context, or --max-tokens)"
+
     def render(self, turns: Sequence[Turn]) -> list[str]:
         """The prompt that asks for a reply to `turns`, with its control tokens as aliases, cut at each SLOT."""
         shielded = [self._shield(turn) for turn in turns]
@@ -95,9 +99,9 @@ class Tokenizer:
         The state is the tokens that end at or before the character `state_end`, by default the last of `head`.
         Each later tail is encoded with the end of `head`, and spliced on where the two encodings agree.
         """
-        self._refuse_endless(head, "state")
         for tail in tails:
-            self._refuse_endless(tail, "questions")
+            self.refuse_endless(tail, "questions")
+        self.refuse_endless(head, "state")
         state_end = len(head) - 1 if state_end is None else state_end
         cuts, step = [0], max(_RUN, len(head) // 64)
         while found := _BETWEEN_WORDS.search(head, cuts[-1] + step, state_end - _OVERLAP):
@@ -139,7 +143,7 @@ class Tokenizer:
         """The tokens that each text adds after `prompt`; None where it would change the prompt's own."""
         end = prompt[-2 * _OVERLAP :]
         for text in texts:
-            self._refuse_endless(text, "questions")
+            self.refuse_endless(text, "questions")
         encodings = self._plain.encode_batch([end, *(end + text for text in texts)], add_special_tokens=False)
         before, *after = (self._tokens(encoding).tolist() for encoding in encodings)
         return [tokens[len(before) :] if tokens[: len(before)] == before else None for tokens in after]
@@ -159,7 +163,8 @@ class Tokenizer:
     def _tokens(self, encoding: tokenizers.Encoding) -> Tokens:
         return self._ids[encoding.ids]
 
-    def _refuse_endless(self, text: str, field: str) -> None:
+    def refuse_endless(self, text: str, field: str) -> None:
+        """Raises for text far over the limit, without encoding all of it."""
         if len(text) <= max(_PIECE, 4 * self.context):
             return
         tokens = 0
@@ -167,7 +172,7 @@ class Tokenizer:
             # A cut can add a few tokens that the whole text does not have.
             tokens += len(self._plain.encode(text[start : start + _PIECE], add_special_tokens=False)) - _OVERLAP
             if tokens > self.context:
-                raise TooLarge(f"{field}: the prompt is over the limit of {self.context} tokens")
+                raise TooLarge(f"{field}: the prompt is over {self.limit}")
 
 
 def _token_at(encoding: tokenizers.Encoding, character: int) -> int:

@@ -12,7 +12,7 @@ from . import gemma4, llama, qwen3_5
 from .base import Model, Unsupported
 from .blocks import Decoder
 from .schemes import Scheme
-from .sources import Random, Safetensors
+from .sources import READOUT_FILE, Random, Safetensors
 from .weights import Weights
 
 # By the `model_type` of the text model.
@@ -32,12 +32,16 @@ def load(checkpoint: Checkpoint, scheme: Scheme, device: torch.device, *, readou
     method = quantization and quantization.get("quant_method")
     if method and method != "fp8" and quantization and quantization.get("format") != "float-quantized":
         raise StartupError(f"{checkpoint.name} is quantized with {method}; use an unquantized or FP8 checkpoint")
+    if checkpoint.has(READOUT_FILE) and not readout:
+        raise ValueError(f"it has {READOUT_FILE}, so it needs the d3 format and a decision_config.json")
     source = Safetensors(folder, device, quantization) if folder else Random(device)
     weights = Weights(source, scheme, device, readout)
     if not stock and (build := ARCHITECTURES.get(config.model_type)):
         try:
             if not getattr(config, "is_causal", True):
                 raise Unsupported("is_causal false")
+            if source.stores(f"layers.{config.num_hidden_layers}.input_layernorm.weight"):
+                raise ValueError(f"its weights have more layers than the {config.num_hidden_layers} of config.json")
             return build(config, weights)
         except Unsupported as option:
             logging.warning("%s uses %s, so it runs on the slower stock backend", checkpoint.name, option)

@@ -13,7 +13,7 @@ from ...patches.linear import StoredFp8, Weight
 
 # The two tensors outside the text model: the language model's head, and the readout of a `d3` checkpoint.
 LM_HEAD, READOUT = "lm_head.weight", "readout.weight"
-_READOUT_FILE = "readout.safetensors"
+READOUT_FILE = "readout.safetensors"
 
 
 class Source(Protocol):
@@ -47,8 +47,8 @@ class Safetensors:
         self.places = {key.removeprefix(prefix): place for key, place in stored.items() if key.startswith(prefix)}
         if heads := [place for key, place in stored.items() if key.endswith(LM_HEAD)]:
             self.places[LM_HEAD] = heads[0]
-        if (folder / _READOUT_FILE).exists():
-            self.places[READOUT] = (folder / _READOUT_FILE, "weight")
+        if (folder / READOUT_FILE).exists():
+            self.places[READOUT] = (folder / READOUT_FILE, "weight")
 
     def stores(self, name: str) -> bool:
         return name in self.places
@@ -67,7 +67,7 @@ class Safetensors:
 
     def _read(self, name: str) -> Tensor:
         if name not in self.places:
-            raise ValueError(f"{_READOUT_FILE if name == READOUT else name} is missing")
+            raise ValueError(f"{READOUT_FILE if name == READOUT else name} is missing")
         path, key = self.places[name]
         with safe_open(path, "pt") as file:
             return file.get_tensor(key).to(self.device)
