@@ -1,9 +1,5 @@
 """`duoscore bench`."""
 
-import multiprocessing
-import os
-import threading
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +12,7 @@ from ..protocol.errors import StartupError
 from ..protocol.options import with_settings
 from ..protocol.settings import Settings
 from . import report
-from .results import Baselines, Results
+from .results import Results
 from .workloads import STANDARD, WORKLOADS, Workload
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -62,9 +58,11 @@ def bench(
         except (OSError, ValidationError):
             raise StartupError(f"{saved} is not a file that --json wrote") from None
     else:
+        from .stages import run
+
         chosen = [_named(name) for name in workloads.split(",")]
         chosen = [replace(workload, requests=requests or workload.requests) for workload in chosen]
-        results = _run(settings, chosen, None if load == "none" else _named(load), steady, baselines, json)
+        results = run(settings, chosen, None if load == "none" else _named(load), steady, baselines, json)
     report.show(results)
     if chart:
         report.draw(results, chart)
@@ -74,44 +72,6 @@ def _named(name: str) -> Workload:
     if (key := name.strip().lower()) not in WORKLOADS:
         raise StartupError(f"there is no workload {name!r}; use any of {', '.join(WORKLOADS)}")
     return WORKLOADS[key]
-
-
-def _end_with_parent() -> None:
-    """Or a stage would go on holding the device after the command has been killed."""
-    if parent := multiprocessing.parent_process():
-        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
-
-
-def _run(
-    settings: Settings, workloads: list[Workload], load: Workload | None, steady: int, baselines: bool, out: Path | None
-) -> Results:
-    """Each stage has a process of its own, so that the device is empty for the next."""
-    from . import baselines as stock
-    from .measure import measure
-
-    def save(results: Results) -> Results:
-        if out:
-            out.write_text(results.model_dump_json(indent=1) + "\n")
-        return results
-
-    with ProcessPoolExecutor(1, initializer=_end_with_parent, max_tasks_per_child=1) as stages:
-        results, samples = stages.submit(measure, settings, workloads, load, steady).result()
-        save(results)
-        if not baselines:
-            return results
-        device = (settings.device or "cuda").lower() if results.ready.gpu else "cpu"
-        by_model = [
-            stages.submit(stock.measure, spec, settings.tokenizer, device, samples[spec.role]).result()
-            for spec in settings.models()
-        ]
-    latencies = []
-    for latency in results.latencies:
-        own = [model[latency.workload] for model in by_model]
-        total = Baselines(
-            per_question_ms=sum(each.per_question_ms for each in own), shared_ms=sum(each.shared_ms for each in own)
-        )
-        latencies.append(latency.model_copy(update={"baselines": total}))
-    return save(results.model_copy(update={"latencies": latencies}))
 
 
 if __name__ == "__main__":
