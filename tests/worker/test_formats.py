@@ -159,6 +159,23 @@ def test_knowline_joins_or_flattens_turns_that_the_template_rejects(variant):
         )
 
 
+def test_knowline_reads_text_parts_twice_and_refuses_images(variant):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.content if m.content is string else m.content | join('', 'text') }}"
+        "{% endfor %}<|im_start|>"
+    )
+    with Worker(variant("llama", {"chat_template.jinja": template}), target_format="knowline") as worker:
+
+        def explain(part):
+            return worker.ask(REQUEST, _kind="explain", state=[{"role": "user", "content": [part]}])
+
+        text = explain({"type": "text", "text": "hello"})["K"]["prompts"]["late"]["text"]
+        assert "<|im_start|>Read the same input again before answering:\nhello<|im_start|>" in text
+        assert explain({"type": "image", "url": "a.png"})["error"].startswith(
+            "state: turn 0 has a part that is not text"
+        )
+
+
 def test_d3_temperature_by_questions_limits_and_refusals(variant, checkpoints):
     schedule = {"max_questions": [1, 3], "temperature": [1, 2, 5]}
     config = {"temperature_by_questions": schedule, "max_length": 300}

@@ -65,10 +65,14 @@ class KnowLine(Format):
 
     def _render(self, state: State, twice: bool) -> list[str]:
         """The prompt's text before, between and after the question's blocks."""
-        flat = _as_chat(state) is None
+        chat = _as_chat(state)
+        for number, turn in enumerate(chat or ()):
+            if any(not isinstance(part, dict) or part.get("type") != "text" for part in _parts(turn)):
+                raise InvalidRequest(f"state: turn {number} has a part that is not text, and only text is read")
+        flat = chat is None
         cause = ""
         for whole, joined in ((flat, False), (flat, True), (True, False), (True, True)):
-            turns = [_user(flatten(state))] if whole else _as_chat(state) or []
+            turns = [_user(flatten(state))] if whole else chat or []
             turns = [*turns, _user(f"{ASK}\n\n{SLOT}")]
             if twice:
                 turns += _repeated(turns)
@@ -96,6 +100,11 @@ def _is_user_text(turn: Turn) -> bool:
     return turn["role"] == "user" and isinstance(turn.get("content"), str)
 
 
+def _parts(turn: Turn) -> list[Any]:
+    """The turn's content, if that is a list of typed parts."""
+    return turn["content"] if isinstance(turn.get("content"), list) else []
+
+
 def _as_chat(state: Any) -> list[Turn] | None:
     if isinstance(state, dict) and list(state) == ["messages"]:
         state = state["messages"]
@@ -109,6 +118,8 @@ def _repeated(turns: list[Turn]) -> list[Turn]:
     *state, ask = (turn for turn in turns if turn["role"] != "system")
     if state and _is_user_text(state[0]):
         return [state[0] | {"content": f"{AGAIN}\n{state[0]['content']}"}, *state[1:], ask]
+    if state and state[0]["role"] == "user" and (parts := _parts(state[0])):
+        return [state[0] | {"content": [{"type": "text", "text": f"{AGAIN}\n"}, *parts]}, *state[1:], ask]
     return [_user(AGAIN), *state, ask]
 
 
