@@ -138,6 +138,6 @@ def delta(q: Tensor, k: Tensor, v: Tensor, gates: Gates, past: Tensor | None, la
         _scan[(_SCAN_PROGRAMS,)](
             q_blocks, k_blocks, v_blocks, betas, decays, *squares, states, out, layout.bounds, layout.parents,
             layout.slots, layout.by_level, layout.level_bounds, level, key_heads, heads, key_dim, dim, CHUNK, tile,
-            num_warps=4, num_stages=3 if level == 0 and is_roomy(k.device) else 2,
+            num_warps=4, num_stages=(3 if level == 0 else 2) if is_roomy(k.device) else 1,
         )  # fmt: skip
     return out, states
