@@ -1,7 +1,6 @@
 """`duoscore bench`."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -40,8 +39,6 @@ def bench(
     for path in (json, chart):
         if path and not path.parent.is_dir():
             raise StartupError(f"{path} cannot be written: {path.parent} is not a folder")
-    if chart and not find_spec("matplotlib"):
-        raise StartupError("--chart needs matplotlib; install duoscore with its bench extra")
     if overhead:
         from .overhead import measure
 

@@ -79,14 +79,14 @@ def answer(
         return NoulAnswer(noul=p[0], label_mass=label_mass)
     by_name = dict(zip(question.options, p, strict=True))
     confidence = confidence or (choice_confidence if isinstance(question, Choice) else score_confidence)
-    sureness = confidence(p) if len(p) > 1 else 1.0
+    sure = confidence(p) if len(p) > 1 else 1.0
     if isinstance(question, Choice):
         top = max(p)
         choice = ties([name for name, share in by_name.items() if share == top])
-        return ChoiceAnswer(choice=choice, confidence=sureness, probabilities=by_name, label_mass=label_mass)
+        return ChoiceAnswer(choice=choice, confidence=sure, probabilities=by_name, label_mass=label_mass)
     return ScoreAnswer(
         score=math.fsum(level * share for level, share in enumerate(p)),
-        confidence=sureness,
+        confidence=sure,
         legend=dict(zip(question.options, question.criteria, strict=True)),
         probabilities=by_name,
         label_mass=label_mass,
@@ -98,10 +98,17 @@ def probabilities(given: Answer) -> list[float]:
     return [given.noul, 1 - given.noul] if isinstance(given, NoulAnswer) else list(given.probabilities.values())
 
 
-def mix(questions: Mapping[str, Question], opinions: Sequence[Mapping[str, Answer]]) -> dict[str, Answer]:
-    """Duo's answers: everything is derived anew from the mean of the models' probabilities."""
+def sureness(given: Answer) -> float:
+    """What a cascade compares with its threshold."""
+    return abs(2 * given.noul - 1) if isinstance(given, NoulAnswer) else given.confidence
+
+
+def mix(
+    questions: Mapping[str, Question], opinions: Sequence[Mapping[str, Answer]], weight: float = 0.5
+) -> dict[str, Answer]:
+    """Duo's answers, derived anew from the mean of K's and U's probabilities. `weight` is K's share."""
     mixed = {}
     for name, question in questions.items():
         shares = zip(*(probabilities(opinion[name]) for opinion in opinions), strict=True)
-        mixed[name] = answer(question, [sum(option) / len(opinions) for option in shares], ties=min)
+        mixed[name] = answer(question, [weight * k + (1 - weight) * u for k, u in shares], ties=min)
     return mixed

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from pydantic import ByteSize
 
 from .errors import StartupError
 from .settings import Limits, Settings
@@ -27,7 +28,7 @@ def with_settings(command: Callable[..., Any]) -> Callable[..., Any]:
             inspect.Parameter.KEYWORD_ONLY,
             default=field.default,
             annotation=Annotated[
-                field.annotation,
+                str | None if field.annotation == ByteSize | None else field.annotation,
                 typer.Option(help=field.description, rich_help_panel=panels.get(name, "Supervision")),
             ],
         )

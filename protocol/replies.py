@@ -35,6 +35,9 @@ class Ready(Record):
     pid: int
     autotuner_guard: bool
     mode: Literal["duo", "single"]
+    default_kind: Literal["concurrent", "cascade"] = "concurrent"
+    # Whether K's and U's answers and their mix follow a calibration file.
+    calibrated: bool = False
     scheme: str
     gpu: str | None
     cache_parity_max_abs: float
@@ -130,6 +133,86 @@ class Scored(Reply):
     peak_bytes: int | None
     peak_reserved_bytes: int | None
     optimization: Optimization
+    # Of a cascade: the questions that K answered, which are all that `K` holds.
+    escalated: list[str] | None = omitted_if_null()
+
+
+class Likelihood(Record):
+    logprob: float
+    is_greedy: bool
+    tokens: int
+
+
+class Likelihoods(Record):
+    results: list[Likelihood]
+
+
+class Weighed(Reply):
+    """The reply to `loglikelihood`."""
+
+    K: Likelihoods
+    U: Likelihoods | None
+    timings_ms: Timings
+    optimization: Optimization
+
+
+class Partial(Record):
+    """What a generation with `_stream` has added since its last message. Its reply follows, with the whole."""
+
+    status: Literal["partial"] = "partial"
+    id: Any = None
+    text: str
+    token_ids: list[int] | None
+
+
+class Generated(Reply):
+    """The ids are null unless `return_token_ids` asked for them."""
+
+    text: str
+    token_ids: list[int] | None
+    prompt_token_ids: list[int] | None
+    finish_reason: Literal["stop", "length"]
+    drafted: int
+    accepted: int
+    usage: Usage
+    timings_ms: Timings
+    optimization: Optimization
+
+
+class Tier(Record):
+    """The state cache on the device, or on the host."""
+
+    states: int
+    bytes: int
+    budget_bytes: int
+    hits: int
+    evictions: int
+
+
+class CacheStats(Record):
+    device: Tier
+    host: Tier
+    misses: int
+    cached_tokens: int
+
+
+class MemoryStats(Record):
+    limit_bytes: int
+    # The weights and the graphs' scratch bank.
+    resident_bytes: int
+    allocated: int | None
+    reserved: int | None
+
+
+class QueueStats(Record):
+    waiting: int
+    running: int
+
+
+class Stats(Reply):
+    queue: QueueStats
+    memory: MemoryStats
+    cache: CacheStats
 
 
 class PromptView(Record):

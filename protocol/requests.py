@@ -1,6 +1,6 @@
 """A request, and what its reader is told when it is wrong."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
@@ -10,8 +10,27 @@ from .errors import DuoscoreError, InvalidRequest, TooLarge
 from .questions import Question, json_type
 from .settings import Limits
 
-Kind = Literal["concurrent", "serial", "sequential", "single_k", "single_u", "explain", "graph_probe"]
+Kind = Literal[
+    "concurrent", "serial", "sequential", "single_k", "single_u", "cascade",
+    "explain", "graph_probe", "loglikelihood", "generate", "stats",
+]  # fmt: skip
 State = str | dict[str, Any] | list[Any]
+
+# The fields without an underscore that each kind reads. In a request of another kind they are the user's own.
+_QUESTION_FIELDS = {"state", "questions"}
+_OWN_FIELDS = {
+    "graph_probe": {"tokens"},
+    "loglikelihood": {"context", "continuations"},
+    "generate": {"prompt", "messages", "max_tokens", "temperature", "top_p", "seed", "stop", "return_token_ids"},
+    "stats": set[str](),
+}
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    role: str
+    content: str
 
 
 class Request(BaseModel):
@@ -22,15 +41,31 @@ class Request(BaseModel):
     id: Any = None
     state: State = ""
     questions: dict[str, Question] = Field(default_factory=dict)
-    kind: Kind = Field(default="concurrent", alias="_kind")
+    # None for the worker's default.
+    kind: Kind | None = Field(default=None, alias="_kind")
     opt: str | list[str] = Field(default="best", alias="_opt")
     ubatch: int | None = Field(default=None, ge=1, alias="_ubatch")
     deadline_ms: float | None = Field(default=None, gt=0, alias="_deadline_ms")
     cache: bool = Field(default=True, alias="_cache")
     read_twice: bool = Field(default=True, alias="_read_twice")
     debias: bool = Field(default=False, alias="_debias")
+    threshold: float | None = Field(default=None, ge=0, alias="_threshold")
     # For `graph_probe`.
     tokens: int | None = Field(default=None, ge=1)
+    # For `loglikelihood`.
+    context: str = ""
+    continuations: list[str] = Field(default_factory=list)
+    # For `generate`.
+    prompt: str | None = None
+    messages: list[Message] | None = Field(default=None, min_length=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    temperature: float = Field(default=0, ge=0)
+    top_p: float = Field(default=1, gt=0, le=1)
+    seed: int | None = None
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(default_factory=list, max_length=64)
+    return_token_ids: bool = False
+    speculate: bool = Field(default=True, alias="_speculate")
+    stream: bool = Field(default=False, alias="_stream")
 
     @model_validator(mode="before")
     @classmethod
@@ -40,11 +75,14 @@ class Request(BaseModel):
         known = [field.alias for field in cls.model_fields.values() if field.alias]
         if unknown := [name for name in fields if name.startswith("_") and name not in known]:
             raise ValueError(f"{unknown[0]}: unknown field; those with a leading underscore are {', '.join(known)}")
-        # A null option is its default, and outside a probe `tokens` is one of the user's own fields.
-        ignored = {name for name in known if fields.get(name) is None}
-        if fields.get("_kind") != "graph_probe":
-            ignored.add("tokens")
-        return {name: value for name, value in fields.items() if name not in ignored}
+        read = {"id", *known, *_OWN_FIELDS.get(str(fields.get("_kind")), _QUESTION_FIELDS)}
+        # A null option is its default.
+        return {name: x for name, x in fields.items() if name in read and (x is not None or name in _QUESTION_FIELDS)}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _take_one_stop(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("state", mode="before")
     @classmethod
@@ -63,7 +101,14 @@ class Request(BaseModel):
 
     @model_validator(mode="after")
     def _check_there_is_work(self) -> Self:
-        if self.kind != "graph_probe":
+        if self.kind == "generate" and (self.prompt is None) == (self.messages is None):
+            raise ValueError("prompt: generate needs either `prompt` or `messages`")
+        if self.kind == "loglikelihood":
+            if "context" not in self.model_fields_set:
+                raise ValueError("context: missing; loglikelihood needs one, which may be empty")
+            if not self.continuations:
+                raise ValueError("continuations: missing or empty; loglikelihood needs a list of at least one")
+        if self.kind not in _OWN_FIELDS:
             if "state" not in self.model_fields_set:
                 raise ValueError("state: missing; a request needs `state` and `questions`, in lower case")
             if not self.questions:
@@ -73,9 +118,9 @@ class Request(BaseModel):
 
 def validate(fields: dict[str, Any], limits: Limits) -> Request:
     """The request that a decoded line holds."""
-    questions = fields.get("questions")
-    if isinstance(questions, dict) and len(questions) > limits.max_questions:
-        raise TooLarge(f"questions: {len(questions)} is over the limit of {limits.max_questions} (--max-questions)")
+    name = "continuations" if fields.get("_kind") == "loglikelihood" else "questions"
+    if isinstance(asked := fields.get(name), dict | list) and len(asked) > limits.max_questions:
+        raise TooLarge(f"{name}: {len(asked)} is over the limit of {limits.max_questions} (--max-questions)")
     lines.check(fields, limits)
     try:
         return Request.model_validate(fields)

@@ -4,12 +4,21 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from .errors import StartupError
 
 FormatName = Literal["knowline", "d3", "chat", "cloze"]
-SchemeName = Literal["fp32", "bf16", "fp8", "fp8-64", "fp8-row", "int8"]
+SchemeName = Literal["fp32", "bf16", "fp8", "fp8-64", "fp8-row", "int8", "int4"]
 SCHEMES: tuple[SchemeName, ...] = get_args(SchemeName)
 RANDOM = "random:"
 
@@ -47,8 +56,10 @@ class Settings(Limits):
         default=None, description="K: a folder, a hub name or random:SHAPE. REAX_PART_G also sets it."
     )
     scorer: str | None = Field(default=None, description="U, an equal partner of K. REAX_PART_Q also sets it.")
+    drafter: str | None = Field(default=None, description="U, a small model that goes first and that K checks.")
     target_format: FormatName | None = Field(default=None, description="How K is prompted. Default: detected.")
     scorer_format: FormatName | None = Field(default=None, description="How U is prompted. Default: detected.")
+    drafter_format: FormatName | None = Field(default=None, description="The same, for a drafter.")
     scheme: str | None = Field(
         default=None,
         description=f"One of {', '.join(SCHEMES)}, or K's and U's with a comma between them. "
@@ -65,6 +76,21 @@ class Settings(Limits):
     d3_layout: Literal["plain", "header-v1"] | None = Field(
         default=None, description="The prompt layout of a d3 model that has no decision_config.json."
     )
+    calibration: str | None = Field(default=None, description="A file that `duoscore calibrate` wrote for the models.")
+    draft_tokens: int = Field(default=4, ge=1, le=32, description="How many tokens a drafter proposes at a time.")
+    memory_limit: ByteSize | None = Field(
+        default=None, description="The most device memory to use, weights included, such as 24GiB. Default: all."
+    )
+    cache_bytes: ByteSize | None = Field(
+        default=None,
+        description="The state cache's budget; 0 for none. Default: half of what the models leave, on the CPU to 2GiB.",
+    )
+    host_cache_bytes: ByteSize | None = Field(
+        default=None, description="The budget for evicted states, in pinned memory. Default: 8GiB with a GPU, else 0."
+    )
+    page_size: int = Field(default=64, description="The tokens in a page of cached keys and values: 64 or 128.")
+    sparse_threshold: float = Field(default=0.9, gt=0, le=1, description="The share of attention that `sparse` keeps.")
+    sparse_stride: int = Field(default=8, description="The stride of its estimate: 8 or 16.")
     graph_tokens: int | None = Field(
         default=None, ge=0, description="The largest pass that replays as a CUDA graph; 0 for none. Default: 3072."
     )
@@ -85,10 +111,17 @@ class Settings(Limits):
             cause = "no such option" if first["type"] == "extra_forbidden" else first["msg"]
             raise StartupError(where + cause.removeprefix("Value error, ")) from None
 
-    @field_validator("target", "scorer", "tokenizer", mode="before")
+    @field_validator("target", "scorer", "drafter", "tokenizer", "calibration", mode="before")
     @classmethod
     def _take_paths(cls, name: Any) -> Any:
         return os.fspath(name) if isinstance(name, os.PathLike) else name
+
+    @field_validator("page_size", "sparse_stride")
+    @classmethod
+    def _check_size(cls, size: int, info: ValidationInfo) -> int:
+        if size not in (sizes := (64, 128) if info.field_name == "page_size" else (8, 16)):
+            raise ValueError(f"must be {sizes[0]} or {sizes[1]}")
+        return size
 
     @field_validator("scheme")
     @classmethod
@@ -105,21 +138,27 @@ class Settings(Limits):
         models = self.models()
         if not self.tokenizer and any(model.name.startswith(RANDOM) for model in models):
             raise ValueError("a model named random:SHAPE needs --tokenizer")
-        if len(models) == 1 and (self.scorer_format or "," in (self.scheme or "")):
-            raise ValueError("a second scheme or --scorer-format needs --scorer")
+        if self.scorer and self.drafter:
+            raise ValueError("the second model is either --scorer or --drafter; name one")
+        if self.drafter_format and not self.drafter:
+            raise ValueError("--drafter-format needs --drafter")
+        if self.scorer_format and (self.drafter or len(models) == 1):
+            raise ValueError("--scorer-format needs --scorer")
+        if len(models) == 1 and "," in (self.scheme or ""):
+            raise ValueError("a second scheme needs --scorer or --drafter")
         return self
 
     def models(self) -> list[ModelSpec]:
         """K, then U if there is one, with the environment and the default pair filled in."""
         part_g = None if self.target else os.environ.get("REAX_PART_G")
-        target, scorer = self.target or part_g, self.scorer or os.environ.get("REAX_PART_Q")
+        target, scorer = self.target or part_g, self.drafter or self.scorer or os.environ.get("REAX_PART_Q")
         if not target:
             if scorer:
-                raise ValueError("--scorer needs --target")
+                raise ValueError(f"--{'drafter' if self.drafter else 'scorer'} needs --target")
             target, scorer = DEFAULT_TARGET, DEFAULT_SCORER
         schemes: list[Any] = self.scheme.split(",") if self.scheme else [None]
         target_format = self.target_format or ("knowline" if part_g else None)
         models = [ModelSpec("K", target, target_format, schemes[0], reax=bool(part_g))]
         if scorer:
-            models.append(ModelSpec("U", scorer, self.scorer_format, schemes[-1]))
+            models.append(ModelSpec("U", scorer, self.drafter_format or self.scorer_format, schemes[-1]))
         return models

@@ -47,7 +47,9 @@ class Service:
         self._finisher = threading.Thread(target=self._finish_all, daemon=True)
         self._finisher.start()
 
-    def submit(self, line: bytes, reply: Callable[[bytes], None]) -> Job:
+    def submit(
+        self, line: bytes, reply: Callable[[bytes], None], partial: Callable[[bytes], None] | None = None
+    ) -> Job:
         """Never blocks. `reply` is called once, from another thread, unless the job is cancelled."""
         job = Job(line, reply)
         self._arrived.put(job)

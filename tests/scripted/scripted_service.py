@@ -46,7 +46,7 @@ class Service:
         self.jobs, self.stalled = queue.Queue(), 0.0
         threading.Thread(target=self.run, daemon=True).start()
 
-    def submit(self, line, reply):
+    def submit(self, line, reply, partial=None):
         job = Job(line, reply, self.note)
         self.jobs.put(job)
         return job
