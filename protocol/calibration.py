@@ -1,0 +1,145 @@
+"""The file that `duoscore calibrate` writes, and what it does to a model's answers."""
+
+import logging
+import math
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from .answers import Answer, Confidence, Probabilities, answer, probabilities
+from .errors import StartupError
+from .questions import Question
+from .replies import ModelInfo
+
+QuestionType = Literal["noul", "choice", "score"]
+
+_MOST_BYTES = 2**20
+_SAMPLES, _SAMPLE_BYTES = 64, 1024
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Model(_Strict):
+    """Which model gave some answers. What is null is not known, and is not compared."""
+
+    name: str
+    format: str | None = None
+    scheme: str | None = None
+    fingerprint: str | None = None
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> Self:
+        return cls(name=info.name, format=info.format, scheme=info.scheme, fingerprint=fingerprint(info.name))
+
+
+class Tempered(Model):
+    """A type of question that is not listed keeps its probabilities."""
+
+    temperatures: dict[QuestionType, Annotated[float, Field(ge=1e-3, le=1e3)]]
+
+
+class Calibration(_Strict):
+    version: Literal[1]
+    K: Tempered
+    U: Tempered | None = None
+    # K's share in the mix.
+    weight: float = Field(default=0.5, ge=0, le=1)
+    # A cascade escalates the questions on which U, once calibrated, is less sure than this.
+    threshold: float | None = Field(default=None, ge=0)
+
+    @classmethod
+    def load(cls, path: str) -> Self:
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                text = file.read(_MOST_BYTES)
+        except OSError as error:
+            raise StartupError(f"--calibration: cannot read {path}: {error.strerror}") from None
+        try:
+            return cls.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            faults = error.errors()
+        for fault in faults:
+            if fault["loc"] == ("version",) and fault["type"] == "literal_error":
+                raise StartupError(f"--calibration: {path} has version {fault['input']!r}, and this duoscore reads 1")
+        cause = ": ".join(filter(None, [".".join(map(str, faults[0]["loc"])), faults[0]["msg"]]))
+        raise StartupError(f"--calibration: {path} is not a file that `duoscore calibrate` wrote ({cause})")
+
+    def check(self, k: ModelInfo, u: ModelInfo | None) -> None:
+        """Refuses other models or formats. A pair's file also serves its target alone."""
+        self.check_models(Model.of(k), u and Model.of(u))
+
+    def check_models(self, k: Model, u: Model | None) -> None:
+        _check("K", self.K, k)
+        if u and not self.U:
+            raise StartupError(f"--calibration is for {self.K.name} alone; calibrate again with {u.name} as well")
+        if u and self.U:
+            _check("U", self.U, u)
+
+    def temperature(self, role: Literal["K", "U"], type: QuestionType) -> float:
+        model = self.K if role == "K" else self.U
+        return model.temperatures.get(type, 1.0) if model else 1.0
+
+    def apply(
+        self, role: Literal["K", "U"], question: Question, given: Answer, confidence: Confidence | None
+    ) -> Answer:
+        """`given` at its model's temperature. `confidence` is the format's own function."""
+        if (temperature := self.temperature(role, question.type)) == 1:
+            return given
+        p = temper(probabilities(given), temperature)
+        return answer(question, p, confidence=confidence, label_mass=given.label_mass)
+
+
+def temper(p: Probabilities, temperature: float) -> list[float]:
+    """The softmax of `log(p) / temperature`."""
+    top = max(p)
+    weights = [(share / top) ** (1 / temperature) for share in p]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
+
+
+def fingerprint(name: str) -> str | None:
+    """A digest of samples of a model's weights, which follows a folder that is moved and not one that is retrained.
+
+    None where the weights are not on this machine.
+    """
+    folder = Path(name).expanduser()
+    # The hub client refuses, with errors of its own, what is no hub name.
+    with suppress(Exception):
+        if not folder.is_dir():
+            from huggingface_hub import try_to_load_from_cache
+
+            if not isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+                return None
+            folder = Path(config).parent
+        digest, files = blake2b(digest_size=8), sorted(folder.glob("*.safetensors"))
+        for path in files:
+            size = path.stat().st_size
+            digest.update(b"%d" % size)
+            with path.open("rb") as file:
+                for sample in range(_SAMPLES):
+                    file.seek(sample * size // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest() if files else None
+    return None
+
+
+def _check(role: str, fitted: Model, running: Model) -> None:
+    if fitted.fingerprint and running.fingerprint:
+        same = fitted.fingerprint == running.fingerprint
+    else:
+        same = Path(fitted.name).expanduser().resolve() == Path(running.name).expanduser().resolve()
+    if not same:
+        other = "the weights that it has now" if fitted.name == running.name else running.name
+        raise StartupError(f"--calibration is for {fitted.name} as {role}, not for {other}; calibrate again")
+    if fitted.format and running.format and fitted.format != running.format:
+        raise StartupError(
+            f"--calibration is for {role} in the {fitted.format} format, not {running.format}; calibrate again"
+        )
+    # A scheme moves probabilities far less than a temperature does, so the file is still better than none.
+    if fitted.scheme and running.scheme and fitted.scheme != running.scheme:
+        logging.warning("--calibration was fitted with %s in %s, not %s", role, fitted.scheme, running.scheme)
