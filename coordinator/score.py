@@ -1,7 +1,5 @@
 """`duoscore score`: a file of requests through a supervised worker."""
 
-import itertools
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -33,23 +31,19 @@ def start(settings: CoordinatorSettings, messages: Console) -> Coordinator:
 
 def score_file(settings: CoordinatorSettings, path: Path, out: Path | None, overwrite: bool) -> int:
     """Returns the exit status: 0, or 1 if any row failed."""
-    requests = files.open_requests(path)
     if out:
-        files.check_results_path(out, requests, overwrite)
-    name = "the input" if str(path) == "-" else str(path)
-    lines = files.request_lines(requests, name, settings)
-    if not (first := next(lines, None)):
-        raise StartupError(f"{name} holds no requests")
+        files.check_output(out, [path], overwrite)
+    lines = ((row.number, row.line) for row in files.read_requests(path, settings))
     # Reading ahead is what bounds a file's queue, and no row may be refused for want of room.
     room = {"max_queue": 2 * WINDOW_LINES, "max_queue_bytes": 2 * (WINDOW_BYTES + settings.max_line_bytes)}
     messages = Console(stderr=True, highlight=False)
     with start(settings.model_copy(update=room), messages) as duo:
         stdout = nullcontext(None if sys.stdout.isatty() else sys.stdout.buffer)
         try:
-            with files.open_results(out, overwrite) if out else stdout as results:
-                rows = read_ahead(itertools.chain([first], lines), duo.submit)
+            with out.open("wb") if out else stdout as results:
+                rows = read_ahead(lines, duo.submit)
                 replies = ((number, line, reply.result()) for number, line, reply in rows)
-                return _report(replies, results, os.fstat(requests.fileno()).st_size, messages)
+                return _report(replies, results, path.stat().st_size if path.is_file() else 0, messages)
         except KeyboardInterrupt:
             if out:
                 messages.print(plain(f"Stopped: {out} holds only the first replies."))

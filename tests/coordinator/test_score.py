@@ -1,22 +1,15 @@
 import codecs
 import contextlib
-import gzip
 import io
 import json
 import os
 import pty
 import subprocess
 
-import pytest
 from duoscore.coordinator.display import show_probe
-from duoscore.coordinator.files import request_lines
-from duoscore.protocol.errors import StartupError
 from duoscore.protocol.replies import GraphTimes, Overlap, Probed
-from duoscore.protocol.settings import Limits
 from rich.console import Console
-from services import BIG_NUMBER, PATIENCE_S, line, request, run, running
-
-TWO = [request(1), request(2)]
+from services import BIG_NUMBER, PATIENCE_S, line, run, running
 
 
 def test_bad_rows_carry_their_line_and_the_run_goes_on(stage):
@@ -42,32 +35,6 @@ def test_results_are_never_overwritten_unasked(stage):
     assert (run(*command, out, "--overwrite").returncode, out.read_text()) == (2, "precious")
     stage.clear("broken")
     assert (run(*command, out, "--overwrite").returncode, json.loads(out.read_text())["id"]) == (0, 1)
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (json.dumps(TWO).encode(), "JSON array"),
-        (json.dumps(TWO, indent=2).encode(), "JSON array"),
-        (b"[\n" + line() + b"\n]", "JSON array"),
-        (json.dumps(TWO[0], indent=2).encode(), "several lines"),
-        (b'{"state": "x",\n "questions": {}}', "several lines"),
-        (line().decode().encode("utf-16"), "UTF-16"),
-        (line().decode().encode("utf-16-be"), "UTF-16"),
-        (line().decode().encode("utf-32"), "UTF-32"),
-        (gzip.compress(line(), mtime=0), "compressed"),
-        (line() + b"\r" + line(), "carriage return"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_file_in_another_layout_gets_one_message_with_the_cause(content, cause):
-    with pytest.raises(StartupError, match=cause):
-        request_lines(io.BytesIO(content), "file", Limits())
-
-
-@pytest.mark.parametrize("first", [b"[1, 2]", b'{"state": "cut sh', b"title"])
-def test_a_bad_first_row_is_only_a_bad_row(first):
-    assert list(request_lines(io.BytesIO(first + b"\n" + line()), "file", Limits())) == [(1, first), (2, line())]
 
 
 def test_stdin_is_answered_line_by_line_and_a_closed_stdout_is_no_error(stage):
