@@ -11,7 +11,7 @@ from ..protocol.errors import (
     WorkerLost,
 )
 from ..protocol.questions import Choice, Noul, Score
-from ..protocol.replies import Scored
+from ..protocol.replies import Generated, Partial, Scored, Stats, Weighed
 from .client import Client
 from .local import Coordinator
 
@@ -21,13 +21,17 @@ __all__ = [
     "Coordinator",
     "DeadlineExceeded",
     "DuoscoreError",
+    "Generated",
     "InvalidRequest",
     "Noul",
     "OutOfMemory",
     "Overloaded",
+    "Partial",
     "Score",
     "Scored",
     "StartupError",
+    "Stats",
     "TooLarge",
+    "Weighed",
     "WorkerLost",
 ]

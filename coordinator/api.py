@@ -1,33 +1,36 @@
 """The methods that `Coordinator` and `Client` share."""
 
 import asyncio
+import functools
 import os
+import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, Self, TypedDict, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from ..protocol.errors import DuoscoreError, WorkerLost
+from ..protocol.link import OnPartial
 from ..protocol.questions import Question
-from ..protocol.replies import Explained, Probed, Ready, Scored
+from ..protocol.replies import Explained, Generated, Partial, Probed, Ready, Scored, Stats, Weighed
 from ..protocol.requests import State
-from .calls import Fields, Window, encode, parse, wait
+from .calls import (
+    Fields,
+    GenerateOptions,
+    Options,
+    Prompt,
+    R,
+    ScoreOptions,
+    Window,
+    encode,
+    generation,
+    parse,
+    request_of,
+    wait,
+)
 
 Questions = Mapping[str, Question | Mapping[str, Any]]
-
-
-class Options(TypedDict, total=False):
-    """A request's optional fields. All but `id` get their leading underscore on the wire."""
-
-    id: Any
-    kind: Literal["concurrent", "serial", "single_k", "single_u"]
-    opt: str | list[str]
-    ubatch: int
-    deadline_ms: float
-    cache: bool
-    read_twice: bool
-    debias: bool
 
 
 class Scorer(ABC):
@@ -55,45 +58,93 @@ class Scorer(ABC):
     async def _open(self) -> None: ...
 
     @abstractmethod
-    def _submit(self, line: bytes) -> asyncio.Future[bytes]: ...
+    def _submit(self, line: bytes, partial: OnPartial | None) -> asyncio.Future[bytes]: ...
 
     @abstractmethod
     async def _shut(self, drain: bool) -> None:
         """Leaves no future of `_submit` unfinished. It also runs after `_open` has failed."""
 
-    def submit(self, line: bytes) -> Future[bytes]:
-        """The reply line to a request line, errors included. Cancelling the future drops the request."""
+    def submit(self, line: bytes, partial: OnPartial | None = None) -> Future[bytes]:
+        """The reply line to a request line, errors included. Cancelling the future drops the request.
+
+        `partial` gets the partial lines of a generation with `_stream`, on this object's thread. It must not block.
+        """
         if os.getpid() != self._pid:
             raise RuntimeError(f"a {type(self).__name__} does not survive a fork; make a Client in each process")
         reply: Future[bytes] = Future()
         with self._gate:
             if self._closed:
                 raise WorkerLost(f"this {type(self).__name__} is closed")
-            self._loop.call_soon_threadsafe(self._forward, line, reply)
+            self._loop.call_soon_threadsafe(self._forward, line, reply, partial)
         return reply
 
-    def score(self, state: State, questions: Questions, **options: Unpack[Options]) -> Scored:
+    def score(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Scored:
         """Answers questions about a state. A failure raises the `DuoscoreError` of its code."""
-        return parse(Scored, wait(self.submit(encode(_fields(state, questions, options)))))
+        return self._ask(Scored, request_of(options, state=state, questions=questions))
 
-    async def ascore(self, state: State, questions: Questions, **options: Unpack[Options]) -> Scored:
-        return parse(Scored, await asyncio.wrap_future(self.submit(encode(_fields(state, questions, options)))))
+    async def ascore(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Scored:
+        return await self._aask(Scored, request_of(options, state=state, questions=questions))
 
-    def explain(self, state: State, questions: Questions, **options: Unpack[Options]) -> Explained:
+    def explain(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Explained:
         """The prompts that the models would see."""
-        return parse(Explained, wait(self.submit(encode(_fields(state, questions, options, _kind="explain")))))
+        return self._ask(Explained, request_of(options, _kind="explain", state=state, questions=questions))
 
-    async def aexplain(self, state: State, questions: Questions, **options: Unpack[Options]) -> Explained:
-        line = encode(_fields(state, questions, options, _kind="explain"))
-        return parse(Explained, await asyncio.wrap_future(self.submit(line)))
+    async def aexplain(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Explained:
+        return await self._aask(Explained, request_of(options, _kind="explain", state=state, questions=questions))
+
+    def loglikelihood(self, context: str, continuations: Sequence[str], **options: Unpack[Options]) -> Weighed:
+        """Each model's log-probability of each continuation."""
+        request = request_of(options, _kind="loglikelihood", context=context, continuations=continuations)
+        return self._ask(Weighed, request)
+
+    async def aloglikelihood(self, context: str, continuations: Sequence[str], **options: Unpack[Options]) -> Weighed:
+        request = request_of(options, _kind="loglikelihood", context=context, continuations=continuations)
+        return await self._aask(Weighed, request)
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generated:
+        """K's continuation of a text, or its reply to a list of messages."""
+        return self._ask(Generated, generation(prompt, options))
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generated:
+        return await self._aask(Generated, generation(prompt, options))
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Iterator[Partial]:
+        """`generate`, piece by piece. Closing the iterator ends the generation."""
+        lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        reply = self.submit(encode(generation(prompt, options, _stream=True)), lines.put)
+        reply.add_done_callback(lambda _: lines.put(None))
+        try:
+            while line := lines.get():
+                yield Partial.model_validate_json(line)
+            parse(Generated, reply.result())
+        finally:
+            reply.cancel()
+
+    async def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncIterator[Partial]:
+        lines: asyncio.Queue[bytes | None] = asyncio.Queue()
+        put = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, lines.put_nowait)
+        reply = asyncio.wrap_future(self.submit(encode(generation(prompt, options, _stream=True)), put))
+        reply.add_done_callback(lambda _: lines.put_nowait(None))
+        try:
+            while line := await lines.get():
+                yield Partial.model_validate_json(line)
+            parse(Generated, reply.result())
+        finally:
+            reply.cancel()
+
+    def stats(self) -> Stats:
+        """The worker's queue, memory and cache."""
+        return self._ask(Stats, {"_kind": "stats"})
+
+    async def astats(self) -> Stats:
+        return await self._aask(Stats, {"_kind": "stats"})
 
     def probe(self, tokens: int | None = None) -> Probed:
         """Times a pass eagerly and as a CUDA graph."""
-        return parse(Probed, wait(self.submit(encode({"_kind": "graph_probe", "tokens": tokens}))))
+        return self._ask(Probed, {"_kind": "graph_probe", "tokens": tokens})
 
     async def aprobe(self, tokens: int | None = None) -> Probed:
-        line = encode({"_kind": "graph_probe", "tokens": tokens})
-        return parse(Probed, await asyncio.wrap_future(self.submit(line)))
+        return await self._aask(Probed, {"_kind": "graph_probe", "tokens": tokens})
 
     @overload
     def score_many(self, requests: Iterable[Fields]) -> Iterator[Scored]: ...
@@ -108,13 +159,7 @@ class Scorer(ABC):
 
         A failed request raises in its turn, or with `return_exceptions` is yielded as its error.
         """
-        with Window(self.submit, return_exceptions) as window:
-            for request in requests:
-                window.add(request)
-                while window.due():
-                    yield window.next()
-            while window:
-                yield window.next()
+        return Window(self.submit, return_exceptions).run(requests)
 
     @overload
     def ascore_many(self, requests: Iterable[Fields] | AsyncIterable[Fields]) -> AsyncIterator[Scored]: ...
@@ -160,11 +205,18 @@ class Scorer(ABC):
     async def __aexit__(self, error_type: object, *_: object) -> None:
         await self.aclose(drain=error_type is None)
 
+    def _ask(self, record: type[R], request: Fields) -> R:
+        return parse(record, wait(self.submit(encode(request))))
+
+    async def _aask(self, record: type[R], request: Fields) -> R:
+        return parse(record, await asyncio.wrap_future(self.submit(encode(request))))
+
     def _run(self, coroutine: Coroutine[Any, Any, None]) -> None:
         wait(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
 
-    def _forward(self, line: bytes, reply: Future[bytes]) -> None:
-        inner = self._submit(line)
+    def _forward(self, line: bytes, reply: Future[bytes], partial: OnPartial | None) -> None:
+        # In a turn of its own, a callback that raises cannot cost other callers their replies.
+        inner = self._submit(line, partial and functools.partial(self._loop.call_soon, partial))
 
         def settle(_: object) -> None:
             if not inner.cancelled() and reply.set_running_or_notify_cancel():
@@ -177,11 +229,6 @@ class Scorer(ABC):
 
         inner.add_done_callback(settle)
         reply.add_done_callback(pass_on_cancel)
-
-
-def _fields(state: State, questions: Questions, options: Options, **more: Any) -> Fields:
-    steering = {name if name == "id" else f"_{name}": value for name, value in options.items()}
-    return {"state": state, "questions": questions, **steering, **more}
 
 
 async def _asynchronous(requests: Iterable[Fields]) -> AsyncIterator[Fields]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..protocol.errors import DeadlineExceeded, DuoscoreError, Overloaded, WorkerLost
 from ..protocol.lines import decode
-from ..protocol.link import CANCEL
+from ..protocol.link import CANCEL, OnPartial, is_partial
 from ..protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES
 from ..protocol.replies import ErrorReply
 from ..protocol.requests import echoed_id
@@ -27,9 +27,18 @@ class _Job:
     line: bytes
     id: Any
     reply: asyncio.Future[bytes]
+    partial: OnPartial | None
     timer: asyncio.TimerHandle | None = None
+    generates: bool = False
+    # Whether its caller has been given a partial reply, which a second try would repeat.
+    begun: bool = False
     # Whether a worker was lost while it had this request.
     suspect: bool = False
+
+    @property
+    def alone(self) -> bool:
+        """A suspect runs alone, so that the blame is sure. A generation would hold the others up for too long."""
+        return self.suspect and not self.generates
 
 
 class Backlog:
@@ -52,16 +61,18 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def submit(self, line: bytes, fields: dict[str, Any] | None = None) -> asyncio.Future[bytes]:
-        """The reply line to come. `fields` is the decoded line, if the caller has it already."""
+    def submit(
+        self, line: bytes, fields: dict[str, Any] | None = None, partial: OnPartial | None = None
+    ) -> asyncio.Future[bytes]:
+        """The reply line to come, after any partial ones. `fields` is the decoded line, if the caller has it."""
         loop = asyncio.get_running_loop()
-        job = _Job(next(self._tags), line, None, loop.create_future())
+        job = _Job(next(self._tags), line, None, loop.create_future(), partial)
         try:
             fields = decode(line, self._settings) if fields is None else fields
         except DuoscoreError as error:
             self._fail(job, error)
             return job.reply
-        job.id = echoed_id(fields, self._settings)
+        job.id, job.generates = echoed_id(fields, self._settings), fields.get("_kind") == "generate"
         if refusal := self.refusal or self._lack_of_room(len(line)):
             self._fail(job, refusal)
             return job.reply
@@ -83,7 +94,11 @@ class Backlog:
         self._dispatch()
 
     def on_reply(self, tag: int, line: bytes) -> None:
-        if job := self._recall(tag):
+        if is_partial(line):
+            if (job := self._sent.get(tag)) and job.partial and not job.reply.done():
+                job.begun = True
+                job.partial(line)
+        elif job := self._recall(tag):
             self.answered += 1
             if not job.reply.done():
                 job.reply.set_result(line)
@@ -93,12 +108,14 @@ class Backlog:
         """The worker is lost. What it held goes to the front of the queue, or fails if this was its second try."""
         self._transport = None
         self.lost += len(self._sent)
-        for job in reversed(list(self._sent.values())):
+        # Generations go last, since what must run alone would wait for their end.
+        for job in reversed(sorted(self._sent.values(), key=lambda job: job.generates)):
             self._recall(job.tag)
             if job.suspect:
                 log.warning("request %.80r has cost two workers, and fails", job.id)
-                self._fail(job, WorkerLost(f"the worker {fate} while it ran this request alone, on the second try"))
-            elif not self._settings.retry:
+                ran = "this request alone" if job.alone else "this generation"
+                self._fail(job, WorkerLost(f"the worker {fate} while it ran {ran}, on the second try"))
+            elif job.begun or not self._settings.retry:
                 self._fail(job, WorkerLost(f"the worker {fate}"))
             elif not job.reply.done():
                 job.suspect = True
@@ -126,7 +143,7 @@ class Backlog:
     def _dispatch(self) -> None:
         while self._transport and self._waiting and len(self._sent) < WINDOW_LINES and self._sent_bytes < WINDOW_BYTES:
             job = next(iter(self._waiting.values()))
-            if self._sent and (job.suspect or next(iter(self._sent.values())).suspect):
+            if self._sent and (job.alone or next(iter(self._sent.values())).alone):
                 return
             del self._waiting[job.tag]
             if not job.reply.done():
@@ -150,6 +167,6 @@ class Backlog:
         if job.timer:
             job.timer.cancel()
         # An abandoned suspect keeps the worker to itself, or the next one would be blamed for what it does.
-        if not job.suspect and self._recall(job.tag) and self._transport:
+        if not job.alone and self._recall(job.tag) and self._transport:
             self._transport.send(job.tag, CANCEL)
         self._dispatch()

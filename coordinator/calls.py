@@ -5,9 +5,9 @@ import itertools
 import json
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar
 
 from pydantic import BaseModel
 
@@ -19,6 +19,47 @@ from ..protocol.replies import ErrorReply, Reply, Scored
 Fields = Mapping[str, Any]
 R = TypeVar("R", bound=Reply)
 T = TypeVar("T")
+# Text to continue, or a chat's messages.
+Prompt = str | Sequence[Mapping[str, str]]
+
+NOT_SCORING = ("explain", "graph_probe", "loglikelihood", "generate", "stats")
+_WITHOUT_UNDERSCORE = {"id", "max_tokens", "temperature", "top_p", "seed", "stop", "return_token_ids"}
+
+
+class Options(TypedDict, total=False):
+    """The optional fields of any request, without the leading underscore that some have on the wire."""
+
+    id: Any
+    opt: str | list[str]
+    deadline_ms: float
+    cache: bool
+
+
+class ScoreOptions(Options, total=False):
+    kind: Literal["concurrent", "serial", "single_k", "single_u", "cascade"]
+    threshold: float
+    ubatch: int
+    read_twice: bool
+    debias: bool
+
+
+class GenerateOptions(Options, total=False):
+    max_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+    stop: str | list[str]
+    return_token_ids: bool
+    speculate: bool
+
+
+def request_of(options: Options, **fields: Any) -> Fields:
+    return {name if name in _WITHOUT_UNDERSCORE else f"_{name}": value for name, value in options.items()} | fields
+
+
+def generation(prompt: Prompt, options: GenerateOptions, **fields: Any) -> Fields:
+    text = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+    return request_of(options, _kind="generate", **text, **fields)
 
 
 def encode(request: Fields) -> bytes:
@@ -57,11 +98,13 @@ def _pauses() -> Iterator[float]:
     return itertools.chain([0, 0.01, 0.05], itertools.repeat(0.25))
 
 
-class Window:
-    """The requests of one `score_many` that are in flight. Leaving it drops them."""
+class Window(Generic[R]):
+    """Requests in flight, whose replies are taken in order. Leaving it drops them."""
 
-    def __init__(self, submit: Callable[[bytes], Future[bytes]], return_exceptions: bool) -> None:
-        self._submit, self._return_exceptions = submit, return_exceptions
+    def __init__(
+        self, submit: Callable[[bytes], Future[bytes]], return_exceptions: bool, record: type[R] = Scored
+    ) -> None:
+        self._submit, self._return_exceptions, self._record = submit, return_exceptions, record
         self._flights: deque[tuple[bytes, Future[bytes]]] = deque()
         self._size = 0
 
@@ -77,8 +120,8 @@ class Window:
 
     def add(self, request: Fields) -> None:
         try:
-            if isinstance(request, Mapping) and request.get("_kind") in ("explain", "graph_probe"):
-                raise InvalidRequest("_kind: score_many takes only kinds that score; call explain or probe")
+            if self._record is Scored and isinstance(request, Mapping) and request.get("_kind") in NOT_SCORING:
+                raise InvalidRequest("_kind: score_many takes only kinds that score; the others have their own methods")
             line = encode(request)
         except InvalidRequest as error:
             line, reply = b"", Future[bytes]()
@@ -92,7 +135,17 @@ class Window:
         """Whether the oldest reply is to be taken before another request is read."""
         return bool(self) and (len(self) >= WINDOW_LINES or self._size >= WINDOW_BYTES or self._flights[0][1].done())
 
-    def next(self) -> Scored | DuoscoreError:
+    def run(self, requests: Iterable[Fields]) -> Iterator[R | DuoscoreError]:
+        """The reply to each request, lazily."""
+        with self:
+            for request in requests:
+                self.add(request)
+                while self.due():
+                    yield self.next()
+            while self:
+                yield self.next()
+
+    def next(self) -> R | DuoscoreError:
         line, reply = self._pop()
         pauses = _pauses()
         while isinstance(error_of(wait(reply)), Overloaded):
@@ -100,7 +153,7 @@ class Window:
             reply = self._submit(line)
         return self._outcome(reply.result())
 
-    async def anext(self) -> Scored | DuoscoreError:
+    async def anext(self) -> R | DuoscoreError:
         line, reply = self._pop()
         pauses = _pauses()
         while isinstance(error_of(await asyncio.wrap_future(reply)), Overloaded):
@@ -112,5 +165,5 @@ class Window:
         self._size -= len(self._flights[0][0])
         return self._flights.popleft()
 
-    def _outcome(self, reply: bytes) -> Scored | DuoscoreError:
-        return (self._return_exceptions and error_of(reply)) or parse(Scored, reply)
+    def _outcome(self, reply: bytes) -> R | DuoscoreError:
+        return (self._return_exceptions and error_of(reply)) or parse(self._record, reply)

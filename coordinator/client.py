@@ -4,16 +4,22 @@ import asyncio
 import itertools
 import os
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from ..protocol.errors import DuoscoreError, InvalidRequest, TooLarge, WorkerLost
-from ..protocol.link import CANCEL, PING, Pong, refusal
+from ..protocol.link import CANCEL, PING, OnPartial, Pong, is_partial, refusal
 from ..protocol.replies import Ready
 from ..protocol.settings import Limits
 from .api import Scorer
 from .transports import PING_TAG, Dealer
 
 Folder = str | os.PathLike[str] | None
+
+
+class _Call(NamedTuple):
+    line: bytes
+    reply: asyncio.Future[bytes]
+    partial: OnPartial | None
 
 
 class Client(Scorer):
@@ -27,7 +33,7 @@ class Client(Scorer):
         self._endpoint, self._timeout_s = endpoint, timeout_s
         self._curve_keys = Path(curve_keys) if curve_keys else None
         self._tags = itertools.count(1)
-        self._pending: dict[int, tuple[bytes, asyncio.Future[bytes]]] = {}
+        self._pending: dict[int, _Call] = {}
         self._pong = Pong(worker=None, max_line_bytes=1)
         self._greeted = asyncio.Event()
         self._ping_s, self._silent_s = min(1, timeout_s / 4), 0.0
@@ -52,12 +58,12 @@ class Client(Scorer):
         except TimeoutError:
             raise WorkerLost(f"no service answers at {self._endpoint}, or its CURVE keys are not these") from None
 
-    def _submit(self, line: bytes) -> asyncio.Future[bytes]:
+    def _submit(self, line: bytes, partial: OnPartial | None) -> asyncio.Future[bytes]:
         tag, reply = next(self._tags), self._loop.create_future()
         if error := self._objection(line):
             reply.set_result(refusal(error, line, Limits()))
         else:
-            self._pending[tag] = line, reply
+            self._pending[tag] = _Call(line, reply, partial)
             reply.add_done_callback(lambda _: self._forget(tag))
             self._send(tag, line)
         return reply
@@ -72,7 +78,7 @@ class Client(Scorer):
 
     async def _shut(self, drain: bool) -> None:
         if drain and self._pending:
-            await asyncio.wait([reply for _, reply in self._pending.values()])
+            await asyncio.wait([call.reply for call in self._pending.values()])
         self._lose("the client has been closed")
         if self._heartbeat:
             self._heartbeat.cancel()
@@ -104,8 +110,11 @@ class Client(Scorer):
         if tag == PING_TAG:
             self._pong = Pong.model_validate_json(body)
             self._greeted.set()
-        elif (entry := self._pending.pop(tag, None)) and not entry[1].done():
-            entry[1].set_result(body)
+        elif is_partial(body):
+            if (call := self._pending.get(tag)) and call.partial and not call.reply.done():
+                call.partial(body)
+        elif (call := self._pending.pop(tag, None)) and not call.reply.done():
+            call.reply.set_result(body)
 
     def _on_connection(self, is_open: bool) -> None:
         if is_open:
@@ -115,7 +124,7 @@ class Client(Scorer):
 
     def _lose(self, cause: str) -> None:
         self._pong = self._pong.model_copy(update={"worker": None})
-        for line, reply in self._pending.values():
+        for line, reply, _ in self._pending.values():
             if not reply.done():
                 reply.set_result(refusal(WorkerLost(cause), line, Limits()))
 

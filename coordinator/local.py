@@ -4,6 +4,7 @@ import asyncio
 import os
 from typing import Any, Self
 
+from ..protocol.link import OnPartial
 from ..protocol.replies import Ready
 from .api import Scorer
 from .isolation import fetch_models
@@ -19,15 +20,15 @@ class Coordinator(Scorer):
     `options` are the command line's, with underscores: `scheme="bf16"`, `max_queue=64`.
     """
 
-    def __init__(self, target: Name = None, scorer: Name = None, **options: Any) -> None:
-        self._settings = CoordinatorSettings.of(target=target, scorer=scorer, **options)
+    def __init__(self, target: Name = None, scorer: Name = None, *, drafter: Name = None, **options: Any) -> None:
+        self._settings = CoordinatorSettings.of(target=target, scorer=scorer, drafter=drafter, **options)
         fetch_models(self._settings)
         super().__init__()
 
     @classmethod
-    async def astart(cls, target: Name = None, scorer: Name = None, **options: Any) -> Self:
+    async def astart(cls, target: Name = None, scorer: Name = None, *, drafter: Name = None, **options: Any) -> Self:
         """The constructor, without blocking the caller's loop while the models load."""
-        starting = asyncio.ensure_future(asyncio.to_thread(cls, target, scorer, **options))
+        starting = asyncio.ensure_future(asyncio.to_thread(cls, target, scorer, drafter=drafter, **options))
         try:
             return await asyncio.shield(starting)
         except asyncio.CancelledError:
@@ -42,8 +43,8 @@ class Coordinator(Scorer):
         self._supervisor = Supervisor(self._settings)
         await self._supervisor.started()
 
-    def _submit(self, line: bytes) -> asyncio.Future[bytes]:
-        return self._supervisor.backlog.submit(line)
+    def _submit(self, line: bytes, partial: OnPartial | None) -> asyncio.Future[bytes]:
+        return self._supervisor.backlog.submit(line, partial=partial)
 
     async def _shut(self, drain: bool) -> None:
         await self._supervisor.stop(drain)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import orjson
 
+from ..protocol.link import OnPartial
 from ..protocol.router import Router
 from .http.app import create_app
 from .http.server import Server, listen, url_of
@@ -43,8 +44,8 @@ async def _serve(settings: CoordinatorSettings, fronts: Fronts) -> None:
     metrics = Metrics(supervisor)
     addresses: dict[str, str | None] = {"http": None, "zmq": None}
 
-    def submit(line: bytes) -> asyncio.Future[bytes]:
-        return metrics.track("zmq", supervisor.backlog.submit(line))
+    def submit(line: bytes, partial: OnPartial | None) -> asyncio.Future[bytes]:
+        return metrics.track("zmq", supervisor.backlog.submit(line, partial=partial))
 
     # The fronts close last, so that they deliver every reply of the drain.
     async with AsyncExitStack() as open_fronts:

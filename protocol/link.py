@@ -1,10 +1,12 @@
 """The unordered link between a client, the coordinator and a worker.
 
 A message is a tag and a body. The body is a request line, `ping` or `cancel`; a reply comes back under the same
-tag. `cancel` drops the request that has its tag, and neither of them is then answered.
+tag. `cancel` drops the request that has its tag, and neither of them is then answered. Partial replies of a
+generation with `_stream` come under its tag too, in order and before its reply.
 """
 
 import struct
+from collections.abc import Callable
 from typing import Literal
 
 from .errors import ERRORS, DuoscoreError
@@ -15,6 +17,8 @@ from .settings import Limits
 
 PING = b"ping"
 CANCEL = b"cancel"
+
+OnPartial = Callable[[bytes], object]
 
 _HEADER = struct.Struct("!QQ")
 
@@ -58,6 +62,10 @@ def refusal(error: DuoscoreError, line: bytes, limits: Limits) -> bytes:
     except DuoscoreError:
         id = None
     return ErrorReply.of(error, id).line()
+
+
+def is_partial(line: bytes) -> bool:
+    return line.startswith(b'{"status":"partial"')
 
 
 def error_of(reply: bytes) -> DuoscoreError | None:

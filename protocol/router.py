@@ -1,7 +1,8 @@
 """The serving end of the link over ZMQ, for the worker and the coordinator alike.
 
 The last frame of a message is its body. The frames before it are its tag and come back with the reply, so REQ and
-DEALER sockets both work.
+DEALER sockets both work. A REQ socket can take only one reply, so a tag that ends as its does, in an empty frame,
+gets no partial ones.
 """
 
 import asyncio
@@ -16,8 +17,8 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from .errors import DuoscoreError, InvalidRequest, Overloaded, StartupError
-from .link import CANCEL, PING, Pong
-from .replies import ErrorReply
+from .link import CANCEL, PING, OnPartial, Pong
+from .replies import ErrorReply, Partial
 from .settings import Limits
 from .sockets import Channel, is_loopback, load_keys
 
@@ -39,12 +40,12 @@ class _Outbox:
 
 
 class Router:
-    """Binds `endpoint`, and answers each line with the result of `submit(line)`."""
+    """Binds `endpoint`, and answers each line with the result of `submit(line, partial)`."""
 
     def __init__(
         self,
         endpoint: str,
-        submit: Callable[[bytes], asyncio.Future[bytes]],
+        submit: Callable[[bytes, OnPartial | None], asyncio.Future[bytes]],
         pong: Callable[[], Pong],
         limits: Limits,
         curve_keys: Path | None = None,
@@ -107,11 +108,11 @@ class Router:
         *tag, body = frames
         if (pending := self._pending.get(connection)) is None:
             return  # Its sender has left.
-        outbox = self._outboxes.get(tag[0])
         if body == CANCEL:
             for reply in [reply for reply, other in pending.items() if other == tag]:
                 reply.cancel()
-        elif outbox and outbox.size > MAX_UNREAD_BYTES:
+        elif self._is_deaf(tag[0]):
+            outbox = self._outboxes[tag[0]]
             if not outbox.ignored:
                 log.warning("a ZMQ client has stopped reading; its further requests are ignored until it reads")
             outbox.ignored += 1
@@ -120,18 +121,35 @@ class Router:
         elif body == PING:
             self._send([*tag, self._pong().line()])
         else:
+            self._accept(tag, body, connection)
 
-            def answer(reply: asyncio.Future[bytes]) -> None:
-                del pending[reply]
-                if not reply.cancelled() and self._pending.get(connection) is pending:
-                    self._send([*tag, reply.result()])
+    def _accept(self, tag: list[bytes], body: bytes, connection: int) -> None:
+        pending = self._pending[connection]
 
-            reply = self._submit(body)
-            pending[reply] = tag
-            reply.add_done_callback(answer)
+        def pass_on(partial: bytes) -> None:
+            if reply.done():
+                return
+            if not self._is_deaf(tag[0]):
+                return self._send([*tag, partial])
+            # One request can make any number of these, so ignoring further requests would not bound them.
+            reply.cancel()
+            error = Overloaded(f"the generation was ended while {MAX_UNREAD_BYTES} bytes of replies were unread")
+            self._refuse(tag, error, Partial.model_validate_json(partial).id)
 
-    def _refuse(self, tag: list[bytes], error: DuoscoreError) -> None:
-        self._send([*tag, ErrorReply.of(error).line()])
+        def answer(_: object) -> None:
+            del pending[reply]
+            if not reply.cancelled() and self._pending.get(connection) is pending:
+                self._send([*tag, reply.result()])
+
+        reply = self._submit(body, pass_on if tag[-1] else None)
+        pending[reply] = tag
+        reply.add_done_callback(answer)
+
+    def _is_deaf(self, client: bytes) -> bool:
+        return client in self._outboxes and self._outboxes[client].size > MAX_UNREAD_BYTES
+
+    def _refuse(self, tag: list[bytes], error: DuoscoreError, id: object = None) -> None:
+        self._send([*tag, ErrorReply.of(error, id).line()])
 
     def _send(self, message: list[bytes]) -> None:
         if message[0] in self._outboxes or not self._try_to_send(message):

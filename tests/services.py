@@ -70,6 +70,14 @@ class Stage:
     def cancelled(self):
         return self._notes("cancelled")
 
+    def generations(self):
+        """The generate requests, as the worker got them."""
+        return self._notes("generations")
+
+    def finished(self):
+        """The lengths of the generations that ran to their end."""
+        return self._notes("finished")
+
     def pids(self):
         return self._notes("pids")
 

@@ -1,1 +1,1 @@
-"""The HTTP front: the System One API, health and metrics."""
+"""The HTTP front: the System One API, OpenAI's chat completions, health and metrics."""

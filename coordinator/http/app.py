@@ -1,30 +1,32 @@
-"""The routes, and the gate in front of them."""
+"""The routes."""
 
 import asyncio
 import datetime
-import hmac
-import logging
-import secrets
-import time
+from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...protocol.link import error_of
 from ...protocol.replies import Ready, Record
+from ...protocol.settings import Settings
 from ..metrics import Metrics
 from ..supervisor import Supervisor
 from .bodies import Bodies
-from .failures import Failure
+from .callers import gated, unless_caller_leaves
+from .chat import chat_schema, read_chat
+from .completions import Completion, complete
+from .failures import CHAT_ROUTE, Failure, OpenAIProblem
 from .systemone import (
+    MODEL,
     MODELS,
     ModelCard,
     Models,
+    OpenAIModel,
     Problem,
     SystemOneResponse,
     read_request,
@@ -32,21 +34,23 @@ from .systemone import (
     response_body,
 )
 
-log = logging.getLogger("duoscore")
+T = TypeVar("T")
 
 # A larger body is parsed in a thread, so that other callers and the watchdog go on.
 _INLINE_BYTES = 2**16
 _CALLER_LEFT = 499
-_WRONG_KEY = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
-_ROUTES = ("/v1/systemone", "/v1/models", "/health", "/ready", "/metrics")
 
 
 class Health(Record):
     alive: bool = True
 
 
-def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": Problem} for status in statuses}
+def _problems(*statuses: int, model: type[Record] = Problem) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": model} for status in statuses}
+
+
+def _body(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) -> ASGIApp:
@@ -54,48 +58,68 @@ def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) ->
     settings, bodies = supervisor.settings, Bodies(supervisor.settings)
     parser = asyncio.Lock()
     body_schema, components = request_schema()
+    chat_body_schema, chat_components = chat_schema()
     guarded = {"security": [{"key": []}]} if api_key else {}
     pair = " and ".join(PurePath(model.name).name for model in settings.models())
-    today = datetime.date.today().isoformat()
+    loaded = datetime.datetime.now()
 
     def worker() -> Ready:
         if not supervisor.worker or supervisor.backlog.refusal:
             raise Failure.typed(503, "not_ready", str(supervisor.backlog.refusal or "the worker is loading"))
         return supervisor.worker
 
+    async def parse(read: Callable[[bytes, Settings], T], body: bytes) -> T:
+        if len(body) <= _INLINE_BYTES:
+            return read(body, settings)
+        async with parser:
+            return await asyncio.to_thread(read, body, settings)
+
     @app.exception_handler(Failure)
-    async def _(_request: Request, failure: Failure) -> Response:
-        return failure.response()
+    async def _(request: Request, failure: Failure) -> Response:
+        return failure.response(request.url.path)
 
     # The body is read by hand: FastAPI's reader knows neither zstd nor a size limit, and lets NaN through.
     @app.post(
         "/v1/systemone",
         response_model=SystemOneResponse,
         responses=_problems(400, 401, 408, 413, 415, 422, 429, 503, 504),
-        openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": body_schema}}}}
-        | guarded,
+        openapi_extra=_body(body_schema) | guarded,
     )
     async def system_one(request: Request) -> Response:
         """Answers questions about a state."""
         async with bodies.read(request) as body:
-            if len(body) <= _INLINE_BYTES:
-                fields = read_request(body, settings)
-            else:
-                async with parser:
-                    fields = await asyncio.to_thread(read_request, body, settings)
+            fields = await parse(read_request, body)
         worker()
         reply = metrics.track("http", supervisor.backlog.submit(body, fields))
         opinions = fields.get("opinions", False)
         del fields  # Decoded, a body can take many times the bytes that the queue counts.
-        line = await _unless_caller_leaves(reply, request)
+        line = await unless_caller_leaves(reply, request)
         if error := error_of(line):
             raise Failure.of(error)
         return Response(response_body(line, opinions), media_type="application/json")
 
+    @app.post(
+        CHAT_ROUTE,
+        response_model=Completion,
+        responses={200: {"content": {"text/event-stream": {}}}}
+        | _problems(400, 401, 404, 408, 413, 415, 429, 503, 504, model=OpenAIProblem),
+        openapi_extra=_body(chat_body_schema) | guarded,
+    )
+    async def chat_completions(request: Request) -> Response:
+        """K's reply to a chat, as OpenAI's API gives it."""
+        async with bodies.read(request) as body:
+            chat = await parse(read_chat, body)
+        del body
+        worker()
+        return await complete(chat, request, supervisor, metrics)
+
     @app.get("/v1/models", responses=_problems(401), openapi_extra=guarded)
     async def models() -> Models:
-        """The names that `model` takes. Both mean the loaded pair, and the date is that of loading."""
-        return Models(models=[ModelCard(name=name, description=pair, release_date=today) for name in MODELS])
+        """The names that `model` takes: `models` for System One's clients, and `data` for OpenAI's."""
+        return Models(
+            models=[ModelCard(name=name, description=pair, release_date=f"{loaded:%F}") for name in MODELS],
+            data=[OpenAIModel(id=MODEL, created=int(loaded.timestamp()), root=settings.models()[0].name)],
+        )
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
@@ -115,65 +139,21 @@ def create_app(supervisor: Supervisor, metrics: Metrics, api_key: str | None) ->
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     schema = app.openapi()
-    schema["components"]["schemas"] |= components
+    schema["components"]["schemas"] |= components | chat_components
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
 
+    direct = {("POST", "/v1/systemone"): system_one, ("POST", CHAT_ROUTE): chat_completions}
+
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        """Scoring needs none of FastAPI's layers, so it does not pay for them."""
-        if (scope["method"], scope["path"]) != ("POST", "/v1/systemone"):
+        """The models' routes need none of FastAPI's layers, so they do not pay for them."""
+        if not (handler := direct.get((scope["method"], scope["path"]))):
             return await app(scope, receive, send)
         try:
-            response = await system_one(Request(scope, receive))
+            response = await handler(Request(scope, receive))
         except Failure as failure:
-            response = failure.response()
+            response = failure.response(scope["path"])
         except ClientDisconnect:
             response = Response(status_code=_CALLER_LEFT)
         await response(scope, receive, send)
 
-    return _gate(route, metrics, api_key)
-
-
-async def _unless_caller_leaves(reply: asyncio.Future[bytes], request: Request) -> bytes:
-    # Once the body is read, the only message still to come is the disconnection.
-    leaving = asyncio.ensure_future(request.receive())
-    leaving.add_done_callback(lambda _: reply.cancel())
-    try:
-        return await reply
-    except asyncio.CancelledError:
-        if leaving.done():
-            raise ClientDisconnect from None
-        raise
-    finally:
-        leaving.cancel()
-
-
-def _gate(app: ASGIApp, metrics: Metrics, api_key: str | None) -> ASGIApp:
-    """Checks the key before a body is read, and gives every response an id, a count and a line in the log."""
-
-    def admits(scope: Scope) -> bool:
-        if not api_key or not scope["path"].startswith("/v1/"):
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), api_key.encode())
-
-    async def gate(scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, since, status = f"req_{secrets.token_hex(12)}", time.perf_counter(), 500
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-typesafe-request-id", request_id.encode())]
-            await send(message)
-
-        route = scope["path"] if scope["path"] in _ROUTES else "other"
-        handler = app if admits(scope) else Failure.typed(401, "authentication_error", _WRONG_KEY).response()
-        try:
-            await handler(scope, receive, send_with_id)
-        finally:
-            metrics.responses.labels(route, status).inc()
-            # No message of an error is logged, since it may quote the request.
-            level = logging.INFO if route.startswith("/v1/") else logging.DEBUG
-            log.log(level, "%s %s %d %.1f ms", request_id, route, status, (time.perf_counter() - since) * 1000)
-
-    return gate
+    return gated(route, metrics, api_key)

@@ -1,11 +1,15 @@
-"""Errors as System One's statuses and bodies. Its client retries every 5xx, so bad input is always a 4xx."""
+"""Errors as System One's and OpenAI's statuses and bodies. Their clients retry every 5xx, so bad input is a 4xx."""
 
+import re
 from typing import Any
 
 import orjson
 from fastapi import Response
 
 from ...protocol.errors import DuoscoreError
+from ...protocol.replies import Record
+
+CHAT_ROUTE = "/v1/chat/completions"
 
 _BY_CODE = {
     "too_large": (400, "max_tokens_exceeded"),
@@ -14,6 +18,19 @@ _BY_CODE = {
     "worker_lost": (503, "worker_lost"),
     "deadline_exceeded": (504, "deadline_exceeded"),
 }
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_CODES = {"max_tokens_exceeded": "context_length_exceeded", "authentication_error": "invalid_api_key"}
+
+
+class OpenAIError(Record):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIProblem(Record):
+    error: OpenAIError
 
 
 class Failure(Exception):
@@ -35,8 +52,20 @@ class Failure(Exception):
             return cls(400, str(error))
         return cls.typed(*_BY_CODE.get(error.code, (500, error.code)), str(error))
 
-    def response(self) -> Response:
+    def response(self, route: str = "") -> Response:
+        """In the shape that the clients of `route` read."""
         headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "2"}}
-        return Response(
-            orjson.dumps({"detail": self.detail}), self.status, headers.get(self.status), "application/json"
+        body = self.openai_body() if route == CHAT_ROUTE else orjson.dumps({"detail": self.detail})
+        return Response(body, self.status, headers.get(self.status), "application/json")
+
+    def openai_body(self) -> bytes:
+        typed = isinstance(self.detail, dict)
+        message, code = (self.detail["message"], self.detail["error_type"]) if typed else (str(self.detail), "")
+        field = re.match(r"([\w.]+): ", message)
+        error = OpenAIError(
+            message=message,
+            type=_OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error"),
+            param=field[1] if field else None,
+            code=_OPENAI_CODES.get(code, code) or None,
         )
+        return OpenAIProblem(error=error).line()

@@ -1,6 +1,6 @@
 """System One's request and response, beside the worker's."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
@@ -11,11 +11,12 @@ from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
 from ...protocol.replies import Opinion, Optimization, Record, Timings, Usage
 from ...protocol.settings import Limits
+from ..calls import NOT_SCORING
 from .failures import Failure
 
 MODEL = "duoscore"
 MODELS = (MODEL, "jev-latest")
-_NOT_SCORING = ("explain", "graph_probe")
+_OPINIONS = ("K", "U", "timings_ms", "optimization", "escalated")
 
 
 class SystemOneResponse(Record):
@@ -28,6 +29,7 @@ class SystemOneResponse(Record):
     U: Opinion | None = omitted_if_null()
     timings_ms: Timings | None = omitted_if_null()
     optimization: Optimization | None = omitted_if_null()
+    escalated: list[str] | None = omitted_if_null()
 
 
 def response_body(reply: bytes, opinions: bool) -> bytes:
@@ -35,7 +37,7 @@ def response_body(reply: bytes, opinions: bool) -> bytes:
     scored = from_json(reply)
     models = [scored[name] for name in ("K", "U") if scored[name]]
     usage = {name: sum(model["usage"][name] for model in models) for name in ("input_tokens", "output_tokens")}
-    more = {name: scored[name] for name in ("K", "U", "timings_ms", "optimization") if opinions and scored[name]}
+    more = {name: scored[name] for name in _OPINIONS if opinions and scored.get(name) is not None}
     return to_json({"model": MODEL, "answers": (scored["Duo"] or models[0])["answers"], "usage": usage, **more})
 
 
@@ -45,8 +47,19 @@ class ModelCard(Record):
     release_date: str
 
 
+class OpenAIModel(Record):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = MODEL
+    # As in vLLM: the checkpoint, by which tools find its tokenizer.
+    root: str
+
+
 class Models(Record):
     models: list[ModelCard]
+    object: Literal["list"] = "list"
+    data: list[OpenAIModel]
 
 
 class Cause(Record):
@@ -78,10 +91,12 @@ def request_schema() -> tuple[dict[str, Any], dict[str, Any]]:
     components["Score"]["properties"]["criteria"]["maxItems"] = MAX_LEVELS
     for name in ("Noul", "Choice", "Score"):
         components[name].setdefault("required", []).append("type")
-    fields = schema["properties"] | _HttpFields.model_json_schema()["properties"]
-    del fields["tokens"], fields["state"]["default"]
+    offered = {"id", "state", "questions", *(name for name in schema["properties"] if name.startswith("_"))}
+    fields = {name: field for name, field in schema["properties"].items() if name in offered}
+    fields |= _HttpFields.model_json_schema()["properties"]
+    del fields["_speculate"], fields["_stream"], fields["state"]["default"], components["Message"]
     fields["questions"]["minProperties"] = 1
-    fields["_kind"]["enum"] = [kind for kind in fields["_kind"]["enum"] if kind not in _NOT_SCORING]
+    fields["_kind"] = {"type": "string", "enum": [kind for kind in get_args(requests.Kind) if kind not in NOT_SCORING]}
     example = {
         "state": "I was charged twice.",
         "questions": {"bill": {"type": "noul", "instructions": "Is it billing?"}},
@@ -95,14 +110,14 @@ def read_request(body: bytes, limits: Limits) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     try:
         fields = lines.decode(body, limits)
+        if fields.get("_kind") in NOT_SCORING:
+            raise Failure.malformed(["_kind"], "only kinds that score are served here; the others are over ZMQ")
         _refuse_what_is_not_offered(fields)
         requests.validate(fields, limits)
     except TooLarge as error:
         raise Failure(400, str(error)) from None
     except InvalidRequest as error:
         raise _malformed(str(error), fields) from None
-    if fields.get("_kind") in _NOT_SCORING:
-        raise Failure.malformed(["_kind"], "only kinds that score are served over HTTP; the others are over ZMQ")
     if not isinstance(fields.get("opinions", False), bool):
         raise Failure.malformed(["opinions"], "must be true or false")
     if not isinstance(model := fields.get("model", MODEL), str):

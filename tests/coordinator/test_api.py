@@ -104,6 +104,57 @@ def test_threads_and_event_loops_share_one_object(duo):
         assert list(pool.map(lambda id: duo.score("", QUESTIONS, id=id).id, range(100))) == list(range(100))
 
 
+def test_each_kind_has_its_method_and_its_options_reach_the_worker(duo):
+    async def use():
+        chat = [{"role": "user", "content": "hi"}]
+        return await duo.agenerate(chat), await duo.aloglikelihood("", ("a",)), await duo.astats()
+
+    assert duo.score("", QUESTIONS, kind="cascade", threshold=0.5).escalated == ["urgent"]
+    assert [result.tokens for result in duo.loglikelihood("x", ["a", "bb"]).K.results] == [1, 2]
+    assert duo.generate("hello", max_tokens=2, return_token_ids=True, speculate=False).token_ids == [104, 101]
+    generated, weighed, stats = asyncio.run(use())
+    assert (generated.text, len(weighed.K.results), stats.cache) == ("hi", 1, duo.stats().cache)
+    with pytest.raises(InvalidRequest, match="max_token: unknown field"):
+        duo.generate("hello", max_token=2)
+    with pytest.raises(InvalidRequest, match="only kinds that score"):
+        next(duo.score_many([{"_kind": "stats"}]))
+
+
+def test_a_stream_gives_each_piece_and_then_any_error(duo):
+    async def pieces(text):
+        return [piece.text async for piece in duo.astream(text)]
+
+    assert [piece.text for piece in duo.stream("naïve")] == asyncio.run(pieces("naïve")) == list("naïve")
+    stream = duo.stream("then out_of_memory", id=BIG_NUMBER)
+    assert next(stream).id == BIG_NUMBER
+    with pytest.raises(OutOfMemory):
+        next(stream)
+    with pytest.raises(TooLarge):
+        asyncio.run(pieces("too_large"))
+    streamed = line(_kind="generate", prompt="abc", _stream=True)
+    for partial in (None, lambda _: 1 / 0):
+        assert json.loads(duo.submit(streamed, partial).result(PATIENCE_S))["text"] == "abc"
+
+
+def test_leaving_a_stream_ends_its_generation(duo):
+    async def leave():
+        async for piece in duo.astream("then hold", id="left async"):
+            return piece.text
+
+    duo.stage.set("hold")
+    assert next(duo.stream("then hold", id="left")).text == asyncio.run(leave()) == "t"
+    eventually(lambda: {"left", "left async"} <= set(duo.stage.cancelled()))
+    duo.stage.clear("hold")
+
+
+def test_a_drafter_is_fetched_and_makes_the_cascade_the_default(stage):
+    with pytest.raises(StartupError, match="is not a folder"):
+        Coordinator(stage.folder, drafter=stage.folder / "absent")
+    assert not stage.pids()
+    with Coordinator(stage.folder, drafter=stage.folder) as duo:
+        assert duo.score("", QUESTIONS).escalated == []
+
+
 def test_late_and_abandoned_work_is_dropped_and_a_full_queue_refuses(duo):
     duo.stage.set("hold")
     held = [duo.submit(line("held", do="hold"))]

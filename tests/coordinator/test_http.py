@@ -26,6 +26,12 @@ def test_the_answers_are_duos_and_opinions_come_on_request(scripted):
     assert scripted.post(_kind="single_u").json()["answers"] == full["U"]["answers"]
 
 
+@pytest.mark.parametrize(("threshold", "escalated"), [(0, []), (1, ["urgent"])])
+def test_a_cascade_answers_every_question_whatever_k_saw(scripted, threshold, escalated):
+    body = scripted.post(_kind="cascade", _threshold=threshold, opinions=True).json()
+    assert (list(body["answers"]), body["escalated"], "K" in body) == (list(QUESTIONS), escalated, bool(escalated))
+
+
 def test_a_long_integer_survives_compression_and_the_way_back(scripted):
     body = line(state="x" * 70_000, questions={"q": {"type": "score", "criteria": [[BIG_NUMBER], "b"]}})
     response = post(scripted, zstd.compress(body[:50]) + zstd.compress(body[50:]), content_encoding="zstd")
@@ -44,6 +50,8 @@ def test_a_long_integer_survives_compression_and_the_way_back(scripted):
         (line(questions={"a.b": {"type": "choice", "criteria": ["x"]}}), ["questions", "a.b", "criteria"]),
         (line(_opt="fastest"), ["_opt"]),
         (line(_kind="graph_probe"), ["_kind"]),
+        (line(_kind="stats"), ["_kind"]),
+        (line(_kind="generate", prompt="hi"), ["_kind"]),
         (line(model=[]), ["model"]),
     ],
     ids=str,

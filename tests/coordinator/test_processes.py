@@ -69,6 +69,36 @@ def test_an_abandoned_retry_does_not_get_the_next_request_blamed(stage):
 
 
 @transports
+def test_a_generation_is_tried_again_unless_its_stream_has_begun(stage, transport):
+    with Coordinator(stage.folder, transport=transport) as duo:
+        stage.set("hold")
+        pieces = {"then hold": [], "hold": []}
+        begun, waiting = (
+            duo.submit(line(text, _kind="generate", prompt=text, _stream=True), pieces[text].append) for text in pieces
+        )
+        scored = duo.submit(line("scored", do="be overtaken"))
+        eventually(lambda: pieces["then hold"] and "scored" in stage.started())
+        os.kill(duo.ready.pid, signal.SIGKILL)
+        assert outcomes([begun]) == ["worker_lost"]
+        stage.clear("hold")
+        assert outcomes([waiting, scored]) == ["ok"] * 2
+        assert [len(lines) for lines in pieces.values()] == [1, 4]
+        assert stage.started()[3:] == ["scored", "hold"]
+
+
+def test_a_generations_second_try_lets_others_by_and_can_be_dropped(stage):
+    with Coordinator(stage.folder) as duo:
+        stage.set("hold")
+        generation = duo.submit(line("long", _kind="generate", prompt="hold"))
+        eventually(stage.started)
+        os.kill(duo.ready.pid, signal.SIGKILL)
+        eventually(lambda: stage.started() == ["long", "long"])
+        assert outcomes([duo.submit(line())]) == ["ok"]
+        generation.cancel()
+        assert eventually(stage.cancelled) == ["long"]
+
+
+@transports
 def test_a_frozen_worker_is_replaced(stage, transport):
     with Coordinator(stage.folder, transport=transport, freeze_timeout_s=1) as duo:
         os.kill(frozen := duo.ready.pid, signal.SIGSTOP)

@@ -49,6 +49,27 @@ def test_a_client_that_stops_reading_stalls_nobody_and_loses_nothing(scripted):
     assert sorted(reply["id"] for reply in replies if "id" in reply) == ids
 
 
+def test_partial_replies_come_under_the_tag_but_not_to_a_req_socket(scripted):
+    streamed = line(_kind="generate", prompt="ab", _stream=True)
+    with connected(scripted.endpoint) as dealer, connected(scripted.endpoint, zmq.REQ) as plain:
+        dealer.send_multipart([b"tag", streamed])
+        messages = [dealer.recv_multipart() for _ in range(3)]
+        assert [(tag, json.loads(body)["text"]) for tag, body in messages] == [(b"tag", x) for x in ("a", "b", "ab")]
+        plain.send(streamed)
+        assert receive(plain)["text"] == "ab"
+
+
+def test_a_stream_that_is_left_unread_is_bounded_and_ends_with_an_error(scripted):
+    id = "y" * 90_000
+    with connected(scripted.endpoint, **DEAF) as deaf:
+        deaf.send(line(id, _kind="generate", prompt="go on", _stream=True))
+        eventually(lambda: id in scripted.stage.cancelled())
+        assert scripted.post().status_code == 200
+        while (reply := receive(deaf))["status"] == "partial":
+            pass
+    assert (reply["id"], reply["code"]) == (id, "overloaded")
+
+
 def test_what_a_client_leaves_unread_is_bounded_and_it_is_told(scripted):
     id = "x" * 90_000
     count = 2000 + MAX_UNREAD_BYTES // len(id)

@@ -2,6 +2,8 @@
 
 The target is a folder that a test shares with it. Loading waits while `hold-loading` is there, and fails if `broken`
 is. A request's `do` field is its script, and `started` and `cancelled` list the ids of requests.
+
+A generation repeats its prompt, or its last message, a character to a token. Its script is that text.
 """
 
 import json
@@ -17,8 +19,8 @@ from duoscore.protocol.errors import ERRORS, DuoscoreError, StartupError
 
 
 class Job:
-    def __init__(self, line, reply, note):
-        self.line, self.reply, self.note, self.cancelled = line, reply, note, False
+    def __init__(self, line, reply, partial, note):
+        self.line, self.reply, self.partial, self.note, self.cancelled = line, reply, partial, note, False
 
     def cancel(self):
         self.cancelled = True
@@ -42,12 +44,13 @@ class Service:
             dict.fromkeys(replies.Ready.model_fields)
             | dict(ready=True, pid=os.getpid(), autotuner_guard=True, mode="duo", scheme="fp32", k=info, u=info)
             | dict(cache_parity_max_abs=0, patches=[], load_s=0, warm_up_s=0)
+            | dict(default_kind="cascade" if settings.drafter else "concurrent", calibrated=False)
         )
         self.jobs, self.stalled = queue.Queue(), 0.0
         threading.Thread(target=self.run, daemon=True).start()
 
     def submit(self, line, reply, partial=None):
-        job = Job(line, reply, self.note)
+        job = Job(line, reply, partial, self.note)
         self.jobs.put(job)
         return job
 
@@ -78,7 +81,12 @@ class Service:
             id = requests.echoed_id(fields, self.settings)
             request = requests.validate(fields, self.settings)
             self.note("started", id)
-            reply = self.scored(request, self.perform(fields.get("do"))).line()
+            model = self.perform(fields.get("do"))
+            if request.kind == "generate":
+                self.note("generations", fields)
+                return threading.Thread(target=self.generate, args=[job, request], daemon=True).start()
+            others = {"loglikelihood": self.weighed, "stats": self.stats}
+            reply = (others[request.kind](request) if request.kind in others else self.scored(request, model)).line()
         except DuoscoreError as error:
             reply = replies.ErrorReply.of(error, id).line()
         if fields.get("do") == "be overtaken":
@@ -112,6 +120,50 @@ class Service:
                 raise ERRORS[script]("as scripted")
         return "scripted"
 
+    def generate(self, job, request):
+        """`hold`, `die` and an error's code act before the first token; with `then ` before them, after it."""
+        prompt = request.prompt if request.messages is None else request.messages[-1].content
+        text = ("x" * 10**6 if prompt == "go on" else prompt)[: request.max_tokens]
+
+        def ids(text):
+            return list(map(ord, text)) if request.return_token_ids else None
+
+        try:
+            self.perform(prompt)
+            for place, token in enumerate(text):
+                if job.cancelled:
+                    return
+                if request.stream and job.partial:
+                    job.partial(replies.Partial(id=request.id, text=token, token_ids=ids(token)).line())
+                if place == 0 and prompt.startswith("then "):
+                    self.perform(prompt.removeprefix("then "))
+        except DuoscoreError as error:
+            return job.reply(replies.ErrorReply.of(error, request.id).line())
+        reply = replies.Generated(
+            **dict(id=request.id, text=text, token_ids=ids(text), prompt_token_ids=ids(prompt), drafted=0, accepted=0),
+            finish_reason="stop" if text == prompt else "length",
+            usage=replies.Usage(input_tokens=len(prompt), output_tokens=len(text)),
+            **self.figures(request),
+        )
+        self.note("finished", len(text))
+        job.reply(reply.line())
+
+    def weighed(self, request):
+        results = [
+            replies.Likelihood(logprob=-len(request.context) - len(text) / 100, is_greedy=not text, tokens=len(text))
+            for text in request.continuations
+        ]
+        return replies.Weighed(id=request.id, K=replies.Likelihoods(results=results), U=None, **self.figures(request))
+
+    def stats(self, request):
+        tier = dict.fromkeys(replies.Tier.model_fields, 0)
+        return replies.Stats(
+            id=request.id,
+            queue=dict(waiting=self.jobs.qsize(), running=0),
+            memory=dict.fromkeys(replies.MemoryStats.model_fields, 0),
+            cache=dict(device=tier, host=tier, misses=0, cached_tokens=0),
+        )
+
     def scored(self, request, model):
         def opinion(power):
             given = {}
@@ -123,13 +175,19 @@ class Service:
         k = None if request.kind == "single_u" else opinion(1)
         u = None if request.kind == "single_k" else opinion(2)
         mixed = k and u and replies.Mix(model=model, answers=answers.mix(request.questions, [k.answers, u.answers]))
+        more = dict(peak_bytes=None, peak_reserved_bytes=None) | self.figures(request)
+        if (request.kind or self.ready.default_kind) == "cascade":
+            # With a threshold, K answers the first question.
+            more["escalated"] = list(request.questions)[: bool(request.threshold)]
+            checked = {name: k.answers[name] for name in more["escalated"]}
+            k = replies.Opinion(answers=checked, usage=k.usage) if checked else None
+            mixed = replies.Mix(model=model, answers=u.answers | checked)
+        return replies.Scored(id=request.id, K=k, U=u, Duo=mixed, **more)
+
+    def figures(self, request):
         optimization = replies.Optimization.model_validate(
             dict.fromkeys(replies.Optimization.model_fields)
             | dict(name=str(request.opt), patches=[], miner_ba_patched_modules=0, compile_norm_modules=0)
             | dict(batch_requests=1 + self.jobs.qsize())
         )
-        timings = replies.Timings(K=0, U=0, Duo=0)
-        memory = dict(peak_bytes=None, peak_reserved_bytes=None)
-        return replies.Scored(
-            id=request.id, K=k, U=u, Duo=mixed, timings_ms=timings, optimization=optimization, **memory
-        )
+        return dict(timings_ms=replies.Timings(K=0, U=0, Duo=0), optimization=optimization)

@@ -4,12 +4,11 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ...protocol.errors import Overloaded, WorkerLost
-from ...protocol.link import Pong, refusal
+from ...protocol.link import OnPartial, Pong, refusal
 from ...protocol.router import Router
 from ...protocol.settings import Settings
 from .process import Output, abort, describe
@@ -30,7 +29,7 @@ async def serve(
     owed: dict[asyncio.Future[bytes], bytes] = {}
     owed_bytes = 0
 
-    def submit(line: bytes) -> asyncio.Future[bytes]:
+    def submit(line: bytes, partial: OnPartial | None) -> asyncio.Future[bytes]:
         nonlocal owed_bytes
         reply: asyncio.Future[bytes] = loop.create_future()
         # A coordinator keeps its own bounds.
@@ -46,7 +45,7 @@ async def serve(
             if reply.cancelled():
                 job.cancel()
 
-        job = service.submit(line, _on_loop(partial(_settle, reply)))
+        job = service.submit(line, _on_loop(lambda answer: _settle(reply, answer)), partial and _on_loop(partial))
         owed[reply] = line
         owed_bytes += len(line)
         reply.add_done_callback(forget)
@@ -84,7 +83,7 @@ async def serve(
     service.close()
 
 
-def _on_loop(callback: Callable[[T], None]) -> Callable[[T], None]:
+def _on_loop(callback: Callable[[T], object]) -> Callable[[T], None]:
     """`callback`, for a thread of the service to call."""
     loop = asyncio.get_running_loop()
 

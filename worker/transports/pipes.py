@@ -18,10 +18,13 @@ def serve(settings: Settings, output: Output) -> None:
     cancels: dict[int, Callable[[], object]] = {}
     filing = threading.RLock()  # A reply may be ready before `submit` returns.
 
+    def send(tag: int, line: bytes) -> None:
+        output.write(frame(tag, line))
+
     def reply(tag: int, line: bytes) -> None:
         with filing:
             cancels.pop(tag, None)
-        output.write(frame(tag, line))
+        send(tag, line)
 
     reader = FrameReader()
     while data := os.read(0, 2**16):
@@ -34,5 +37,5 @@ def serve(settings: Settings, output: Output) -> None:
                     cancel()
             else:
                 with filing:
-                    cancels[tag] = service.submit(body, partial(reply, tag)).cancel
+                    cancels[tag] = service.submit(body, partial(reply, tag), partial(send, tag)).cancel
     os._exit(0)  # The coordinator has gone, and nobody is left to answer.

@@ -16,6 +16,11 @@ def test_stdout_holds_the_ready_line_and_one_reply_for_each_line(stage):
     assert b"a library prints" in done.stderr and b"its C code" in done.stderr
 
 
+def test_a_generation_gets_one_line_even_if_it_asks_for_a_stream(stage):
+    done = run("worker", *stage.arguments, input=line(_kind="generate", prompt="abc", _stream=True))
+    assert [json.loads(reply)["text"] for reply in done.stdout.splitlines()[1:]] == ["abc"]
+
+
 def test_replies_keep_input_order_and_reading_ahead_is_bounded(stage):
     stage.set("hold")
     lines = [line(0, do="be overtaken"), *map(line, range(1, 2 * WINDOW_LINES))]
