@@ -1,0 +1,133 @@
+"""From results, one at a time, to a `Run`."""
+
+import json
+import math
+from array import array
+from collections import defaultdict
+from hashlib import blake2b
+
+import numpy as np
+
+from ...protocol import answers
+from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
+from ...protocol.calibration import QuestionType
+from ...protocol.questions import Question
+from . import gold
+from .results import Omissions, Origin, Result, Role
+from .run import Case, Costs, Run
+
+_STATE_CHARACTERS = 400
+
+
+class Collector:
+    def __init__(self, omissions: Omissions, keep_states: bool) -> None:
+        self._omissions, self._keep_states = omissions, keep_states
+        # The first labelled result says which models the run has, and whether it is a cascade.
+        self._roles: list[Role] = []
+        self._cascade = self._entropic = False
+        self._cases: list[Case] = []
+        self._questions: dict[tuple[str, QuestionType], int] = {}
+        self._classes: dict[tuple[int, str], int] = {}
+        self._ints: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
+        self._floats: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def add(self, result: Result) -> None:
+        if not (questions := result.questions()):
+            return self._omissions.add(result.line, "the reply holds no answers")
+        labels, faults = gold.labels(result.gold, questions)
+        self._omissions.add(result.line, *faults)
+        if not labels:
+            self._omissions.unlabelled += not faults
+            return None
+        if not self._cases:
+            self._roles, self._cascade = result.roles(), result.escalated is not None
+        if fault := self._fault(result, {name: questions[name] for name in labels}):
+            return self._omissions.add(result.line, fault)
+        u, k_state, k_question = result.costs()
+        self._floats["u"].append(u)
+        self._floats["k_state"].append(k_state)
+        for name, index in labels.items():
+            self._add_label(result, name, questions[name], index)
+            self._floats["k_question"].append(k_question)
+        self._cases.append(self._case(result))
+        return None
+
+    def run(self, origin: Origin | None) -> Run:
+        ints = {name: np.asarray(values) for name, values in self._ints.items()}
+        floats = {name: np.asarray(values) for name, values in self._floats.items()}
+        return Run(
+            origin=origin,
+            omissions=self._omissions,
+            cases=self._cases,
+            questions=list(self._questions),
+            classes=list(self._classes),
+            request=ints["request"],
+            question=ints["question"],
+            sizes=ints["size"],
+            gold=ints["gold"],
+            slot_class=ints["class"],
+            p={role: floats[role] for role in self._roles},
+            costs=Costs(floats["u"], floats["k_state"], floats["k_question"]),
+            flipped={role: floats[f"{role} flipped"] for role in self._roles},
+            escalated=ints["escalated"] > 0 if self._cascade else None,
+            entropic=self._entropic,
+        )
+
+    def _fault(self, result: Result, questions: dict[str, Question]) -> str | None:
+        if (result.escalated is not None) != self._cascade:
+            return f"it is of another kind than line {self._cases[0].line}, and only one of them is a cascade"
+        for role in self._roles:
+            for name, question in questions.items():
+                if not (given := result.answers(role).get(name)):
+                    return f"{role} has not answered {name!r}"
+                p = answers.probabilities(given)
+                fits = given.type == question.type and _options(given) == question.options
+                if not (fits and all(0 <= share <= 1 + 1e-9 for share in p) and abs(sum(p) - 1) < 0.01):
+                    return f"{role}.answers.{name}: these are not probabilities of the question's options"
+        return None
+
+    def _add_label(self, result: Result, name: str, question: Question, index: int) -> None:
+        ints, classes = self._ints, self._classes
+        number = self._questions.setdefault((name, question.type), len(self._questions))
+        ints["request"].append(len(self._cases))
+        ints["question"].append(number)
+        ints["size"].append(len(question.options))
+        ints["gold"].append(len(ints["class"]) + index)
+        ints["escalated"].append(name in (result.escalated or ()))
+        ints["class"].extend(classes.setdefault((number, option), len(classes)) for option in question.options)
+        for role in self._roles:
+            given = result.answers(role)[name]
+            self._floats[role].extend(answers.probabilities(given))
+            again = result.reversed.answers(role).get(name) if result.reversed else None
+            self._floats[f"{role} flipped"].append(_flipped(given, again))
+            if role == "U" and not self._entropic:
+                self._entropic = _is_entropic(given)
+
+    def _case(self, result: Result) -> Case:
+        if result.state is None:
+            return Case(result.line, result.id, None, b"%d" % len(self._cases))
+        text = result.state if isinstance(result.state, str) else json.dumps(result.state, ensure_ascii=False)
+        shown = text if len(text) <= _STATE_CHARACTERS else text[:_STATE_CHARACTERS] + "…"
+        digest = blake2b(text.encode(errors="replace"), digest_size=8).digest()
+        return Case(result.line, result.id, shown if self._keep_states else None, digest)
+
+
+def _options(given: Answer) -> list[str]:
+    return ["true", "false"] if isinstance(given, NoulAnswer) else list(given.probabilities)
+
+
+def _flipped(given: Answer, again: Answer | None) -> float:
+    if isinstance(given, ChoiceAnswer) and isinstance(again, ChoiceAnswer) and len(given.probabilities) > 1:
+        return given.choice != again.choice
+    return math.nan
+
+
+def _is_entropic(given: Answer) -> bool:
+    """A reply does not name its format, but its confidence shows which of the two formulas that uses."""
+    if isinstance(given, NoulAnswer) or len(p := answers.probabilities(given)) < 2:
+        return False
+    usual = answers.choice_confidence if isinstance(given, ChoiceAnswer) else answers.score_confidence
+    return abs(given.confidence - answers.entropy_confidence(p)) < 1e-9 < abs(given.confidence - usual(p))

@@ -1,0 +1,143 @@
+"""An evaluation and a calibration for a person at a terminal."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rich.console import Group as Stack
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..display import plain
+from . import words
+from .compare import Comparison
+from .fit import Gain
+from .intervals import Estimate
+from .summary import Evaluation, Group
+from .verdict import Verdict
+
+_MOST_QUESTIONS = 12
+_MOST_PROBLEMS = 10
+
+
+def show_evaluation(evaluation: Evaluation) -> RenderableType:
+    return Stack(*_evaluation(evaluation))
+
+
+def show_gain(gain: Gain, out: Path) -> RenderableType:
+    return Stack(*_gain(gain, out))
+
+
+def show_omissions(outcome: Evaluation | Gain, used: int) -> Text:
+    problems = outcome.problems
+    lines = [plain(f"line {problem.line}: {problem.error}", "red") for problem in problems[:_MOST_PROBLEMS]]
+    if len(problems) > _MOST_PROBLEMS:
+        lines.append(Text(f"and {len(problems) - _MOST_PROBLEMS:,} more, which --json lists", "red"))
+    total = f"Used {words.count(used, 'labelled request')}."
+    if outcome.unlabelled:
+        total += f" Skipped {outcome.unlabelled:,} without a label."
+    if problems:
+        total += f" Left out for problems: all or part of {words.count(len({each.line for each in problems}), 'row')}."
+    return Text("\n").join([*lines, Text(total, "red" if problems else "")])
+
+
+def _evaluation(evaluation: Evaluation) -> Iterator[RenderableType]:
+    yield from (plain(words.model(role, model), "dim") for role, model in evaluation.models.items())
+    if evaluation.calibrated:
+        yield Text("The answers are calibrated.", "dim")
+    yield Text(words.size(evaluation.overall))
+    yield _heading("All labels, with 95% intervals")
+    yield _overall(evaluation.overall)
+    if len(evaluation.by_type) > 1:
+        yield from (_heading("By type"), _groups(evaluation.by_type))
+    if evaluation.questions > 1:
+        shown = sorted(evaluation.by_question, key=lambda group: -group.labels)[:_MOST_QUESTIONS]
+        yield from (_heading("By question"), _groups(shown))
+        if more := evaluation.questions - len(shown):
+            yield Text(f"and {more:,} with no more labels than these; see --report or --json", "dim")
+    yield from _verdict(evaluation.second_model)
+    if evaluation.cascade:
+        yield from (_heading("As a cascade"), Text(words.cascade(evaluation.cascade.current)))
+    if evaluation.escalated is not None:
+        yield from ("", Text(words.recorded_cascade(evaluation.escalated)))
+    if evaluation.flips:
+        yield _heading("Choices that flip when their options are reversed")
+        yield from (Text(f"{role:4}{words.with_interval(share, '.1%')}") for role, share in evaluation.flips.items())
+    if evaluation.against:
+        yield from _against(evaluation.against)
+    yield ""
+
+
+def _gain(gain: Gain, out: Path) -> Iterator[RenderableType]:
+    calibration, before, after = gain.calibration, gain.before[0], gain.after[0]
+    for role, model in (("K", calibration.K), ("U", calibration.U)):
+        if model:
+            temperatures = ", ".join(f"{type} {value:.3g}" for type, value in model.temperatures.items())
+            yield from (plain(words.model(role, model), "dim"), Text(f"  Temperatures: {temperatures or 'none'}."))
+    if calibration.U:
+        yield Text(f"K's share of the mix is {calibration.weight:.2f}.")
+    yield _heading(f"Before and after, on held-out requests ({gain.folds} folds)")
+    yield Text(words.size(before))
+    table = _table("", *before.models)
+    for key, title in words.METRICS.items():
+        pairs = ((getattr(before.models[role], key), getattr(after.models[role], key)) for role in before.models)
+        table.add_row(title, *(f"{old.value:.3f} to {new.value:.3f}" for old, new in pairs))
+    changes = [change.log_loss for change in gain.after_less_before.values()]
+    table.add_row("Change in log loss", *(_cell(change, "+.3f") for change in changes))
+    yield table
+    if worse := [role for role, change in gain.after_less_before.items() if change.log_loss.value > 0]:
+        yield Text(f"Log loss did not fall for {' and '.join(worse)}. More labels may help.", "yellow")
+    yield from _verdict(gain.second_model)
+    if gain.cascade:
+        yield from (_heading("As a cascade"), Text(words.cascade(gain.cascade)))
+    yield from ("", plain(f"Apply it with --calibration {out}"))
+
+
+def _verdict(verdict: Verdict | None) -> Iterator[RenderableType]:
+    if verdict:
+        yield from (_heading("Is the second model worth it?"), Text(verdict.text))
+
+
+def _against(against: Comparison) -> Iterator[RenderableType]:
+    yield from (_heading("Against the other run"), plain(words.comparison(against)))
+    if drifts := against.models.values():
+        table = _table("", *against.models)
+        for key in ("accuracy", "log_loss", "brier"):
+            table.add_row(words.METRICS[key], *(_cell(getattr(drift.change, key), "+.3f") for drift in drifts))
+        table.add_row("Answers changed", *(_cell(drift.answers_changed, ".1%") for drift in drifts))
+        table.add_row("Mean shift", *(f"{drift.mean_shift:.3f}" for drift in drifts))
+        table.add_row("Largest shift", *(f"{drift.largest_shift:.3f}" for drift in drifts))
+        yield table
+
+
+def _overall(group: Group) -> Table:
+    table = _table("", *group.models)
+    for key, title in words.METRICS.items():
+        table.add_row(title, *(_cell(getattr(metrics, key)) for metrics in group.models.values()))
+    return table
+
+
+def _groups(groups: Iterable[Group]) -> Table:
+    table = _table("", "Labels", "", "Accuracy", "Macro F1", "Log loss", "Brier", "Cal. error")
+    for group in groups:
+        lead: list[RenderableType] = [plain(group.name, limit=18), f"{group.labels:,}"]
+        for role, metrics in group.models.items():
+            table.add_row(*lead, role, *(f"{getattr(metrics, key).value:.3f}" for key in words.METRICS))
+            lead = ["", ""]
+    return table
+
+
+def _heading(title: str) -> Text:
+    return Text(f"\n{title}", "bold")
+
+
+def _table(*titles: str) -> Table:
+    table = Table(*titles, box=None, pad_edge=False, header_style="dim")
+    for column in table.columns[1:]:
+        column.justify, column.overflow = "right", "fold"
+    return table
+
+
+def _cell(estimate: Estimate, style: str = ".3f") -> Text:
+    interval = words.interval(estimate, style)
+    return Text.assemble(f"{estimate.value:{style}}", (f"\n{interval}" if interval else "", "dim"))

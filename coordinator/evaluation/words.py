@@ -1,0 +1,59 @@
+"""The figures and sentences that the terminal and the report share."""
+
+from ...protocol.calibration import Model
+from .cascade import Point
+from .compare import Comparison
+from .intervals import Estimate
+from .summary import Group
+
+METRICS = {
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
+    "log_loss": "Log loss",
+    "brier": "Brier",
+    "calibration_error": "Calibration error",
+}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def interval(estimate: Estimate, style: str = ".3f") -> str:
+    return "" if estimate.low is None else f"{estimate.low:{style}} to {estimate.high:{style}}"
+
+
+def with_interval(estimate: Estimate, style: str = ".3f") -> str:
+    return f"{estimate.value:{style}}" + (f" ({text})" if (text := interval(estimate, style)) else "")
+
+
+def model(role: str, named: Model) -> str:
+    how = ", ".join(filter(None, [named.format, named.scheme]))
+    return f"{role} is {named.name}" + (f" ({how})." if how else ".")
+
+
+def size(group: Group) -> str:
+    sample = f"{count(group.labels, 'label')} in {count(group.requests, 'request')}"
+    return f"{sample}. Always giving each question its commonest label would have accuracy {group.baseline:.3f}."
+
+
+def cascade(point: Point) -> str:
+    cost = "" if point.cost is None else f", at about {point.cost:.2f} times its cost"
+    return (
+        f"At the threshold {point.threshold:.3g}, {point.escalated:.0%} of the questions go on to K. Accuracy is "
+        f"{point.accuracy.value:.3f}, which is {with_interval(point.accuracy_less_k, '+.3f')} against K alone{cost}."
+    )
+
+
+def recorded_cascade(escalated: float) -> str:
+    return (
+        f"These are a cascade's results: K answered {escalated:.0%} of the labelled questions. "
+        "To compare with K alone, evaluate the requests."
+    )
+
+
+def comparison(against: Comparison) -> str:
+    if not against.labels:
+        return f"{against.file} has no labelled question in common with this run."
+    unmatched = f", leaving out {against.unmatched:,} that only one of them has" if against.unmatched else ""
+    return f"This run less {against.file}, on {count(against.labels, 'label')}{unmatched}."
