@@ -10,6 +10,7 @@ import typer
 
 from ..protocol.errors import DuoscoreError
 from ..protocol.options import with_settings
+from .evaluation import commands as evaluation
 from .settings import CoordinatorSettings
 
 app = typer.Typer(
@@ -107,6 +108,8 @@ def _hand_over(name: str, summary: str) -> None:
         os.execv(sys.executable, [sys.executable, "-P", "-m", f"duoscore.{name}", *context.args])
 
 
+app.command("eval")(evaluation.evaluate)
+app.command()(evaluation.calibrate)
 _hand_over("worker", "Run the worker itself: JSON lines on stdin and stdout, or on --bind ENDPOINT.")
 _hand_over("bench", "Run the benchmark.")
 
