@@ -55,8 +55,9 @@ def chunk_blocks(tokens: int, heads: int, stride: int) -> int:
 
 
 def workspace_bytes(tokens: int, heads: int) -> int:
-    """An upper bound on the kernels' temporary memory, at either stride."""
-    estimate = max(chunk_blocks(tokens, heads, s) * _estimate_bytes(tokens, heads, s) for s in STRIDES)
+    """An upper bound on the kernels' temporary memory, at either stride, for up to so many tokens."""
+    each = _estimate_bytes(tokens, heads, min(STRIDES))
+    estimate = min(count_blocks(tokens) * each, max(_CHUNK_BYTES, _LEAST_CHUNK * each))
     lists = heads * count_blocks(tokens) * (2 * padded_blocks(tokens) + 4)
     # torch may round each of the two large tensors up by 1 MiB. The last is for the small ones.
     return estimate + lists + (3 << 20)

@@ -1,0 +1,102 @@
+"""XAttention: each tile of queries walks the list of key blocks that the estimate kept for it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..attention import KeysValues
+from ..sparse import BLOCK, Sparsity, visible_blocks
+from .estimate import Kept, choose
+from .tiles import blocks, is_roomy
+
+_BLOCK = tl.constexpr(BLOCK)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    queries: int
+    keys: int
+    # A head of 512 has no room for its whole output in registers, so two programs each compute half.
+    values: int
+    warps: int
+    stages: int
+
+
+# By head size. The first are tuned on an H100; the second fit the 99 KiB of shared memory of smaller cards.
+_ROOMY = {64: _Tiles(128, 64, 64, 4, 3), 128: _Tiles(128, 128, 128, 8, 3), 256: _Tiles(128, 64, 256, 8, 2),
+          512: _Tiles(128, 32, 256, 8, 2)}  # fmt: skip
+_TIGHT = {64: _Tiles(64, 64, 64, 4, 2), 128: _Tiles(64, 32, 128, 4, 2), 256: _Tiles(64, 16, 256, 4, 2),
+          512: _Tiles(32, 16, 256, 4, 1)}  # fmt: skip
+
+
+@triton.jit
+def _fold(acc, peak, total, scores, values, first, column, scale):
+    """Folds the keys from `first` on into the running softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    shrink = tl.exp2(peak - new_peak)
+    v = values.load([first, column])
+    return tl.dot(weights.to(v.dtype), v, acc * shrink[:, None]), new_peak, total * shrink + tl.sum(weights, 1)
+
+
+@triton.jit(do_not_specialize=["tokens", "causal"])
+def _sparse(
+    queries, keys, values, out, kept, counts, width, tokens, causal, scale, GROUP: tl.constexpr, DIM: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, V: tl.constexpr,
+):  # fmt: skip
+    PARTS: tl.constexpr = DIM // V
+    # Programs that run together share a head of keys and values, for L2's sake. Late rows, which see most, go first.
+    kv_head, part = tl.program_id(2), tl.program_id(0) % PARTS
+    head = kv_head * GROUP + tl.program_id(0) // PARTS
+    first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * M
+    k_column, v_column = kv_head * DIM, kv_head * DIM + part * V
+    row = head * tl.cdiv(tokens, _BLOCK) + first_row // _BLOCK
+    kept += row.to(tl.int64) * width
+    others = tl.load(counts + row) - 1
+
+    q = queries.load([first_row, head * DIM])
+    acc = tl.zeros((M, V), tl.float32)
+    peak = tl.full((M,), -1e30, tl.float32)
+    total = tl.zeros((M,), tl.float32)
+
+    # Only the last of the list can be the causal diagonal, or reach past the end.
+    last_seen = tl.where(causal != 0, first_row + tl.arange(0, M), tokens - 1)
+    start = tl.load(kept + others).to(tl.int32) * _BLOCK
+    for first in range(start, tl.minimum(start + _BLOCK, tokens), N):
+        scores = tl.dot(q, keys.load([first, k_column]).T)
+        scores = tl.where(first + tl.arange(0, N)[None, :] <= last_seen[:, None], scores, -float("inf"))
+        acc, peak, total = _fold(acc, peak, total, scores, values, first, v_column, scale)
+
+    # Each index is loaded a step ahead. A load that waited for it would cost the pipeline half of its stages.
+    block = tl.load(kept).to(tl.int32)
+    for done in range(0, others * _BLOCK, N):
+        first = block * _BLOCK + done - done // _BLOCK * _BLOCK
+        block = tl.load(kept + (done + N) // _BLOCK).to(tl.int32)
+        scores = tl.dot(q, keys.load([first, k_column]).T)
+        acc, peak, total = _fold(acc, peak, total, scores, values, first, v_column, scale)
+    out.store([first_row, head * DIM + part * V], (acc * (1 / total)[:, None]).to(q.dtype))
+
+
+def attend(q: Tensor, own: KeysValues, out: Tensor, scale: float, causal: bool, kept: Kept) -> None:
+    tokens, heads, dim = q.shape
+    kv_heads = own.keys.shape[1]
+    tiles = (_ROOMY if is_roomy(q.device) else _TIGHT)[dim]
+    _sparse[heads // kv_heads * (dim // tiles.values), triton.cdiv(tokens, tiles.queries), kv_heads](
+        blocks(q, tiles.queries, dim), blocks(own.keys, tiles.keys, dim), blocks(own.values, tiles.keys, tiles.values),
+        blocks(out, tiles.queries, tiles.values), kept.blocks, kept.counts, kept.blocks.shape[2], tokens, int(causal),
+        scale * math.log2(math.e), heads // kv_heads, dim, tiles.queries, tiles.keys, tiles.values,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+
+
+def sparse(q: Tensor, own: KeysValues, out: Tensor, scale: float, causal: bool, sparsity: Sparsity) -> Tensor:
+    tokens, heads, dim = q.shape
+    if dim not in _ROOMY:
+        raise ValueError(f"no kernel for heads of size {dim}")
+    kept = choose(q, own.keys, scale, causal, sparsity)
+    attend(q, own, out, scale, causal, kept)
+    return kept.counts.sum(dtype=torch.int32) / (heads * visible_blocks(tokens, causal))
