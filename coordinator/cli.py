@@ -1,14 +1,18 @@
 """The `duoscore` command. Each command imports what it needs, so that `--help` is instant."""
 
+import functools
+import itertools
 import logging
 import os
+import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from ..protocol.errors import DuoscoreError
+from ..protocol.errors import DuoscoreError, StartupError
 from ..protocol.options import with_settings
 from .evaluation import commands as evaluation
 from .settings import CoordinatorSettings
@@ -21,22 +25,70 @@ app = typer.Typer(
 )
 
 
-@app.command()
+class _RayCommand(TyperCommand):
+    """Lets `--ray` go without its address, which typer cannot declare."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pairs = itertools.zip_longest(args, args[1:], fillvalue="")
+        filled = ["--ray=local" if this == "--ray" and not _ADDRESS.fullmatch(then) else this for this, then in pairs]
+        return super().parse_args(ctx, filled)
+
+
+_ADDRESS = re.compile(r"auto|local|.*:\d+|\w+://.*|\d+(\.\d+){3}")
+_Ray = Annotated[
+    str | None,
+    typer.Option(metavar="[ADDRESS]", help="Many workers on Ray: HOST:PORT, auto, or no address for this machine."),
+]
+_Workers = Annotated[
+    int | None, typer.Option(min=1, help="With --ray, how many. Default: one for each GPU, or without any, each node.")
+]
+
+
+def _prepare_ray(address: str | None, workers: int | None) -> None:
+    if address:
+        from .cluster.connection import load_ray
+
+        load_ray(address)
+    elif workers:
+        raise StartupError("--workers needs --ray")
+
+
+@app.command(cls=_RayCommand)
 @with_settings
 def score(
     settings: CoordinatorSettings,
-    file: Annotated[Path, typer.Argument(help="JSON lines, one request on each; - for stdin.")],
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the replies here, as JSON lines.")] = None,
+    file: Annotated[Path, typer.Argument(help="JSON lines, a JSON array, CSV, TSV or Parquet; - for stdin.")],
+    questions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The questions to ask of every row, in YAML or JSON.")
+    ] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="What the models read; repeatable. Default: all but the id and labels."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="Write the results here: .jsonl, .csv, .tsv or .parquet.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with that file where its run stopped.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    ray: _Ray = None,
+    workers: _Workers = None,
 ) -> None:
-    """Score a file of requests: bars on a terminal, JSON lines otherwise. Exits with 1 if any row fails."""
-    from .score import score_file
+    """Score a file of requests or a table: bars on a terminal, JSON lines otherwise. Exits with 1 if any row fails."""
+    from .files import Source
+    from .score import one_worker, score_file
 
     logging.basicConfig(format="duoscore: %(message)s")
-    raise typer.Exit(score_file(settings, file, None if str(out) == "-" else out, overwrite))
+    _prepare_ray(ray, workers)
+    engine = one_worker
+    if ray:
+        from .cluster.pool import many_workers
+
+        engine = functools.partial(many_workers, ray, workers)
+    source = Source(file, questions, state or ())
+    raise typer.Exit(score_file(settings, source, None if str(out) == "-" else out, overwrite, resume, engine))
 
 
-@app.command()
+@app.command(cls=_RayCommand)
 @with_settings
 def serve(
     settings: CoordinatorSettings,
@@ -52,13 +104,24 @@ def serve(
         Path | None, typer.Option(metavar="FOLDER", help="Encrypt ZMQ, and admit only this folder's keys.")
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without keys.")] = False,
+    ray: _Ray = None,
+    workers: _Workers = None,
 ) -> None:
     """Run the service over HTTP, ZMQ or both, until SIGTERM."""
     from .serve import Fronts, run
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("duoscore").setLevel(logging.INFO)
-    run(settings, Fronts(http or (None if zmq else "127.0.0.1:8000"), zmq, api_key, curve_keys, insecure))
+    if ray and zmq:
+        raise StartupError("--ray serves HTTP only; leave out --zmq")
+    _prepare_ray(ray, workers)
+    address = http or "127.0.0.1:8000"
+    if ray:
+        from .cluster import service
+
+        service.run(settings, ray, workers, address, api_key, insecure)
+    else:
+        run(settings, Fronts(http if zmq else address, zmq, api_key, curve_keys, insecure))
 
 
 @app.command()

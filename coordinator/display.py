@@ -40,7 +40,9 @@ def show_reply(number: int, line: bytes, reply: bytes, width: int) -> Renderable
     request = json.loads(line)
     if request.get("_kind") == "graph_probe":
         return show_probe(Probed.model_validate_json(reply))
-    if request.get("_kind") == "explain":
+    if request.get("_kind") == "generate":
+        return Group(Text(f"line {number}", "bold"), plain(json.loads(reply)["text"]), "")
+    if request.get("_kind") in ("explain", "loglikelihood", "stats"):
         return Group(plain(reply.decode()), "")
     scored = Scored.model_validate_json(reply)
     models = {name: model.answers for name, model in (("K", scored.K), ("U", scored.U), ("Duo", scored.Duo)) if model}
@@ -50,10 +52,12 @@ def show_reply(number: int, line: bytes, reply: bytes, width: int) -> Renderable
         plain(request["state"], "italic", _STATE_CHARACTERS),
     ]
     for name, question in request["questions"].items():
-        answers = {model: given[name] for model, given in models.items()}
+        # In a cascade, K has answered only the questions of which U was unsure.
+        answers = {model: given[name] for model, given in models.items() if name in given}
         verdict = plain(_verdict(list(answers.values())[-1]), "bold green")
         asked = plain(question.get("instructions") or "", "dim", _STATE_CHARACTERS)
-        heading = Text.assemble(plain(name, "bold"), ": ", verdict, "  ", asked)
+        route = "" if scored.escalated is None else " (escalated to K)" if name in scored.escalated else " (U alone)"
+        heading = Text.assemble(plain(name, "bold"), ": ", verdict, (route, "yellow"), "  ", asked)
         parts.append(Padding(Group(heading, _bars(answers, width - 2)), (1, 0, 0, 2), expand=False))
     return Group(*parts, "")
 

@@ -1,83 +1,143 @@
-"""`duoscore score`: a file of requests through a supervised worker."""
+"""`duoscore score`: a file of requests through a supervised worker, or through many."""
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
 from ..protocol.errors import StartupError
-from ..protocol.link import error_of
+from ..protocol.link import error_of, refusal
 from ..protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES, read_ahead
-from . import files
 from .display import plain, show_models, show_reply
+from .files import Row, Source
+from .files.progress import progress
+from .files.results import Results, Tally, result_line
+from .files.runs import Facts, loaded_facts
 from .isolation import fetch_models
 from .local import Coordinator
 from .settings import CoordinatorSettings
 
+Replies = Iterator[tuple[Row, bytes]]
+# Starts the models and answers rows: those that are left after so many of the source's.
+Engine = Callable[
+    [CoordinatorSettings, Source, Iterator[Row], int, Console], AbstractContextManager[tuple[Facts, Replies]]
+]
 
-def start(settings: CoordinatorSettings, messages: Console) -> Coordinator:
+
+class RowScorer(Coordinator):
+    """A coordinator for files."""
+
+    def __init__(self, settings: CoordinatorSettings) -> None:
+        # Reading ahead is what bounds a file's queue, and no row may be refused for want of room. Ray runs two windows.
+        room = {"max_queue": 4 * WINDOW_LINES, "max_queue_bytes": 4 * (WINDOW_BYTES + settings.max_line_bytes)}
+        super().__init__(**settings.model_copy(update=room).model_dump())
+
+    async def _open(self) -> None:
+        await super()._open()
+        assert self._supervisor.worker
+        self._first_ready = self._supervisor.worker
+
+    def facts(self) -> Facts:
+        return loaded_facts(self._settings, self._first_ready)
+
+    def replies(self, rows: Iterable[Row]) -> Replies:
+        """Each row with its reply line, in order. Raises `StartupError` once no worker can be had."""
+        waiting: deque[tuple[Row, Future[bytes] | None]] = deque()
+
+        def lines() -> Iterator[tuple[int, bytes]]:
+            for row in rows:
+                waiting.append((row, None if row.error else self.submit(row.line)))
+                yield row.number, row.line
+
+        for _ in read_ahead(lines(), lambda _: None):
+            row, coming = waiting.popleft()
+            if row.error:
+                yield row, refusal(row.error, row.line, self._settings)
+            elif coming:
+                # Error rows for all the rest would count as done, and a resumed run would never score them.
+                if error_of(reply := coming.result()) and (cause := self._supervisor.backlog.refusal):
+                    raise StartupError(str(cause))
+                yield row, reply
+
+
+def start(settings: CoordinatorSettings, messages: Console) -> RowScorer:
     fetch_models(settings)  # Before the spinner, since a download draws bars of its own.
     with messages.status(plain(f"Loading {' and '.join(model.name for model in settings.models())}")):
-        duo = Coordinator(**settings.model_dump())
+        duo = RowScorer(settings)
     if messages.is_terminal and duo.ready:
         messages.print(show_models(duo.ready))
     return duo
 
 
-def score_file(settings: CoordinatorSettings, path: Path, out: Path | None, overwrite: bool) -> int:
-    """Returns the exit status: 0, or 1 if any row failed."""
-    if out:
-        files.check_output(out, [path], overwrite)
-    lines = ((row.number, row.line) for row in files.read_requests(path, settings))
-    # Reading ahead is what bounds a file's queue, and no row may be refused for want of room.
-    room = {"max_queue": 2 * WINDOW_LINES, "max_queue_bytes": 2 * (WINDOW_BYTES + settings.max_line_bytes)}
-    messages = Console(stderr=True, highlight=False)
-    with start(settings.model_copy(update=room), messages) as duo:
-        stdout = nullcontext(None if sys.stdout.isatty() else sys.stdout.buffer)
-        try:
-            with out.open("wb") if out else stdout as results:
-                rows = read_ahead(lines, duo.submit)
-                replies = ((number, line, reply.result()) for number, line, reply in rows)
-                return _report(replies, results, path.stat().st_size if path.is_file() else 0, messages)
-        except KeyboardInterrupt:
-            if out:
-                messages.print(plain(f"Stopped: {out} holds only the first replies."))
-            raise
-        except BrokenPipeError:
-            raise  # As with `| head`, which typer ends quietly.
-        except OSError as error:
-            raise StartupError(f"stopped before the end: {error.strerror}") from None
+@contextmanager
+def one_worker(
+    settings: CoordinatorSettings, source: Source, rows: Iterator[Row], skipped: int, messages: Console
+) -> Iterator[tuple[Facts, Replies]]:
+    with start(settings, messages) as duo:
+        yield duo.facts(), duo.replies(rows)
 
 
-def _report(
-    replies: Iterator[tuple[int, bytes, bytes]], results: IO[bytes] | None, size: int, messages: Console
+def score_file(
+    settings: CoordinatorSettings, source: Source, out: Path | None, overwrite: bool, resume: bool, engine: Engine
 ) -> int:
-    """Writes each reply to `results`, or else draws it, then the summary."""
-    screen = messages if results else Console(highlight=False)
+    """Returns the exit status: 0, or 1 if any row failed."""
+    if resume and not out:
+        raise StartupError("--resume needs -o OUT")
+    messages, tally = Console(stderr=True, highlight=False), Tally()
+
+    def say(text: str, style: str = "") -> None:
+        messages.print(plain(text, style), soft_wrap=True)
+
+    rows = source.rows(settings, note=partial(say, style="dim"))
+    if results := out and Results(out, source, settings, overwrite, resume):
+        results.skip_done(rows, tally)
+    if before := tally.rows:
+        say(f"Resuming after {before:,} rows.")
+    count = partial(source.count, settings) if source.is_file else None
+    stdout = nullcontext(None if sys.stdout.isatty() else sys.stdout.buffer)
+    try:
+        with engine(settings, source, rows, before, messages) as (facts, replies):
+            since = time.monotonic()
+            with results.open(facts) if results else stdout as lines:
+                _write(replies, lines, tally, count, messages)
+            seconds = time.monotonic() - since
+    except BrokenPipeError:
+        raise  # As with `| head`, which typer ends quietly.
+    except (KeyboardInterrupt, StartupError, OSError) as error:
+        if results and tally.rows > before:
+            advice = " The same command with --resume goes on from there." if results.resumable else ""
+            say(f"Stopped: {results.journal} holds the first {tally.rows:,} rows.{advice}")
+        if isinstance(error, OSError):
+            raise StartupError(f"stopped before the end: {error.strerror}") from None
+        raise
+    summary = f"Scored {tally.rows - tally.failed:,} of {tally.rows:,} requests"
+    summary += f", the last {tally.rows - before:,} in {seconds:.1f} s." if before else f" in {seconds:.1f} s."
+    if tally.failed:
+        summary += f" {tally.failed:,} failed, the first on {tally.first_failure}"
+    say(summary, "red" if tally.failed else "")
+    return 1 if tally.failed else 0
+
+
+def _write(
+    replies: Replies, lines: IO[bytes] | None, tally: Tally, count: Callable[[], int] | None, messages: Console
+) -> None:
+    """Writes each reply to `lines`, or else draws it."""
+    screen = messages if lines else Console(highlight=False)
     # JSON lines that are piped to another program may well end on this terminal, across the bar.
-    hidden = not screen.is_terminal or (results is not None and not results.seekable())
-    columns = "{task.description}", BarColumn(), TimeRemainingColumn()
-    count, failed, first_failure, since = 0, 0, "", time.monotonic()
-    with Progress(*columns, console=screen, transient=True, disable=hidden, redirect_stdout=False) as progress:
-        task = progress.add_task("Scoring", total=size or None)
-        for number, line, reply in replies:
-            count += 1
-            if error := error_of(reply):
-                failed += 1
-                first_failure = first_failure or f"line {number}: {error}"
-            if results:
-                results.write(b'%s,"line":%d}\n' % (reply[:-1], number) if error else reply + b"\n")
-                results.flush()
+    bar = screen.is_terminal and (lines is None or lines.seekable())
+    with progress(screen, bar, tally.rows, count) as update:
+        for row, reply in replies:
+            if lines:
+                lines.write(result_line(row, reply))
+                lines.flush()
             else:
-                screen.print(show_reply(number, line, reply, screen.width))
-            progress.update(task, advance=len(line) + 1, description=f"Scored {count:,}")
-    summary = f"Scored {count - failed:,} of {count:,} requests in {time.monotonic() - since:.1f} s."
-    if failed:
-        summary += f" {failed:,} failed, the first on {first_failure}"
-    messages.print(plain(summary, "red" if failed else ""), soft_wrap=True)
-    return 1 if failed else 0
+                screen.print(show_reply(row.number, row.line, reply, screen.width))
+            tally.add(row.number, error_of(reply))
+            update(tally.rows)

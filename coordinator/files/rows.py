@@ -18,7 +18,7 @@ from .columns import Columns
 from .delimited import delimited_rows
 from .header import Hints
 from .json_rows import array_items, json_lines
-from .paths import name_of, open_input
+from .paths import is_stdin, name_of, open_input
 from .questions import read_questions
 
 # What a format gives for a row: its JSON, its cells by column, or what is wrong with it.
@@ -63,9 +63,31 @@ def read_requests(
     return itertools.chain([first], rows)
 
 
-def count_rows(path: Path, limits: Limits, questions: Path | None, state: Sequence[str]) -> int:
-    """How many rows `read_requests` gives, found several times faster."""
-    return sum(1 for _ in _records(path, limits, questions and read_questions(questions, limits), state))
+@dataclass(frozen=True)
+class Source:
+    """An input and how it is to be read."""
+
+    path: Path
+    questions: Path | None = None
+    state: Sequence[str] = ()
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it can be read again, as a pipe cannot."""
+        return not is_stdin(self.path) and self.path.is_file() and (not self.questions or self.questions.is_file())
+
+    def resolved(self) -> "Source":
+        return Source(self.path.absolute(), self.questions and self.questions.absolute(), self.state)
+
+    def asked(self, limits: Limits) -> dict[str, Any] | None:
+        return read_questions(self.questions, limits) if self.questions else None
+
+    def rows(self, limits: Limits, note: Callable[[str], object] = lambda _: None) -> Iterator[Row]:
+        return read_requests(self.path, limits, self.questions, self.state, gold=True, note=note)
+
+    def count(self, limits: Limits) -> int:
+        """How many rows there are, found without making requests of them."""
+        return sum(1 for _ in _records(self.path, limits, self.asked(limits), self.state))
 
 
 def _records(path: Path, limits: Limits, questions: dict[str, Any] | None, state: Sequence[str]) -> Records:

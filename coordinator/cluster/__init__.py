@@ -1,0 +1,1 @@
+"""Many workers, on Ray. Import `pool` and `service` only after `connection.load_ray`."""

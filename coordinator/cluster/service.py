@@ -1,0 +1,192 @@
+"""The HTTP API on Ray Serve. Each replica runs the whole app over its own worker; an ingress picks one by the state."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import secrets
+import signal
+import threading
+from collections.abc import AsyncIterator
+from typing import Any
+
+import orjson
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Message
+
+from ...protocol.errors import DuoscoreError, StartupError
+from ...protocol.lines import decode
+from ..calls import encode
+from ..http.app import create_app
+from ..http.bodies import inflate
+from ..http.failures import Failure
+from ..http.server import listen, url_of
+from ..isolation import fetch_models
+from ..metrics import Metrics
+from ..settings import CoordinatorSettings
+from ..supervisor import Supervisor
+from .connection import Placement, connected, keep_replica_private, portable
+
+NAME = "duoscore"
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_SCOPE = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers", "client", "server")
+_INLINE_BYTES = 2**16
+
+
+class Replica:
+    async def __init__(self, settings: CoordinatorSettings, api_key: str | None) -> None:  # pyright: ignore
+        keep_replica_private()
+        await asyncio.to_thread(fetch_models, settings)
+        self._supervisor = Supervisor(settings)
+        self._app = create_app(self._supervisor, Metrics(self._supervisor), api_key)
+        await self._supervisor.started()
+
+    async def check_health(self) -> None:
+        """The supervisor replaces a worker. Once it has given up, Serve replaces the replica."""
+        if self._supervisor.life.done():
+            self._supervisor.life.result()
+
+    async def answer(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[Message]:
+        """The app's ASGI messages, as it sends them."""
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue(1)
+        incoming.put_nowait({"type": "http.request", "body": body})
+
+        async def run() -> None:
+            try:
+                await self._app(scope, incoming.get, outgoing.put)
+            except Exception:
+                logging.getLogger("ray.serve").exception("the app failed")
+            await outgoing.put(None)
+
+        running = asyncio.create_task(run())
+        try:
+            while message := await outgoing.get():
+                yield message
+        finally:
+            running.cancel()  # If the caller has left, this drops its work.
+
+    async def __del__(self) -> None:
+        if supervisor := getattr(self, "_supervisor", None):
+            await supervisor.stop(drain=False)
+
+
+class Ingress:
+    """Refuses nothing itself: a bad request goes to any replica, which answers as the plain service would."""
+
+    def __init__(self, replicas: Any, settings: CoordinatorSettings) -> None:
+        keep_replica_private()
+        self._replicas, self._settings = replicas, settings
+
+    async def __call__(self, request: Request) -> Response:
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > self._settings.max_line_bytes:
+                    break
+        except ClientDisconnect:
+            return Response(status_code=499)
+        asked = request.headers, bytes(body), self._settings
+        key = routing_key(*asked) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(routing_key, *asked)
+        # Counters from another replica each time would seem to jump.
+        key = key or ("metrics" if request.url.path == "/metrics" else secrets.token_hex(8))
+        scope = {name: request.scope[name] for name in _SCOPE if name in request.scope}
+        messages = self._replicas.options(stream=True, session_id=key).answer.remote(scope, bytes(body))
+        try:
+            start, first = await anext(messages), await anext(messages)
+        except (RayError, RayServeException, StopAsyncIteration):
+            response = Failure.typed(503, "worker_lost", "the replica that had this request was lost").response()
+            response.headers["x-typesafe-request-id"] = f"req_{secrets.token_hex(12)}"
+            return response
+
+        async def chunks() -> AsyncIterator[bytes]:
+            try:
+                yield first.get("body", b"")
+                async for message in messages:
+                    yield message.get("body", b"")
+            finally:
+                messages.cancel()
+
+        response = StreamingResponse(chunks()) if first.get("more_body") else Response(first.get("body"))
+        response.status_code, response.raw_headers = start["status"], list(start["headers"])
+        return response
+
+
+def routing_key(headers: Headers, body: bytes, settings: CoordinatorSettings) -> str | None:
+    """Equal for equal states, whatever the questions, the spacing and the compression."""
+    try:
+        if headers.get("content-encoding", "").strip().lower() == "zstd":
+            body = inflate(body, settings.max_line_bytes)
+        state = decode(body, settings).get("state")
+        return None if state is None else hashlib.blake2b(encode({"state": state}), digest_size=8).hexdigest()
+    except (Failure, DuoscoreError):
+        return None
+
+
+def application(settings: CoordinatorSettings, placement: Placement, api_key: str | None) -> serve.Application:
+    # With room for more than its queue, a full replica says 429 itself, and a state stays with its cache.
+    room = 2 * settings.max_queue + 16
+    quiet = {"enable_access_log": False}
+    replicas: Any = serve.deployment(
+        num_replicas=placement.workers,
+        ray_actor_options=placement.actor_options(),
+        max_ongoing_requests=room,
+        max_constructor_retry_count=1,
+        graceful_shutdown_timeout_s=settings.drain_timeout_s,
+        request_router_config={"request_router_class": _ROUTER},
+        logging_config=quiet,
+    )(Replica)
+    ingress: Any = serve.deployment(
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=room * placement.workers,
+        graceful_shutdown_timeout_s=settings.drain_timeout_s,
+        logging_config=quiet,
+    )(Ingress)
+    return ingress.bind(replicas.bind(settings, api_key), settings)
+
+
+def build(options: dict[str, Any]) -> serve.Application:
+    """For `serve run` and Serve's config files. The options are the command line's, with underscores."""
+    options = dict(options)
+    workers, api_key = int(options.pop("workers", 0)), options.pop("api_key", os.environ.get("DUO_API_KEY"))
+    settings = portable(CoordinatorSettings.of(**options))
+    return application(settings, Placement.of(settings, workers or None), api_key)
+
+
+def run(
+    settings: CoordinatorSettings, address: str, workers: int | None, http: str, api_key: str | None, insecure: bool
+) -> None:
+    """`duoscore serve --ray`. Returns after a signal, once the application is gone."""
+    with listen(http, guarded=bool(api_key) or insecure) as listener:
+        url, (host, port) = url_of(listener), listener.getsockname()[:2]
+    with connected(address):
+        app = application(portable(settings), Placement.of(settings, workers), api_key)
+        if serve.status().applications:
+            raise StartupError(
+                "Ray Serve is in use on this cluster; add duoscore.coordinator.cluster.service:build to it"
+            )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        try:
+            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+            serve.run(app, name=NAME)
+            print(orjson.dumps({"http": url, "zmq": None}).decode(), flush=True)
+            threading.Event().wait()
+        except KeyboardInterrupt:
+            pass
+        except (RuntimeError, RayError, RayServeException) as error:
+            # Serve sends a replica's traceback as text.
+            _, ours, sentence = str(error).rpartition("StartupError: ")
+            raise StartupError(sentence.partition("\n")[0] if ours else f"Ray Serve failed: {error}") from None
+        finally:
+            if serve.status().applications.keys() <= {NAME}:
+                serve.shutdown()
+            else:
+                serve.delete(NAME)

@@ -1,0 +1,136 @@
+"""Results as CSV, TSV or Parquet, with a column for each answer."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from ...protocol.errors import StartupError
+from .paths import whole
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+VERSION = 1
+
+_MOST_COLUMNS = 16_384  # As in Excel.
+_GROUP_CELLS = 200_000
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_TRACE = ("status", "id", "line", "gold")
+
+
+class _Column(NamedTuple):
+    # Columns stand in the order of their groups, and within one as they were first seen.
+    group: int
+    name: str
+    type: type
+    question: str = ""
+
+
+_LINE, _ID, _ERROR = _Column(0, "line", int), _Column(0, "id", str), _Column(4, "error", str)
+
+
+def write_table(journal: Path, path: Path) -> None:
+    """Reads the JSON lines twice, since any row may bring a column that those before it lack."""
+    seen: dict[_Column, None] = dict.fromkeys([_LINE, _ERROR])
+    integer_ids = True
+    for result in _results(journal):
+        seen |= dict.fromkeys(column for column, _ in _cells(result))
+        integer_ids &= (id := result["id"]) is None or (type(id) is int and abs(id) < 2**63)
+        if len(seen) > _MOST_COLUMNS:
+            raise StartupError(f"{path} would have over {_MOST_COLUMNS} columns; {journal} holds it all as JSON lines")
+    columns = sorted(seen, key=lambda column: column.group)
+    types = [int if column == _ID and integer_ids else column.type for column in columns]
+
+    def rows() -> Iterator[list[Any]]:
+        for result in _results(journal):
+            values = map(dict(_cells(result)).get, columns)
+            yield [_text(value) if kind is str else value for value, kind in zip(values, types, strict=True)]
+
+    with whole(path) as draft:
+        if path.suffix.lower() == ".parquet":
+            _write_parquet(draft, _names(columns), types, rows())
+        else:
+            _write_csv(
+                draft, itertools.chain([_names(columns)], rows()), "\t" if path.suffix.lower() == ".tsv" else ","
+            )
+
+
+def _results(journal: Path) -> Iterator[dict[str, Any]]:
+    with journal.open("rb") as lines:
+        yield from map(from_json, lines)
+
+
+def _cells(result: dict[str, Any]) -> Iterator[tuple[_Column, Any]]:
+    yield _LINE, result["line"]
+    if result["id"] is not None:
+        yield _ID, result["id"]
+    if result["status"] == "error":
+        yield _ERROR, result["error"]
+        return
+    # Duo is null under `single_k` and `single_u`.
+    if answers := (result.get("Duo") or result.get("K") or result.get("U") or {}).get("answers"):
+        for question, answer in answers.items():
+            for suffix, kind, value in _answer_cells(answer):
+                yield _Column(1, question + suffix, kind, question), value
+            if "escalated" in result:
+                yield _Column(1, f"{question}.escalated", bool, question), question in result["escalated"]
+    elif "text" in result:
+        yield _Column(3, "text", str), result["text"]
+    else:
+        yield _Column(3, "reply", str), {name: value for name, value in result.items() if name not in _TRACE}
+    if isinstance(gold := result.get("gold"), dict):
+        yield from ((_Column(2, f"gold.{question}", str, question), label) for question, label in gold.items())
+    elif gold is not None:
+        yield _Column(2, "gold", str), gold
+
+
+def _answer_cells(answer: dict[str, Any]) -> Iterator[tuple[str, type, Any]]:
+    yield "", str if answer["type"] == "choice" else float, answer[answer["type"]]
+    if answer["type"] != "noul":
+        yield ".confidence", float, answer["confidence"]
+        yield from ((f".p.{option}", float, share) for option, share in answer["probabilities"].items())
+
+
+def _names(columns: list[_Column]) -> list[str]:
+    """A question may be called `id`, or have two types in one file. The columns that trace a row keep their names."""
+    names = {column: column.name for column in (_LINE, _ID, _ERROR)}
+    taken = set(names.values())
+    for column in columns:
+        if column not in names:
+            numbered = (f"{column.name} ({number})" for number in itertools.count(2))
+            names[column] = next(name for name in itertools.chain([column.name], numbered) if name not in taken)
+            taken.add(names[column])
+    return [names[column] for column in columns]
+
+
+def _text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _write_csv(path: Path, rows: Iterable[list[Any]], separator: str) -> None:
+    # Excel needs the byte-order mark to read UTF-8.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        quoting = csv.QUOTE_NONNUMERIC
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows(list(map(_inert, row)) for row in rows)
+
+
+def _inert(cell: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def _write_parquet(path: Path, names: list[str], types: list[type], rows: Iterator[list[Any]]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    arrow = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
+    fields = [(name, arrow[kind]) for name, kind in zip(names, types, strict=True)]
+    schema = pa.schema(fields, metadata={"duoscore.version": str(VERSION)})
+    with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
+        while group := list(itertools.islice(rows, _GROUP_CELLS // len(names))):
+            writer.write_table(pa.table(list(map(list, zip(*group, strict=True))), schema=schema))
