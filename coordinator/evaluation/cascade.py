@@ -14,7 +14,10 @@ _ALWAYS = 1.01
 
 
 class Point(Record):
-    """`escalated` is a share of the labels. `cost` is device time as a multiple of K's alone, where it is known."""
+    """`escalated` is a share of the labels. `cost` is device time as a multiple of K's alone, where it is known.
+
+    `threshold` is null for held-out figures, where each fold has its own.
+    """
 
     threshold: float | None
     escalated: float
@@ -53,13 +56,16 @@ class Cascade:
         return list({point.escalated: point for point in reversed(points)}.values())[::-1]
 
     def lowest_threshold(self, labels: Flags, tolerance: float) -> float:
-        """That which, on these labels, escalates least and loses at most `tolerance` of K's accuracy."""
+        """That from which on every threshold loses at most `tolerance` of K's accuracy on these labels.
+
+        The first that happens to be good enough would mostly be a lucky dip.
+        """
         levels, level = np.unique(self.sureness[labels], return_inverse=True)
         # `lost[i]`: the right answers given up by keeping U's answers at level i and above.
         lost = np.bincount(level, (self._k - self._u)[labels])[::-1].cumsum()[::-1]
-        if not len(enough := np.flatnonzero(lost <= tolerance * labels.sum())):
-            return _ALWAYS
-        return float(levels[enough[0] - 1 : enough[0] + 1].mean()) if enough[0] else 0.0
+        if not len(too_low := np.flatnonzero(lost > tolerance * labels.sum())):
+            return 0.0
+        return float(levels[too_low[-1] :][:2].mean()) if too_low[-1] + 1 < len(levels) else _ALWAYS
 
 
 def _sureness(run: Run) -> Floats:

@@ -35,14 +35,15 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Compare K, U and Duo on labelled requests. Exits with 1 if any row or label cannot be used."""
+    logging.basicConfig(format="duoscore: %(message)s")
+    inputs = [file, questions, against, Path(settings.calibration).expanduser() if settings.calibration else None]
+    _check_outputs({"--json": json, "--report": report, "--save": save}, inputs, overwrite)
+
     from rich.console import Console
 
     from . import compare, sources, summary, terminal
     from .report import render
 
-    logging.basicConfig(format="duoscore: %(message)s")
-    inputs = [file, questions, against, Path(settings.calibration).expanduser() if settings.calibration else None]
-    _check_outputs({"--json": json, "--report": report, "--save": save}, inputs, overwrite)
     messages = Console(stderr=True, highlight=False)
     other = sources.load_saved(against, settings, messages) if against else None
     source = sources.Input(file, questions, state or (), save, flips, keep_states=bool(report))
@@ -73,16 +74,17 @@ def calibrate(
     overwrite: Overwrite = False,
 ) -> None:
     """Fit temperatures, the mix weight and the cascade's threshold, and show the gain on held-out requests."""
-    from rich.console import Console
-
-    from . import fit, origins, sources, terminal
-
     logging.basicConfig(format="duoscore: %(message)s")
     if settings.calibration:
         raise StartupError("calibrate starts from the models' own answers; leave out --calibration")
     if not tolerance >= 0:
         raise StartupError("--tolerance: must be a number from 0 to 1")
     _check_outputs({"--out": out, "--json": json, "--save": save}, [file, questions], overwrite)
+
+    from rich.console import Console
+
+    from . import fit, origins, sources, terminal
+
     messages = Console(stderr=True, highlight=False)
     source = sources.Input(file, questions, state or (), save)
     run = sources.load(source, settings, messages)
@@ -113,7 +115,7 @@ def _check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | N
 
 
 def _write(path: Path | None, text: str) -> None:
-    # A state may hold half of a surrogate pair, which UTF-8 cannot carry.
+    # A file's name need not be UTF-8.
     data = (text + "\n").encode(errors="backslashreplace")
     try:
         if _takes_stdout(path):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from ...protocol.calibration import Calibration, Model, QuestionType, Tempered
 from ...protocol.errors import StartupError
@@ -22,6 +21,7 @@ from .verdict import Verdict, judge
 FOLDS = 5
 _FEWEST_STATES = 10
 _LOG_TEMPERATURES = math.log(0.01), math.log(100)
+_GOLDEN = (3 - math.sqrt(5)) / 2
 
 
 class Gain(Record):
@@ -63,7 +63,7 @@ def calibrate(run: Run, origin: Origin, tolerance: float) -> Gain:
         after=[summary.overall(run, after), *summary.by_type(run, after)],
         after_less_before={role: after[role].less(before[role]) for role in p},
         second_model=judge(held_out, after) if run.paired else None,
-        cascade=Cascade(held_out).point(escalated, calibration.threshold) if run.paired else None,
+        cascade=Cascade(held_out).point(escalated, None) if run.paired else None,
     )
 
 
@@ -117,5 +117,12 @@ def _temperature(run: Run, role: Role, labels: Flags) -> float:
 
 
 def _least(loss: Callable[[float], float], low: float, high: float) -> float:
-    found = minimize_scalar(loss, bounds=(low, high), method="bounded")
-    return float(found.x)  # pyright: ignore[reportAttributeAccessIssue]
+    """Golden-section search, since both losses have a single valley."""
+    best = low + _GOLDEN * (high - low)
+    least = loss(best)
+    while high - low > 1e-5:
+        trial = best + _GOLDEN * (high - best if high - best > best - low else low - best)
+        if (found := loss(trial)) < least:
+            best, least, trial = trial, found, best
+        low, high = (low, trial) if trial > best else (trial, high)
+    return best

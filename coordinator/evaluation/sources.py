@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
+from pydantic_core import from_json
 from rich.console import Console
 
 from ...protocol.calibration import Calibration
-from ...protocol.errors import StartupError
+from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.settings import Limits
 from ..calls import encode
 from ..display import plain
@@ -131,9 +132,14 @@ def _read(source: Input, rows: Iterator[Row], names: list[str]) -> Run:
     omissions, origin, joined = Omissions(), None, None
     collector = Collector(omissions, source.keep_states)
     for row in rows:
-        if row.error:
-            omissions.add(row.number, f"this line of the results is damaged: {row.error}")
-        elif "saved" in (fields := json.loads(row.line.decode("utf-8-sig"))):
+        try:
+            if row.error:
+                raise row.error
+            fields = from_json(row.line)
+        except (DuoscoreError, ValueError) as error:
+            omissions.add(row.number, f"this line of the results is damaged: {error}")
+            continue
+        if "saved" in fields:
             origin = origins.stated(fields, origin, f"{source.name}, line {row.number},")
         elif (result := _add(collector, omissions, fields, row.number)) and result.Duo:
             joined = joined or result.Duo.model

@@ -81,15 +81,16 @@ def _gain(gain: Gain, out: Path) -> Iterator[RenderableType]:
     table = _table("", *before.models)
     for key, title in words.METRICS.items():
         pairs = ((getattr(before.models[role], key), getattr(after.models[role], key)) for role in before.models)
-        table.add_row(title, *(f"{old.value:.3f} to {new.value:.3f}" for old, new in pairs))
+        table.add_row(title, *(f"{old.value:.3f} -> {new.value:.3f}" for old, new in pairs))
     changes = [change.log_loss for change in gain.after_less_before.values()]
-    table.add_row("Change in log loss", *(_cell(change, "+.3f") for change in changes))
+    table.add_row("Change in log loss", *(_cell(change, "+z.3f") for change in changes))
     yield table
     if worse := [role for role, change in gain.after_less_before.items() if change.log_loss.value > 0]:
         yield Text(f"Log loss did not fall for {' and '.join(worse)}. More labels may help.", "yellow")
     yield from _verdict(gain.second_model)
     if gain.cascade:
-        yield from (_heading("As a cascade"), Text(words.cascade(gain.cascade)))
+        yield from (_heading("As a cascade"), Text(f"The threshold is {calibration.threshold:.3g}."))
+        yield Text(f"On held-out requests, each with its own fold's threshold, {words.escalation(gain.cascade)}")
     yield from ("", plain(f"Apply it with --calibration {out}"))
 
 
@@ -103,7 +104,7 @@ def _against(against: Comparison) -> Iterator[RenderableType]:
     if drifts := against.models.values():
         table = _table("", *against.models)
         for key in ("accuracy", "log_loss", "brier"):
-            table.add_row(words.METRICS[key], *(_cell(getattr(drift.change, key), "+.3f") for drift in drifts))
+            table.add_row(words.METRICS[key], *(_cell(getattr(drift.change, key), "+z.3f") for drift in drifts))
         table.add_row("Answers changed", *(_cell(drift.answers_changed, ".1%") for drift in drifts))
         table.add_row("Mean shift", *(f"{drift.mean_shift:.3f}" for drift in drifts))
         table.add_row("Largest shift", *(f"{drift.largest_shift:.3f}" for drift in drifts))

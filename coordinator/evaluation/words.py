@@ -38,10 +38,15 @@ def size(group: Group) -> str:
 
 
 def cascade(point: Point) -> str:
+    return f"At the threshold {point.threshold:.3g}, {escalation(point)}"
+
+
+def escalation(point: Point) -> str:
     cost = "" if point.cost is None else f", at about {point.cost:.2f} times its cost"
+    pays = " The cascade does not pay." if point.cost and point.cost >= 1 and point.accuracy_less_k.sign < 1 else ""
     return (
-        f"At the threshold {point.threshold:.3g}, {point.escalated:.0%} of the questions go on to K. Accuracy is "
-        f"{point.accuracy.value:.3f}, which is {with_interval(point.accuracy_less_k, '+.3f')} against K alone{cost}."
+        f"{point.escalated:.0%} of the questions go on to K. Accuracy is {point.accuracy.value:.3f}, "
+        f"which is {with_interval(point.accuracy_less_k, '+z.3f')} against K alone{cost}.{pays}"
     )
 
 

@@ -1,0 +1,103 @@
+"""The scripted K gives the last option the most, and U more still."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from labelled import ORIGIN, results, write
+from services import QUESTIONS, line, request, run
+
+GOLD = {"urgent": False, "team": "tech", "anger": 0}
+
+
+def figures(done):
+    return json.loads(done.stdout)
+
+
+def test_bad_rows_are_named_and_saved_replies_give_the_same_figures(stage):
+    source, saved = stage.folder / "in.jsonl", stage.folder / "saved.jsonl"
+    rows = [
+        line(1, gold=GOLD, _kind="cascade"),
+        b"{broken",
+        line(3),
+        line(4, gold=GOLD | {"team": "sales"}),
+        line(5, gold={"urgent": "perhaps"}),
+        line(6, gold=GOLD, do="too_large"),
+        line(7, gold=GOLD, _kind="single_k"),
+    ]
+    source.write_bytes(b"\r\n".join(rows))
+    done = run("eval", source, *stage.arguments, "--drafter", stage.folder, "--flips", "--save", saved, "--json", "-")
+    found = figures(done)
+    assert done.returncode == 1 and [problem["line"] for problem in found["problems"]] == [2, 4, 5, 6]
+    assert b'line 4: gold.team: "sales" is no option' in done.stderr
+    assert b"Used 3 labelled requests. Skipped 1 without a label. Left out" in done.stderr
+    assert set(stage.started()) == {1, 4, 6, 7}
+    assert found["overall"]["models"]["U"]["accuracy"]["value"] == 5 / 8
+    assert [share["value"] for share in found["flips"].values()] == [1, 1, 1]
+    again = figures(run("eval", saved, "--against", saved, "--json", "-"))
+    assert all(again[key] == found[key] for key in ("models", "overall", "by_question", "cascade", "flips"))
+    assert again["against"]["labels"] == 8 and len(stage.pids()) == 1
+
+
+def test_a_table_is_evaluated_and_so_are_the_results_of_score(stage):
+    table, questions, out = (stage.folder / name for name in ("in.csv", "questions.json", "out.jsonl"))
+    questions.write_text(json.dumps(QUESTIONS))
+    table.write_text(
+        "\ufeffText;Urgent;Team;Anger\r\n" + "".join(f"a{n};NO;Tech;furious\r\nb{n};1;;0\r\n" for n in range(6))
+    )
+    arguments = [table, "--questions", questions, "--state", "text", *stage.arguments, "--scorer", stage.folder]
+    assert run("score", *arguments, "-o", out).returncode == 0
+    done = run("eval", *arguments, "--against", out)
+    assert done.returncode == 0 and b"Is the second model worth it?" in done.stdout
+    assert b"30 labels in 12 requests" in done.stdout and b"Answers changed" in done.stdout
+    done = run("calibrate", out, "-o", "-")
+    assert figures(done)["K"]["format"] == "chat" and b"does not say" not in done.stderr
+
+
+def test_calibrations_never_stack(tmp_path):
+    rows, out = results(40, temperatures=(3, 1)), tmp_path / "calibration.json"
+    saved = write(tmp_path / "saved.jsonl", rows)
+    done = run("calibrate", saved, "-o", out)
+    assert done.returncode == 0 and b"held-out" in done.stdout and b"does not say how it was made" in done.stderr
+    assert figures(run("eval", saved, "--calibration", out, "--json", "-"))["calibrated"]
+    assert b"leave out --calibration" in run("calibrate", saved, "-o", "-", "--calibration", out).stderr
+    write(saved, [ORIGIN | {"calibrated": True}, *rows])
+    assert b"calibrated already" in run("eval", saved, "--calibration", out).stderr
+    write(saved, [row | {"Duo": row["Duo"] | row["K"]} for row in rows])
+    assert b"calibrated already" in run("calibrate", saved, "-o", "-").stderr
+
+
+def test_a_target_alone_is_evaluated_and_calibrated(tmp_path):
+    rows = [row | {"U": None, "Duo": row["K"]} for row in results(20)]
+    saved = write(tmp_path / "saved.jsonl", [ORIGIN | {"U": None}, *rows])
+    done = run("eval", saved, "--report", tmp_path / "report.html")
+    assert done.returncode == 0 and b"Duo" not in done.stdout
+    assert run("calibrate", saved, "-o", out := tmp_path / "out.json").returncode == 0
+    assert json.loads(out.read_text())["U"] is None
+
+
+@pytest.mark.parametrize(
+    ("gold", "arguments", "message"),
+    [
+        (GOLD, ["--report", "precious"], "precious exists"),
+        (GOLD, ["--save", "in.jsonl", "--overwrite"], "is the input"),
+        (GOLD, ["--json", "new", "--report", "./new"], "--json and --report are both"),
+        (GOLD, ["--json", "absent/new"], "folder is missing"),
+        (GOLD, ["--against", "in.jsonl"], "holds no results"),
+        (None, [], "has no labels"),
+        ({"team": "sales"}, [], 'on line 1: gold.team: "sales" is no option'),
+    ],
+)
+def test_mistakes_show_before_the_models_load(stage, monkeypatch, gold, arguments, message):
+    monkeypatch.chdir(stage.folder)
+    write(stage.folder / "in.jsonl", [request(gold=gold)])
+    (precious := stage.folder / "precious").write_text("kept")
+    done = run("eval", "in.jsonl", *stage.arguments, *arguments)
+    assert done.returncode == 2 and message in done.stderr.decode()
+    assert not stage.pids() and precious.read_text() == "kept"
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, duoscore.coordinator.cli; assert not {'numpy', 'scipy', 'jinja2'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

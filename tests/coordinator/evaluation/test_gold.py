@@ -1,0 +1,60 @@
+import pytest
+from duoscore.coordinator.evaluation.gold import labels
+from duoscore.protocol.questions import Choice, Noul, Score
+
+NOUL = Noul(instructions="Urgent?")
+TEAM = Choice(criteria=dict.fromkeys(["billing", "tech_support", "No", "7", "-7"]))
+TWINS = Choice(criteria=dict.fromkeys(["US", "us"]))
+ANGER = Score(criteria=["calm", "Cross", "furious"])
+STARS = Score(criteria=["1", "2", "3", "4", "5"])
+
+
+@pytest.mark.parametrize(
+    ("question", "index", "spellings"),
+    [
+        (NOUL, 0, [True, "true", "TRUE", " Yes ", "y", 1, 1.0, "1", "1.0"]),
+        (NOUL, 1, [False, "False", "no", "N", 0, 0.0, "0"]),
+        (TEAM, 1, ["tech_support", "Tech Support", "tech-support "]),
+        (TEAM, 2, ["no", False]),
+        (TEAM, 3, [7, 7.0, "7.0"]),
+        (TEAM, 4, [-7]),
+        (TWINS, 1, ["us"]),
+        (ANGER, 1, [1, 1.0, "1", "cross"]),
+        (STARS, 2, ["3", "3.0", 2]),
+    ],
+)
+def test_gold_is_read_as_people_type_it(question, index, spellings):
+    assert [labels({"q": each}, {"q": question}) for each in spellings] == [({"q": index}, [])] * len(spellings)
+
+
+@pytest.mark.parametrize("gold", [None, "", {}, {"q": None}, {"q": " "}, {"q": float("nan")}])
+def test_an_empty_cell_is_no_label(gold):
+    assert labels(gold, {"q": NOUL}) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "message"),
+    [
+        (NOUL, {"q": "maybe"}, 'gold.q: "maybe" is neither yes nor no'),
+        (NOUL, {"q": 0.7}, "0.7 is neither"),
+        (NOUL, {"other": True}, 'gold: "other" is no question; write one of "q"'),
+        (TEAM, {"q": "biling"}, 'is no option; did you mean "billing"?'),
+        (TEAM, {"q": 0}, "0 is no option"),
+        (TEAM, {"q": ["billing", "No"]}, "is no option"),
+        (TWINS, {"q": "Us"}, "is no option"),
+        (ANGER, {"q": 3}, "an index from 0 to 2"),
+        (ANGER, {"q": -1}, "is no level"),
+        (ANGER, {"q": 1.5}, "is no level"),
+        (ANGER, {"q": True}, "is no level"),
+        (STARS, {"q": "0"}, "is no level"),
+        (STARS, {"q": 5}, "an index from 0 to 4"),
+    ],
+)
+def test_a_gold_that_is_no_option_is_named(question, gold, message):
+    found, (fault,) = labels(gold, {"q": question})
+    assert not found and message in fault
+
+
+def test_a_bare_label_needs_a_single_question():
+    assert labels("yes", {"q": NOUL}) == labels({"Q": "yes"}, {"q": NOUL}) == ({"q": 0}, [])
+    assert "must be an object" in labels("yes", {"q": NOUL, "r": NOUL})[1][0]

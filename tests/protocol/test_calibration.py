@@ -1,0 +1,69 @@
+import json
+import shutil
+
+import pytest
+from duoscore.protocol import answers
+from duoscore.protocol.calibration import Calibration, Model, Tempered
+from duoscore.protocol.errors import StartupError
+from duoscore.protocol.questions import Choice, Noul
+from duoscore.protocol.replies import ModelInfo
+
+FILE = {"version": 1, "K": {"name": "big", "format": "chat", "scheme": "fp32", "temperatures": {"choice": 0.5}}}
+
+
+def info(name, format="chat", scheme="fp32"):
+    return ModelInfo.model_construct(name=str(name), format=format, scheme=scheme)
+
+
+def test_a_temperature_acts_on_its_own_model_and_type():
+    calibration, choice = Calibration.model_validate(FILE), Choice(criteria=dict.fromkeys("abc"))
+    given = answers.answer(choice, [0.75, 0.25, 0], label_mass=0.4)
+    found = calibration.apply("K", choice, given, answers.entropy_confidence)
+    assert answers.probabilities(found) == pytest.approx([0.9, 0.1, 0]) and found.label_mass == 0.4
+    assert found.confidence == pytest.approx(answers.entropy_confidence([0.9, 0.1, 0]))
+    assert calibration.apply("U", choice, given, None) == given
+    noul = Noul(instructions="Is it?")
+    assert calibration.apply("K", noul, answers.answer(noul, [0.3, 0.7]), None).noul == 0.3
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "cannot read"),
+        ("", "is not a file that"),
+        (json.dumps(FILE | {"version": 2, "more": 1}), "has version 2"),
+        (json.dumps(FILE | {"weight": 1.5}), "weight"),
+        (json.dumps(FILE | {"treshold": 0.5}), "treshold"),
+        (json.dumps(FILE).replace("0.5", "0"), "K.temperatures.choice"),
+        (json.dumps(FILE).replace("0.5", "NaN"), "K.temperatures.choice"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "file").write_text(text)
+    with pytest.raises(StartupError, match=cause):
+        Calibration.load(str(tmp_path / "file"))
+
+
+def test_other_models_and_formats_are_refused_and_another_scheme_warns(caplog):
+    alone, pair = Calibration.model_validate(FILE), Calibration.model_validate(FILE | {"U": FILE["K"]})
+    pair.check(info("./big/", scheme="fp8"), None)
+    assert "fitted with K in fp32, not fp8" in caplog.text
+    for calibration, k, u, cause in [
+        (alone, info("other"), None, "for big as K, not for other"),
+        (alone, info("big", "cloze"), None, "chat format, not cloze"),
+        (alone, info("big"), info("small"), "for big alone"),
+        (pair, info("big"), info("small"), "for big as U, not for small"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            calibration.check(k, u)
+
+
+def test_a_model_is_known_by_its_weights_and_not_by_its_place(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "model.safetensors").write_bytes(bytes(10**6))
+    calibration = Calibration(version=1, K=Tempered(**Model.of(info(folder)).model_dump(), temperatures={}))
+    calibration.check(info(shutil.copytree(folder, tmp_path / "moved")), None)
+    (folder / "model.safetensors").write_bytes(bytes(9 * 10**5) + b"\1" * 10**5)
+    with pytest.raises(StartupError, match="the weights that it has now"):
+        calibration.check(info(folder), None)
