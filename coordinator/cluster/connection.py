@@ -51,7 +51,7 @@ def keep_replica_private() -> None:
     from ray.util import get_node_ip_address
 
     if (bind := getattr(replica, "add_port_to_grpc_server", None)) and get_node_ip_address() == "127.0.0.1":
-        vars(replica).update(add_port_to_grpc_server=lambda server, _: bind(server, "127.0.0.1:0"))
+        mock.patch.object(replica, "add_port_to_grpc_server", lambda server, _: bind(server, "127.0.0.1:0")).start()
 
 
 @contextmanager

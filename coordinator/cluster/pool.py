@@ -8,6 +8,7 @@ import itertools
 import json
 import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -85,6 +86,11 @@ class Scoring:
             fault = str(getattr(error, "cause", error))  # Ray wraps the feed's.
         return pa.table({"number": [number], "replies": [replies], "facts": [self._facts], "fault": [fault]})
 
+    def __del__(self) -> None:
+        """Else Ray kills the worker of an actor that is done, and the supervisor starts another."""
+        if not self._fault:
+            self._duo.close(drain=False)
+
 
 @contextmanager
 def many_workers(
@@ -100,6 +106,8 @@ def many_workers(
     if not source.is_file:
         raise StartupError("--ray needs a regular file as its input, not a pipe")
     left = source.count(settings) - skipped
+    # Ray's core reports as an error that Ray Data hands its actors their arguments by reference.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with connected(address):
         placement = Placement.of(settings, workers)
         size = min(max(1, left // (placement.workers * _BATCHES_PER_WORKER)), WINDOW_LINES)

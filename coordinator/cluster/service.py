@@ -153,11 +153,12 @@ def application(settings: CoordinatorSettings, placement: Placement, api_key: st
 
 
 def build(options: dict[str, Any]) -> serve.Application:
-    """For `serve run` and Serve's config files. The options are the command line's, with underscores."""
+    """For Serve's config files, which may be read where no cluster can be asked for its GPUs."""
     options = dict(options)
-    workers, api_key = int(options.pop("workers", 0)), options.pop("api_key", os.environ.get("DUO_API_KEY"))
+    workers, cpus = int(options.pop("workers", 1)), int(options.pop("cpus", 1))
     settings = portable(CoordinatorSettings.of(**options))
-    return application(settings, Placement.of(settings, workers or None), api_key)
+    placement = Placement(workers, cpus, num_gpus=int(settings.device != "cpu"))
+    return application(settings, placement, os.environ.get("DUO_API_KEY"))
 
 
 def run(

@@ -33,9 +33,13 @@ class _Row:
     line: int
     names: frozenset[str]
     width: int
-    # The width without empty cells at the end, with which a spreadsheet pads a title.
-    extent: int
+    filled: frozenset[int]
     after_blank: bool
+
+    @property
+    def extent(self) -> int:
+        """The width without empty cells at the end, with which a spreadsheet pads a title."""
+        return max(self.filled) + 1
 
 
 def find_header(lines: list[str], name: str, hints: Hints) -> tuple[str, int]:
@@ -51,17 +55,17 @@ def find_header(lines: list[str], name: str, hints: Hints) -> tuple[str, int]:
             return min(named, key=lambda found: found[1])
     if not (rows := tables[ranked[0]]):
         return ranked[0], 1
-    return ranked[0], _below_title(rows, name, hints).line
+    header = _below_title(rows, name, hints)
+    return ranked[0], _below_groups([row for row in rows if row.line >= header.line], name, hints).line
 
 
 def _rows(lines: list[str], separator: str) -> Iterator[_Row]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line, after_blank = 1, False
     for cells in reader:
-        extent = max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
-        if extent:
-            yield _Row(line, frozenset(folded(cell[:256]) for cell in cells), len(cells), extent, after_blank)
-        line, after_blank = reader.line_num + 1, not extent
+        if filled := frozenset(index for index, cell in enumerate(cells) if cell.strip()):
+            yield _Row(line, frozenset(folded(cell[:256]) for cell in cells), len(cells), filled, after_blank)
+        line, after_blank = reader.line_num + 1, not filled
 
 
 def _usual(counts: Iterable[int]) -> tuple[int, int]:
@@ -90,3 +94,15 @@ def _below_title(rows: list[_Row], name: str, hints: Hints) -> _Row:
         f"{name}: the header is either line {first.line}, with {first.extent} cells, or line {header.line}, with "
         f"{header.extent}; name a column with --state, or remove what stands above the header"
     )
+
+
+def _below_groups(rows: list[_Row], name: str, hints: Hints) -> _Row:
+    """A header that leaves columns unnamed may only group those of the next row. The first may be pandas' index."""
+    header, *below = rows
+    if not (unnamed := [i for row in below for i in sorted(row.filled - header.filled) if 0 < i < header.width]):
+        return header
+    if below[0].names & hints.likely and not header.names & hints.likely:
+        return below[0]
+    if hints.required:
+        return header
+    raise StartupError(f"{name}, line {header.line}: column {unnamed[0] + 1} has no name; name it, or pass --state")

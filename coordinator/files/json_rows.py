@@ -34,6 +34,8 @@ def _other_layout(first: bytes, second: bytes, limits: Limits) -> str | None:
         return "is JSON spread over several lines; put each request on one line, or all of them in an array"
     if b"}\r" in first:
         return "ends its lines with a bare carriage return; save it with LF or CRLF"
+    if second == b"[":
+        return "has text above its JSON array; remove that line"
     if first.startswith(b"["):
         return "holds lists or bare values; each row must be an object"
     return None

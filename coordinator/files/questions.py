@@ -51,7 +51,7 @@ def read_questions(path: Path, limits: Limits) -> dict[str, Any]:
         if isinstance(inner := questions.get("questions"), dict) and not isinstance(inner.get("type"), str):
             questions = inner  # Copied from a request.
         for question in questions.values():
-            _name_sides(question)
+            _tidy(question)
         validate({"state": "", "questions": questions}, limits)
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8; save it as UTF-8") from None
@@ -77,8 +77,10 @@ def _from_yaml(text: str, limits: Limits) -> str:
     return "".join(parts)
 
 
-def _name_sides(question: Any) -> None:
-    """People write a noul's sides as `yes` and `no`, or `True` and `False`."""
+def _tidy(question: Any) -> None:
+    """People type `Choice`, and a noul's sides as `yes` and `no`, or `True` and `False`."""
+    if isinstance(question, dict) and isinstance(question.get("type"), str):
+        question["type"] = question["type"].strip().lower()
     match question:
         case {"type": "noul", "criteria": dict(sides)}:
             if len(named := {_SIDES.get(side.lower(), side): text for side, text in sides.items()}) == len(sides):

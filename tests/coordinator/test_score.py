@@ -1,12 +1,14 @@
 import codecs
 import contextlib
+import csv
 import io
 import json
 import os
 import pty
 import subprocess
 
-from duoscore.coordinator.display import show_probe
+from duoscore.coordinator.display import show_probe, show_reply
+from duoscore.coordinator.files.tables import write_table
 from duoscore.protocol.replies import GraphTimes, Overlap, Probed
 from rich.console import Console
 from services import BIG_NUMBER, PATIENCE_S, line, run, running
@@ -17,6 +19,7 @@ def test_bad_rows_carry_their_line_and_the_run_goes_on(stage):
     done = run("score", "-", *stage.arguments, "--max-queue", 1, input=b"\r\n".join(lines))
     replies = [json.loads(reply) for reply in done.stdout.splitlines()]
     assert [reply["id"] for reply in replies] == [BIG_NUMBER, None, "bad", *range(1100)]
+    assert [reply["line"] for reply in replies] == [1, *range(3, 1105)]
     assert [reply["line"] for reply in replies if reply["status"] == "error"] == [3, 4]
     assert done.returncode == 1
     assert b"Scored 1,101 of 1,103" in done.stderr and b"2 failed, the first on line 3" in done.stderr
@@ -70,3 +73,29 @@ def test_a_probe_is_shown_with_its_gains():
     console = Console(file=io.StringIO(), width=100)
     console.print(show_probe(Probed(**times, U=GraphTimes(**times), overlap=overlap)))
     assert console.file.getvalue().count("3.00x") == 2 and "1.25x" in console.file.getvalue()
+
+
+def test_a_cascade_and_the_other_kinds_are_drawn_and_tabled(stage):
+    requests = [
+        line("checked", _kind="cascade", _threshold=0.5),
+        line("sure", _kind="cascade"),
+        line("alone", _kind="single_u"),
+        b'{"_kind": "generate", "prompt": "=1+1"}',
+        b'{"_kind": "loglikelihood", "context": "a", "continuations": ["b"]}',
+        b'{"_kind": "stats"}',
+    ]
+    journal, table = stage.folder / "out.jsonl", stage.folder / "out.csv"
+    assert run("score", "-", *stage.arguments, "-o", journal, input=b"\n".join(requests)).returncode == 0
+    console = Console(file=io.StringIO(), width=100)
+    for asked, reply in zip(requests, journal.read_bytes().splitlines(), strict=True):
+        console.print(show_reply(1, asked, reply, 100))
+    assert (console.file.getvalue().count("escalated to K"), console.file.getvalue().count("U alone")) == (1, 5)
+
+    write_table(journal, table)
+    rows = list(csv.DictReader(io.StringIO(table.read_text("utf-8-sig"))))
+    assert [(row["team"], row["urgent.escalated"]) for row in rows[:3]] == [
+        ("tech", "True"),
+        ("tech", "False"),
+        ("tech", ""),
+    ]
+    assert rows[3]["text"] == "'=1+1" and "logprob" in rows[4]["reply"] and "queue" in rows[5]["reply"]

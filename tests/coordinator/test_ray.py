@@ -1,0 +1,128 @@
+import contextlib
+import json
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from duoscore.coordinator.cluster.connection import PRIVATE_ENVIRONMENT, Placement
+from duoscore.protocol.errors import StartupError
+from services import PATIENCE_S, QUESTIONS, Served, eventually, is_gone, line, request, run, running
+from typesafe_sdk import TypeSafeClient
+
+
+@pytest.fixture
+def private(monkeypatch):
+    """Keeps Ray on loopback, and its files to this test. Its sockets need a shorter path than pytest's."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        for name, value in (PRIVATE_ENVIRONMENT | {"RAY_TMPDIR": folder}).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        yield
+
+
+@pytest.fixture
+def two_nodes(stage, private):
+    command = [sys.executable, Path(__file__).with_name("two_nodes.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
+        yield cluster.stdout.readline().strip()
+
+
+def answers(path):
+    return [json.loads(result) | {"optimization": None} for result in path.read_bytes().splitlines()]
+
+
+def listening(root):
+    """The addresses on which a process's descendants listen. None may be the dashboard, which asks the clouds."""
+    addresses = set()
+    for process in root.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert not any(word.endswith("dashboard.py") for word in process.cmdline())
+            addresses |= {link.laddr.ip for link in process.net_connections() if link.status == psutil.CONN_LISTEN}
+    return addresses
+
+
+def test_two_nodes_and_a_killed_actor_give_a_single_workers_output(stage, two_nodes):
+    source, alone, out = (stage.folder / name for name in ("in.jsonl", "alone.jsonl", "out.jsonl"))
+    lines = [line(n, do="hold" if n >= 100 else None, gold={"team": "tech"}) for n in range(300)]
+    lines[7], lines[150] = b"{cut short", b""
+    source.write_bytes(b"\n".join(lines))
+    assert run("score", source, *stage.arguments, "-o", alone).returncode == 1
+
+    # The run on Ray goes on from one that a single worker left, in the middle of a line.
+    out.write_bytes(b"".join(alone.read_bytes().splitlines(keepends=True)[:21])[:-9])
+    out.with_name("out.jsonl.run").write_bytes(alone.with_name("alone.jsonl.run").read_bytes())
+    stage.clear("started")
+    stage.set("hold")
+    with running("score", source, *stage.arguments, "-o", out, "--resume", "--ray", two_nodes) as score:
+        eventually(lambda: score.poll() is not None or sum(id >= 100 for id in stage.started()) == 2)
+        workers = stage.pids()[1:]
+        actors = [psutil.Process(pid).parent() for pid in workers]
+        assert len({actor.ppid() for actor in actors}) == 2, "one worker on each node"
+        actors[0].kill()
+        eventually(lambda: is_gone(workers[0]))
+        stage.clear("hold")
+        assert score.wait(PATIENCE_S) == 1
+    assert answers(out) == answers(alone) and len(answers(out)) == 299
+    assert min(stage.started()) == 20 and len(stage.pids()) == 4
+    eventually(lambda: all(map(is_gone, stage.pids())))
+
+
+def test_serve_offers_the_same_api_and_keeps_a_state_on_one_replica(stage, private):
+    options = ["--workers", 2, "--http", "127.0.0.1:0", "--api-key", "local", "--max-line-bytes", 100_000]
+    with running("serve", "--ray", *stage.arguments, *options) as process:
+        served = Served(process)
+        with served.http, TypeSafeClient(base_url=served.url, api_key="local", timeout=PATIENCE_S) as client:
+            assert served.post().status_code == 401
+            served.http.headers["authorization"] = "Bearer local"
+            assert served.post(state=7).status_code == 422
+            assert served.post(state="x" * 200_000).status_code == 413
+            assert client.system_one(state="Hello", questions=QUESTIONS).answers["team"].choice == "tech"
+
+            # The metrics are always one replica's, so it must have had all of a state's requests or none.
+            shares, counted = set(), 'duoscore_http_responses_total{route="/v1/systemone",status="200"}'
+            for number in range(40):
+                state, before = f"ticket {number} " * 100, served.metric(counted)
+                client.system_one(state=state, questions={"urgent": QUESTIONS["urgent"]})  # It compresses.
+                served.post(state=state)
+                served.http.post("/v1/systemone", content=json.dumps(request(state=state), indent=1))
+                shares.add(served.metric(counted) - before)
+                if number >= 5 and len(shares) > 1:
+                    break
+            assert shares == {0, 3}
+
+            chat = {"model": "duoscore", "messages": [{"role": "user", "content": "go on"}], "stream": True}
+            with served.http.stream("POST", "/v1/chat/completions", json=chat | {"id": "chat"}) as response:
+                assert next(response.iter_lines()).startswith("data: ")
+            eventually(stage.cancelled)
+
+            stage.set("hold")
+            with pytest.raises(httpx.ReadTimeout):
+                served.http.post("/v1/systemone", content=line("left", do="hold"), timeout=2)
+            eventually(lambda: "left" in stage.cancelled() or "left" not in stage.started())
+            stage.clear("hold")
+
+        assert listening(psutil.Process(process.pid)) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(PATIENCE_S) == 0
+    assert len(stage.pids()) == 2
+    eventually(lambda: all(map(is_gone, stage.pids())))
+
+
+@pytest.mark.parametrize(
+    ("device", "workers", "expected"),
+    [(None, None, (6, 0, 1)), ("cuda", 2, (2, 0, 1)), ("cpu", None, (2, 8, 0)), ("cpu", 6, (6, 4, 0))],
+)
+def test_there_is_a_worker_for_each_gpu_or_a_share_of_the_cores(device, workers, expected):
+    assert Placement.on([{"CPU": 16, "GPU": 4}, {"CPU": 8, "GPU": 2}, {}], device, workers) == Placement(*expected)
+
+
+@pytest.mark.parametrize(("device", "workers", "gpus"), [(None, 3, 2), ("cuda", None, 0), ("cuda:1", None, 2)])
+def test_a_pool_that_could_never_start_is_refused(device, workers, gpus):
+    with pytest.raises(StartupError, match="GPU"):
+        Placement.on([{"CPU": 8, "GPU": gpus}], device, workers)
