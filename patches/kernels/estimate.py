@@ -139,7 +139,7 @@ def _select(
         piece = tl.load(mass + blocks, mask=blocks < seen, other=-1.0)
         tied = (piece == cut).to(tl.int32)
         dropped = (piece < cut) | ((piece == cut) & (under + (ties + tl.cumsum(tied, 1)) * cut < spare))
-        stays = 1 - dropped.to(tl.int32)
+        stays = tl.where(dropped, 0, (blocks < seen).to(tl.int32))
         tl.store(kept + row.to(tl.int64) * width + count + tl.cumsum(stays, 1) - 1, blocks, stays != 0)
         count, ties = count + tl.sum(stays, 1, keep_dims=True), ties + tl.sum(tied, 1, keep_dims=True)
     tl.store(counts + row, count, in_chunk < chunk)

@@ -119,6 +119,11 @@ def test_the_chunked_estimate_picks_the_same_blocks_as_the_whole_one(causal, str
     assert torch.equal(chosen(q, own, causal, sparsity, chunk=5), whole)
 
 
+def test_a_chunk_leaves_the_lists_of_other_queries_alone():
+    (q, own), sparsity = sequence(2 * BLOCK, 2), Sparsity(0.9, 16)
+    assert torch.equal(chosen(q, own, True, sparsity, chunk=1), selected(q, own, True, sparsity))
+
+
 @pytest.mark.parametrize("attention", [reference.sparse_reference, sparse_kernel.sparse])
 @pytest.mark.parametrize(("tokens", "causal"), [(1, True), (BLOCK, False), (385, True), (383, False)])
 def test_a_threshold_of_one_is_dense_attention(tokens, causal, attention):
