@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal
 
+import numpy as np
+
 from ...protocol.replies import Record
 from .intervals import Difference
 from .metrics import Change, Marks
@@ -32,6 +34,9 @@ def judge(run: Run, marks: Mapping[Role, Marks]) -> Verdict:
     if len(run.cases) < FEWEST_REQUESTS:
         text = f"Too few labelled requests to tell: the test needs {FEWEST_REQUESTS}, and a few hundred are better."
         return Verdict(worth_it="unclear", text=text, duo_less_k=over_k, duo_less_u=over_u)
+    if np.allclose(run.p["Duo"], run.p["K"], rtol=0, atol=1e-9):
+        text = "No: Duo only repeats K. U has no share in the mix, or gives the same answers."
+        return Verdict(worth_it="no", text=text, duo_less_k=over_k, duo_less_u=over_u)
     worth = _worth(over_k)
     sentences = [_OPENINGS[worth], in_words(over_k)]
     if _worth(over_u) == "no":
@@ -56,5 +61,5 @@ def in_words(change: Change) -> str:
 def _clause(difference: Difference, size: str) -> str:
     if abs(difference.value) < 1e-9 or difference.p is None:
         return "the same" if difference.p is not None else "not tested"
-    p = "p < 0.001" if difference.p < 0.001 else f"p = {difference.p:.3f}"
+    p = "p<0.001" if difference.p < 0.001 else f"p={difference.p:.3f}"
     return f"{size} {'higher' if difference.value > 0 else 'lower'} ({'' if difference.sign else 'within chance, '}{p})"

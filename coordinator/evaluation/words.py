@@ -45,7 +45,7 @@ def escalation(point: Point) -> str:
     cost = "" if point.cost is None else f", at about {point.cost:.2f} times its cost"
     pays = " The cascade does not pay." if point.cost and point.cost >= 1 and point.accuracy_less_k.sign < 1 else ""
     return (
-        f"{point.escalated:.0%} of the questions go on to K. Accuracy is {point.accuracy.value:.3f}, "
+        f"{point.escalated:.1%} of the questions go on to K. Accuracy is {point.accuracy.value:.3f}, "
         f"which is {with_interval(point.accuracy_less_k, '+z.3f')} against K alone{cost}.{pays}"
     )
 

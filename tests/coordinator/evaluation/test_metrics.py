@@ -87,7 +87,8 @@ def test_intervals_cover_although_a_requests_labels_err_together():
         (300, (1.5, 1.5), "yes", "Duo beats K alone"),
         (300, (2, 0.1), "no", "worse than K alone"),
         (300, (0.1, 2), "yes", "U alone is better than Duo"),
-        (30, (0, 0), "unclear", "could be chance"),
+        (30, (0, 0), "no", "only repeats K"),
+        (30, (0.05, 0.05), "unclear", "could be chance"),
         (5, (0.1, 5), "unclear", "Too few"),
     ],
 )
