@@ -4,7 +4,8 @@ import copy
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os.path import commonprefix
 from typing import Any
 
@@ -45,28 +46,37 @@ class _Stock:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        kinds = getattr(model.config, "layer_types", None) or ()
-        self.slides, self.recurrent = "sliding_attention" in kinds, "linear_attention" in kinds
+        self.kinds = getattr(model.config, "layer_types", None) or ()
 
     def baselines(self, prompts: Sequence[list[int]]) -> Baselines:
         long = len(prompts[0]) > _LONG
         timed = prompts[:1] if long else prompts
-        # fla compiles and autotunes anew for longer inputs. Nothing else needs a long prompt to warm up.
-        self._forward([prompts[0] if self.recurrent else prompts[0][:_PIECE]])
+        # The batch holds a copy of the state's cache for each question, for which a long state leaves no room.
+        batch = 1 if long else len(prompts)
+        with self._first_layers():
+            for prompt in {len(prompt): prompt for prompt in timed}.values():
+                self._forward([prompt])
+            self._shared(prompts, batch)
         repeats = 1 if long or len(prompts) > 8 or self.model.device.type == "cpu" else 3
         each = _ms(lambda: [self._forward([prompt]) for prompt in timed], repeats) * len(prompts) / len(timed)
         if len(prompts) == 1:
             return Baselines(per_question_ms=each, shared_ms=each)
-        # The batch holds a copy of the state's cache for each question, for which a long state leaves no room.
-        batch = 1 if long else len(prompts)
-        if self.model.device.type == "cuda" and not long:
-            self._shared(prompts, batch)
         return Baselines(per_question_ms=each, shared_ms=min(each, _ms(lambda: self._shared(prompts, batch), repeats)))
+
+    @contextmanager
+    def _first_layers(self) -> Iterator[None]:
+        """For warming up: fla autotunes, and cuDNN plans, anew for each size, and one layer of each kind is enough."""
+        layers = getattr(self.model, "layers", None)
+        if layers is not None:
+            self.model.layers = layers[: max(map(self.kinds.index, self.kinds), default=0) + 1]
+        yield
+        if layers is not None:
+            self.model.layers = layers
 
     def _forward(self, rows: Sequence[list[int]], cache: Any = None, keep: bool = False) -> Any:
         width = max(map(len, rows))
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
-        pieces = ids.split(_PIECE, 1) if self.slides and width > _LONG else [ids]
+        pieces = ids.split(_PIECE, 1) if "sliding_attention" in self.kinds and width > _LONG else [ids]
         for piece in pieces:
             use_cache = keep or cache is not None or len(pieces) > 1
             cache = self.model(piece, past_key_values=cache, use_cache=use_cache).past_key_values

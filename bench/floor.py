@@ -43,9 +43,8 @@ class Necessary:
     def attention_ms(self, model: Model) -> float:
         flops = 0
         for layer in (part for part in model.parts() if isinstance(part, Attention)):
-            width = (layer.qkv.parts[0].stop - layer.qkv.parts[0].start) // (2 if layer.gated else 1)
             behind = np.maximum(self.positions + 1 - layer.window, 0) if layer.window else 0
-            flops += 4 * width * int((self.keys - behind).sum())
+            flops += 4 * layer.heads * layer.dim * int((self.keys - behind).sum())
         return 1e3 * flops / ATTENTION_FLOPS
 
 

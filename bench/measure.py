@@ -29,9 +29,9 @@ from .workloads import Workload
 
 _IN_FLIGHT, _THROUGHPUT_SECONDS, _LARGE_PASS = 64, 3.0, 8192
 _KERNEL_KINDS = {
-    "attention": "^_attention",
+    "attention": "^_attention|^_keep$",
     "delta rule": "^_prepare|^_scan|kkt_solve",
-    "convolution": "^_conv",
+    "convolution": "^_conv|^_keep_tails",
     "norms": "^_norm",
     "gates and rounding": "^_gate|^_quantize",
     "rotary": "^_rope",
@@ -115,6 +115,7 @@ class _Bench:
     def floors(self, workload: Workload) -> list[tuple[float, dict[str, int]]]:
         """Each request's own floor and distinct tokens."""
         floors = []
+        self.service.memory.release()
         for seed in range(workload.requests):
             needs = {role: Necessary.of(prompts) for role, prompts in self.prompts(workload, seed).items()}
             total = 0.0
@@ -147,7 +148,7 @@ class _Bench:
 
     def profile(self, workload: Workload) -> dict[str, float]:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            self.send(workload.line(0, _kind="serial"))
+            self.send(workload.line(-2, _kind="serial"))
         kinds = dict.fromkeys(_KERNEL_KINDS, 0.0)
         for kernel in profiler.key_averages():
             kind = next(kind for kind, names in _KERNEL_KINDS.items() if re.search(names, kernel.key))
@@ -156,7 +157,7 @@ class _Bench:
 
     def rate(self, workload: Workload) -> float:
         """Requests a second with `_IN_FLIGHT` always under way, from an idle start until all are answered."""
-        lines = [workload.line(seed) for seed in range(32 * _IN_FLIGHT)]
+        lines = [workload.line(workload.requests + seed) for seed in range(32 * _IN_FLIGHT)]
         room, answers = threading.Semaphore(_IN_FLIGHT), list[bytes]()
         start, sent = time.perf_counter(), 0
         while sent < len(lines) and time.perf_counter() - start < _THROUGHPUT_SECONDS:
@@ -169,7 +170,7 @@ class _Bench:
         return Counter(json.loads(answer)["status"] for answer in answers)["ok"] / seconds
 
     def throughput(self, workload: Workload, rate: float) -> Throughput:
-        requests = [self.prompts(workload, seed) for seed in range(_IN_FLIGHT)]
+        requests = [self.prompts(workload, workload.requests + seed) for seed in range(_IN_FLIGHT)]
         floor_ms = 0.0
         for runner in self.runners:
             torch.cuda.empty_cache()

@@ -1,12 +1,14 @@
 """The references of Gated DeltaNet's operations: its gate projections, convolution and recurrence."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import CHUNK, ROOT, TAPS, Layout
+from .layout import CHUNK, ROOT, Layout, Segment
+from .resident import TAPS, Place
 
 L2_EPS = 1e-6
 
@@ -32,31 +34,47 @@ def project_gates_merged(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return b, a
 
 
-def gather_taps(x: Tensor, past: Tensor | None, taps: Tensor) -> Tensor:
-    """The rows of `x` `[tokens, channels]`, or of the past's tails, that `taps` names (see `Shape.tails`)."""
-    rows = x[taps.clamp(min=0)].masked_fill_(taps[:, None] < 0, 0)
-    return rows if past is None else torch.where(taps[:, None] < -1, past[(-2 - taps).clamp(min=0)], rows)
+def _snapshots(segment: Segment, place: Place) -> Iterator[tuple[int, Tensor]]:
+    """The snapshots that a pass takes of a segment, each with the number of its rows that come before."""
+    for block in segment.keep.blocks[place.kind] if segment.keep else ():
+        if (rows := block.first - segment.position) > 0:
+            yield rows, block.data[place.layer]
 
 
-def conv_reference(x: Tensor, weight: Tensor, past: Tensor | None, layout: Layout) -> Tensor:
-    """SiLU of the causal depthwise convolution of `[tokens, channels]`. `weight` is `[TAPS + 1, channels]`."""
+def conv_reference(x: Tensor, weight: Tensor, place: Place, layout: Layout) -> Tensor:
+    """SiLU of the causal depthwise convolution of `[tokens, channels]`. `weight` is `[TAPS + 1, channels]`.
+
+    It also stores the tails of the segments that the pass keeps.
+    """
+    shape, size = layout.shape, TAPS * x.shape[1]
+    tails = [resident.blocks[place.kind][0].data[place.layer, -size:] for resident in shape.residents.values()]
+    past = torch.cat(tails).view(-1, x.shape[1]).to(x.dtype) if shape.past else None
+
+    def gather(taps: Tensor) -> Tensor:
+        """The rows that `taps` names (see `Shape.tails`)."""
+        rows = x[taps.clamp(min=0)].masked_fill_(taps[:, None] < 0, 0)
+        return rows if past is None else torch.where(taps[:, None] < -1, past[(-2 - taps).clamp(min=0)], rows)
+
+    for index in shape.kept:
+        for rows, snapshot in _snapshots(shape.segments[index], place):
+            row = shape.bounds[index] + rows - 1
+            snapshot[-size:] = torch.cat([gather(layout.taps[TAPS * row :][1:TAPS]).flatten(), x[row]])
     weight = weight.float()
     out = x * weight[TAPS]
     for tap in range(TAPS):
-        out.addcmul_(gather_taps(x, past, layout.taps[tap::TAPS]), weight[tap])
+        out.addcmul_(gather(layout.taps[tap::TAPS]), weight[tap])
     return F.silu(out, inplace=True).to(x.dtype)
 
 
-def delta_reference(
-    q: Tensor, k: Tensor, v: Tensor, gates: Gates, past: Tensor | None, layout: Layout
-) -> tuple[Tensor, Tensor]:
-    """The gated delta rule. Each segment starts from its parent's final state.
+def delta_reference(q: Tensor, k: Tensor, v: Tensor, gates: Gates, place: Place, layout: Layout) -> Tensor:
+    """The gated delta rule. Each segment starts from its parent's final state, `[value heads, value dim, key dim]`.
 
     `q` and `k` are `[tokens, key heads, key dim]`; `v` and the output `[tokens, value heads, value dim]`.
-    Also returns the final states by slot, `[slots, value heads, value dim, key dim]`; `past` fills the first.
+    It also stores the states of the segments that the pass keeps.
     """
     shape, heads = layout.shape, v.shape[1]
-    states = empty_states(k, v, past, layout)
+    empty = v.new_zeros((*v.shape[1:], k.shape[2]), dtype=torch.float32)
+    states = {ROOT: empty}
     out = torch.zeros_like(v)
     beta = gates.b.float().sigmoid()
     log_decay = -gates.a_log.exp() * F.softplus(gates.a.float() + gates.dt_bias)
@@ -67,24 +85,19 @@ def delta_reference(
 
     for index, segment in enumerate(shape.segments):
         if segment.resident:
+            states[index] = segment.resident.blocks[place.kind][0].data[place.layer, : empty.numel()].view_as(empty)
             continue
-        state = states.new_zeros(states.shape[1:]) if segment.parent == ROOT else states[shape.slots[segment.parent]]
+        state, snapshots = states[segment.parent], dict(_snapshots(segment, place))
         for start in range(shape.bounds[index], shape.bounds[index + 1], CHUNK):
             rows = slice(start, min(start + CHUNK, shape.bounds[index + 1]))
             queries, values = unit(q[rows]) * q.shape[2] ** -0.5, v[rows].float().transpose(0, 1)
             read, state = _chunk(queries, unit(k[rows]), values, beta[rows].T, log_decay[rows].T, state)
             out[rows] = read.transpose(0, 1)
+            if (snapshot := snapshots.get(rows.stop - shape.bounds[index])) is not None:
+                snapshot[: state.numel()] = state.flatten()
         if index in shape.slots:
-            states[shape.slots[index]] = state
-    return out, states
-
-
-def empty_states(k: Tensor, v: Tensor, past: Tensor | None, layout: Layout) -> Tensor:
-    """A pass's slots for recurrent states, with the residents' filled in."""
-    states = v.new_empty((max(layout.capacity.slots, 1), *v.shape[1:], k.shape[2]), dtype=torch.float32)
-    if past is not None:
-        states[: len(past)] = past
-    return states
+            states[index] = state
+    return out
 
 
 def _chunk(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

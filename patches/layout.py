@@ -6,7 +6,7 @@ to the ancestors of its first row.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .resident import BLOCKS, FIELDS, KINDS, TAPS, Resident
+
 Tokens = NDArray[np.int32]
 
 ROOT = -1
-# The convolution reads this many earlier tokens.
-TAPS = 3
 # The delta rule works on chunks of this many tokens.
 CHUNK = 64
 
@@ -28,15 +28,17 @@ CHUNK = 64
 class Segment:
     """A run of tokens that sees its ancestors and itself.
 
-    A `resident` segment has no rows: an earlier pass computed it, and was asked to `keep` it.
+    A root with a `resident` has no rows: earlier passes computed it. A pass fills a segment's `keep`.
     """
 
     tokens: Tokens
     parent: int = ROOT
     position: int = 0
     bidirectional: bool = False
-    keep: bool = False
-    resident: bool = False
+    # Whether it is the whole of a state, which several prompts and requests may share.
+    state: bool = False
+    keep: Resident | None = None
+    resident: Resident | None = None
 
     @property
     def rows(self) -> int:
@@ -49,22 +51,27 @@ class Capacity:
 
     rows: int
     segments: int
-    # Recurrent states held at once: one for each segment that has children, or is kept.
+    # Recurrent states held at once: one for each segment that has rows and children.
     slots: int
+    # Segments that are resident or kept.
+    residents: int
     levels: int
     readouts: int
 
     def holds(self, other: "Capacity") -> bool:
-        return all(getattr(other, field.name) <= getattr(self, field.name) for field in fields(self))
+        return all(getattr(other, name) <= getattr(self, name) for name in self.__match_args__)
 
     @cached_property
     def places(self) -> dict[str, slice]:
         """Each table's place in the packed array, on 16 bytes, since Triton compiles anew for other alignments."""
         by_row = ("tokens", "positions", "segment_of", "seen_from", "seen_until", "next_readout")
+        by_segment = ("parents", "first_positions", "subtree_ends", "slots", "resident_of", "past_lengths", "by_level")
         sizes = {
             **dict.fromkeys(by_row, self.rows),
-            **dict.fromkeys(("parents", "first_positions", "subtree_ends", "slots", "by_level"), self.segments),
-            **dict.fromkeys(("bounds", "past_bounds"), self.segments + 1),
+            **dict.fromkeys(by_segment, self.segments),
+            "bounds": self.segments + 1,
+            "kept": self.residents,
+            "blocks": 2 * self.residents * KINDS * BLOCKS * FIELDS,
             "taps": self.rows * TAPS,
             "chunks": 2 * (self.rows // CHUNK + self.segments),
             "level_bounds": self.levels + 1,
@@ -82,30 +89,28 @@ class Shape:
         self.segments = segments
         self.readouts = readouts
         self.bounds = [0]
-        self.past_bounds = [0]
         self.levels: list[int] = []
         for segment in segments:
             self.bounds.append(self.bounds[-1] + segment.rows)
-            self.past_bounds.append(self.past_bounds[-1] + len(segment.tokens) - segment.rows)
             below = segment.parent != ROOT and not segments[segment.parent].resident
             self.levels.append(self.levels[segment.parent] + 1 if below else 0)
         self.kept = [index for index, segment in enumerate(segments) if segment.keep]
-        residents = [index for index, segment in enumerate(segments) if segment.resident]
-        inner = {segment.parent for segment in segments}.union(self.kept).difference(residents, [ROOT])
-        # Residents come first, in the order in which the past holds them.
-        self.slots = {index: slot for slot, index in enumerate([*residents, *sorted(inner)])}
+        self.past = [index for index, segment in enumerate(segments) if segment.resident]
+        # By segment. Their order is that of the table of blocks.
+        self.residents = {index: own for index, each in enumerate(segments) if (own := each.resident or each.keep)}
+        inner = {segment.parent for segment in segments}.difference(self.past, [ROOT])
+        self.slots = {index: slot for slot, index in enumerate(sorted(inner))}
         self.capacity = Capacity(
             rows=-(-self.bounds[-1] // align) * align,
             segments=len(segments) + 1,  # The last one takes the padding.
             slots=len(self.slots),
+            residents=max(len(self.residents), 1),
             levels=max(self.levels) + 1,
             readouts=-(-len(readouts) // align) * align,
         )
 
     def rows(self, index: int) -> slice:
-        """A segment's rows in the pass or, if it is resident, in the past."""
-        bounds = self.past_bounds if self.segments[index].resident else self.bounds
-        return slice(bounds[index], bounds[index + 1])
+        return slice(self.bounds[index], self.bounds[index + 1])
 
     def path(self, index: int) -> list[int]:
         """A segment's ancestors from the root down, then itself."""
@@ -117,12 +122,13 @@ class Shape:
     def tails(self) -> list[list[int]]:
         """For each segment, the taps of the token that would follow it, oldest first.
 
-        A tap is a row of the pass, -1 before the start of a prompt, or `-2 - row` of the past's tails.
+        A tap is a row of the pass, -1 before the start of a prompt, or `-2 - row` among the residents' tails.
         """
         tails: list[list[int]] = []
+        numbers = {index: number for number, index in enumerate(self.residents)}
         for index, segment in enumerate(self.segments):
             if segment.resident:
-                tails.append([-2 - (self.slots[index] * TAPS + tap) for tap in range(TAPS)])
+                tails.append([-2 - (numbers[index] * TAPS + tap) for tap in range(TAPS)])
             else:
                 before = [-1] * TAPS if segment.parent == ROOT else tails[segment.parent]
                 tails.append([*before, *range(self.bounds[index], self.bounds[index + 1])[-TAPS:]][-TAPS:])
@@ -152,6 +158,8 @@ class Shape:
                 by_level[levels[index]].append(index)
         segment_of, to_position, seen_from, seen_until = np.array(facts).T.repeat([s.rows for s in segments], 1)
         readouts = self.readouts.tolist()
+        numbers = {index: number for number, index in enumerate(self.residents)}
+        spare = capacity.residents - len(numbers)
         tables = {
             "tokens": np.concatenate([segment.tokens for segment in segments if not segment.resident]),
             "positions": rows + to_position,
@@ -165,7 +173,10 @@ class Shape:
             "subtree_ends": subtree_ends,
             "slots": [self.slots.get(index, -1) for index in range(len(segments))],
             "bounds": bounds,
-            "past_bounds": [*self.past_bounds, self.past_bounds[-1]],
+            "resident_of": [numbers.get(index, -1) for index in range(len(segments))],
+            "past_lengths": [len(segment.tokens) - segment.rows for segment in segments],
+            "kept": [index if segments[index].keep else -1 for index in numbers] + [-1] * spare,
+            "blocks": np.concatenate([own.table for own in self.residents.values()]) if numbers else (),
             "by_level": [index for level in by_level for index in level],
             "level_bounds": list(accumulate(map(len, by_level), initial=0)),
             "chunks": chunks,
@@ -203,7 +214,11 @@ class Layout:
     subtree_ends: Tensor
     slots: Tensor
     bounds: Tensor
-    past_bounds: Tensor
+    resident_of: Tensor
+    past_lengths: Tensor
+    # By resident: the segment that fills it in this pass, or -1; and its `Resident.table`.
+    kept: Tensor
+    blocks: Tensor
     # The segments that have rows, level by level, and where each level starts among them.
     by_level: Tensor
     level_bounds: Tensor
@@ -216,7 +231,16 @@ class Layout:
     @classmethod
     def view(cls, packed: Tensor, shape: Shape, capacity: Capacity, in_graph: bool = False) -> "Layout":
         tables = {name: packed[place] for name, place in capacity.places.items()}
-        return cls(shape, capacity, in_graph, **tables)
+        return cls(shape, capacity, in_graph, **tables | {"blocks": tables["blocks"].view(torch.int64)})
+
+    @property
+    def reads_past(self) -> bool:
+        """Whether it has a resident segment or, as a graph, may have one."""
+        return self.in_graph or bool(self.shape.past)
+
+    @property
+    def keeps(self) -> bool:
+        return self.in_graph or bool(self.shape.kept)
 
     @classmethod
     def of(cls, shape: Shape, device: torch.device) -> "Layout":

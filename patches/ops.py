@@ -14,7 +14,9 @@ from .delta import Gates
 from .fp8 import Feed, Rows
 from .layout import Layout
 from .linear import Linear
+from .resident import Place
 from .rowwise import Activation, Branch, Gate, HeadNorms, Norm
+from .sparse import sparse_reference
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,14 @@ class Ops:
     rope: Callable[[Tensor, Tensor, Tensor, HeadNorms, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = (
         rowwise.rope_reference
     )
-    attention: Callable[[Tensor, KeysValues, KeysValues | None, Layout, float, int | None, bool], Tensor] = (
+    attention: Callable[[Tensor, KeysValues, Place, Layout, float, int | None, bool, int], Tensor] = (
         attention.attention_reference
     )
     project_gates: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = delta.project_gates_reference
-    conv: Callable[[Tensor, Tensor, Tensor | None, Layout], Tensor] = delta.conv_reference
-    delta: Callable[[Tensor, Tensor, Tensor, Gates, Tensor | None, Layout], tuple[Tensor, Tensor]] = (
-        delta.delta_reference
-    )
+    conv: Callable[[Tensor, Tensor, Place, Layout], Tensor] = delta.conv_reference
+    delta: Callable[[Tensor, Tensor, Tensor, Gates, Place, Layout], Tensor] = delta.delta_reference
+    # If set, it takes a long state's own rows from `attention`. Its arguments are `sparse_reference`'s but the last.
+    sparse: Callable[..., Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ PATCHES = {
     "fused_gate": Patch("gate", "rowwise"),
     "fused_mlp": Patch("expand", "expand"),
     "fused_rope": Patch("rope", "rowwise"),
+    "sparse": Patch("sparse", "sparse", sparse_reference),
     "miner_ba": Patch("project_gates", portable=delta.project_gates_merged),
 }
 

@@ -75,12 +75,13 @@ def check(value: Any, limits: Limits, path: tuple[str | int, ...] = ()) -> None:
     elif isinstance(value, dict | list):
         if len(path) >= limits.max_depth:
             raise _too_deep(limits)
-        for key in value if isinstance(value, dict) else ():
-            check(key, limits, path)
+        if isinstance(value, dict):
+            check("".join(value), limits, path)
         if isinstance(value, _Repeated):
             raise _invalid(path, f"the key {value.repeated!r} appears twice")
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            check(item, limits, (*path, key))
+            if not (isinstance(item, str) and item.isascii()):
+                check(item, limits, (*path, key))
 
 
 def _invalid(path: tuple[str | int, ...], cause: str) -> InvalidRequest:

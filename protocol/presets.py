@@ -10,8 +10,9 @@ PATCHES = EXACT | {"sparse"}
 
 
 def _with_needs(patches: Iterable[str]) -> frozenset[str]:
-    """Graphs are captured with every kernel, so `graph` brings them along."""
+    """Graphs are captured with every kernel, so `graph` brings them along; `sparse` works on a shared state."""
     named = BASE.union(patches)
+    named |= {"longcache"} if "sparse" in named else set()
     return named | _FUSED if "graph" in named else named
 
 

@@ -102,11 +102,17 @@ class Route(Record):
     state_once: bool
     oom_fallback: bool = False
     serialized_for_memory: bool = False
+    split_for_memory: bool = False
     prefix_tokens: int
     computed_tokens: int
     cached_tokens: int = 0
+    cache_tier: Literal["device", "host"] | None = None
     passes: int
     graph: bool
+    # The most that its batch was expected to take above what was resident.
+    predicted_bytes: int | None = None
+    # Of the blocks of attention within the state, the share that `sparse` kept.
+    sparse_share: float | None = None
 
 
 class Difference(Record):

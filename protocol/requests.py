@@ -116,6 +116,10 @@ class Request(BaseModel):
         return self
 
 
+# What a request is before its line has been read.
+BLANK = Request.model_construct()
+
+
 def validate(fields: dict[str, Any], limits: Limits) -> Request:
     """The request that a decoded line holds."""
     name = "continuations" if fields.get("_kind") == "loglikelihood" else "questions"

@@ -6,9 +6,14 @@ import json
 from concurrent.futures import Future
 from pathlib import Path
 
+import numpy as np
 import torch
+from duoscore.protocol.presets import EXACT
 from duoscore.protocol.settings import Settings
+from duoscore.worker.binding import Binding
+from duoscore.worker.plan import Prompt
 from duoscore.worker.service import Service
+from duoscore.worker.work import Prompted
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.qwen3_5 import modeling_qwen3_5
@@ -37,9 +42,8 @@ REQUEST = {"state": {"ticket": "The seed trays were due on Monday.", "order": 17
 class Worker:
     def __init__(self, target, scorer=None, **options):
         self.faults = []
-        self.service = Service(
-            Settings.of(target=target, scorer=scorer, **{"device": "cpu"} | options), self.faults.append
-        )
+        defaults = dict(device="cpu", host_cache_bytes=0, cache_bytes="256MiB")
+        self.service = Service(Settings.of(target=target, scorer=scorer, **defaults | options), self.faults.append)
         self.ready = self.service.ready
 
     def submit(self, request):
@@ -55,6 +59,28 @@ class Worker:
         reply = self.ask(request, **fields)
         assert reply["status"] == "ok", reply
         return reply
+
+    def reads(self, batch, patches, share=True, budget=None, use="none", chunk=4096, **options):
+        """K's outcome for each list of prompts, from one forest if they can share one."""
+        runner, cache = self.service.runners[0], self.service.memory.cache
+        patches = patches | {"longcache"} if share else patches - {"longcache", "state_once"}
+        reading = "normalised" if runner.format.normalised else "logits"
+        works = [Prompted(runner, patches, reading, cache=True, prompts=p, budget=budget, **options) for p in batch]
+        groups = [works] if all(len(work.passes) == 1 for work in works) else [[work] for work in works]
+        outcomes = []
+        with torch.no_grad():
+            for group in groups:
+                outcomes += Binding(group, cache, use, chunk).launch(None, None, lambda: None).outcomes()
+                cache.trim()
+        return outcomes
+
+    def tops(self, prompt, following):
+        """K's top token before each of those that follow, from one whole pass."""
+        runner, ids = self.service.runners[0], np.array(prompt, np.int32)
+        work = Prompted(runner, EXACT, "tops", prompts=[Prompt("", ids[:-1], ids[-1:], [following])])
+        with torch.no_grad():
+            running = Binding([work], self.service.memory.cache, "none", 4096).launch(None, None, lambda: None)
+        return running.outcomes()[0].values[:, 1].tolist()
 
     def __enter__(self):
         return self

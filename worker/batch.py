@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..protocol.replies import Scored
-from .jobs import Job, Outcome
-from .plan import forest
-from .runner import Launched, Runner
+from .binding import Running
+from .jobs import Job, Step
+from .memory import Memory
 
 
 class Batch:
@@ -16,39 +15,40 @@ class Batch:
         self.jobs = jobs
         # When it last moved on, for whoever watches for a hung device.
         self.progressed = time.perf_counter()
-        self._launched: dict[str, Launched] = {}
+        self._running: list[Running] = []
         self._peaks: tuple[int | None, int | None] = (None, None)
 
-    def launch(self, runners: Sequence[Runner]) -> None:
-        for job in self.jobs:
-            job.revise()
-        first, gpu = self.jobs[0], runners[0].stream is not None
-        if gpu:
+    def launch(self, memory: Memory) -> None:
+        first = self.jobs[0]
+        works = list(zip(*(job.work for job in self.jobs), strict=True))
+        for work in (work for own in works for work in own):
+            work.revise()
+        course = memory.fit(works, first.in_turn, first.lean)
+        self._route = {
+            "serialized_for_memory": course.serialized,
+            "split_for_memory": course.split,
+            "oom_fallback": first.lean,
+        }
+        if stream := works[0][0].runner.stream:
             torch.cuda.reset_peak_memory_stats()
-        previous = None
-        for runner in runners:
-            passes = [tree for job in self.jobs if runner.role in job.work for tree in job.work[runner.role].passes]
-            if passes:
-                passes = passes if len(self.jobs) == 1 else [forest(passes)]
-                launched = runner.launch(passes, first.patches, previous if first.in_turn else None, self._between)
-                self._launched[runner.role], previous = launched, launched.end
-        if gpu:
+        in_turn, previous = first.in_turn or course.serialized, None
+        while course.bindings:
+            # torch pools memory by stream, so models that take turns use the first one's.
+            running = course.bindings.pop(0).launch(stream if in_turn else None, previous, self._between)
+            self._running.append(running)
+            previous = running.launched.end if in_turn else None
+        if stream:
             # Memory is taken as kernels are launched, so the peak is known before they have run.
             stats = torch.cuda.memory_stats_as_nested_dict()
             self._peaks = stats["allocated_bytes"]["all"]["peak"], stats["reserved_bytes"]["all"]["peak"]
+        memory.cache.trim()
 
     def _between(self) -> None:
         self.progressed = time.perf_counter()
         self.jobs[0].check()
 
-    def wait(self) -> None:
-        """Blocks until the device is done, and hands each job its part of the reads."""
-        self._outcomes: dict[Job, dict[str, Outcome]] = {job: {} for job in self.jobs}
-        for role, launched in self._launched.items():
-            reads, ms = launched.reads(), launched.end.ms_since(launched.start)
-            for job in self.jobs:
-                if role in job.work and (count := job.work[role].reads):
-                    self._outcomes[job][role], reads = Outcome(reads[:count], ms, launched.replayed), reads[count:]
-
-    def scored(self, job: Job) -> Scored:
-        return job.scored(self._outcomes[job], len(self.jobs), self._peaks)
+    def wait(self) -> list[Step]:
+        """Blocks until the device is done. What each job's step gave."""
+        by_model = [running.outcomes(**self._route) for running in self._running]
+        self._running = []
+        return [Step(own, len(self.jobs), self._peaks) for own in zip(*by_model, strict=True)]

@@ -1,6 +1,7 @@
 """A model's name, opened as far as its configuration."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from ..protocol.errors import StartupError
 from ..protocol.settings import RANDOM
 
 T = TypeVar("T")
+GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,13 @@ class Checkpoint:
     @property
     def context(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
+
+    @cached_property
+    def end_tokens(self) -> set[int]:
+        """Those at which transformers would stop generating."""
+        own = self.read(GENERATION, TypeAdapter(dict[str, Any])) if self.has(GENERATION) else {}
+        ends = own.get("eos_token_id", getattr(self.config, "eos_token_id", None))
+        return set(ends) if isinstance(ends, list) else {ends} - {None}
 
     def has(self, file: str) -> bool:
         return self.folder is not None and (self.folder / file).is_file()

@@ -1,7 +1,7 @@
 """What start-up verifies on a model before it answers anything."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,16 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..patches.attention import KeysValues
 from ..patches.fp8 import Fp8Rows
-from ..patches.layout import Layout, Shape
+from ..patches.layout import CHUNK, Layout
 from ..patches.linear import Fp8Linear, Linear
 from ..patches.ops import PATCHES, Ops, row_alignment, runs_kernels
+from ..patches.resident import extend
+from ..patches.sparse import Sparsity, sparse_reference
 from ..protocol.replies import Difference
 from .graphs import Graphs
-from .models.base import Model, Reads, Resident
-from .models.blocks import Decoder, Pass
+from .models.base import Model, Reading
+from .models.decoder import Decoder
+from .models.passes import CHUNK_ROWS, Pass
 from .models.schemes import Scheme
 from .plan import Attention, Prompt, plan
+from .tree import Start
 
 # The relative error allowed to an operation, by the type of its result.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03}
@@ -35,17 +40,32 @@ def sample_prompts(model: Model, state: int, rests: list[int], attention: Attent
     return [Prompt(str(number), shared, rest, labels, attention) for number, rest in enumerate(own)]
 
 
-def _logits(model: Model, ops: Ops, share: bool, ubatch: int | None = None) -> Tensor:
-    """`[prompts, labels]`, for questions shorter than the convolution and, for kernels, sizes that reach each tile."""
+def run(
+    model: Model,
+    ops: Ops,
+    prompts: Sequence[Prompt],
+    share: bool = True,
+    kept: bool = False,
+    chunk: int = CHUNK_ROWS,
+    reading: Reading = "logits",
+) -> Tensor:
+    """`[prompts, labels]`. With `kept`, the first prompt's pass keeps the state, and the others find it resident."""
+    passes = plan(prompts[: 1 if kept else None], share)
+    if kept:
+        length = len(prompts[0].state)
+        resident = extend(model.kinds, None, 0, length, length // CHUNK * CHUNK or length, CHUNK)
+        resident.allocate(model.device)
+        later = [tree.resumed({0: Start(resident, length)}) for tree in plan(prompts[1:], share)]
+        passes = [passes[0].resumed({0: Start(keep=resident)}), *later]
+    shapes = (tree.shaped(row_alignment(model.device), reading) for tree in passes)
+    scores = [model.score(Pass(Layout.of(shape, model.device), ops, chunk), reads) for shape, reads in shapes]
+    return torch.cat(scores)[:, 0].view(-1, len(LABELS))
+
+
+def _logits(model: Model, ops: Ops, share: bool, kept: bool = False) -> Tensor:
+    """For questions shorter than the convolution and, for kernels, sizes that reach each tile."""
     sizes = (1100, [1, 2, 70]) if model.operations and runs_kernels(model.device, model.dtype) else (12, [1, 2, 5])
-    past: Resident = {}
-    scores = []
-    for tree in plan(sample_prompts(model, *sizes), share, ubatch):
-        rows, reads = Reads.of(tree.rows, tree.tokens, normalised=False)
-        logits, kept = model.score(Shape(tree.segments, rows, row_alignment(model.device)), reads, ops, past)
-        scores.append(logits)
-        past = kept or past
-    return torch.cat(scores).view(-1, len(LABELS))
+    return run(model, ops, sample_prompts(model, *sizes), share, kept)
 
 
 def _relative(result: Tensor, expected: Tensor) -> float:
@@ -64,24 +84,38 @@ class Trial:
     difference: Difference | None = None
 
     def __call__(self, *arguments: Any) -> Any:
+        if self.op == "sparse":
+            return self._sparse(*arguments)
         expected = getattr(Ops(), self.op)(*arguments)
+        self._try(lambda: self.version(*arguments), expected, arguments)
+        return expected
+
+    def _sparse(self, q: Tensor, own: KeysValues, out: Tensor, scale: float, causal: bool) -> Tensor:
+        """With every block kept, since rounding may tip the choice between two."""
+        arguments, result = (scale, causal, Sparsity(1, 8)), torch.zeros_like(out)
+        share = sparse_reference(q, own, out, *arguments)
+        self._try(lambda: (self.version(q, own, result, *arguments), result)[1], out, ())
+        return share
+
+    def _try(self, version: Callable[[], Any], expected: Any, arguments: tuple[Any, ...]) -> None:
         try:
-            self.failure = self.failure or self._compare(self.version(*arguments), expected, arguments)
+            self.failure = self.failure or self._compare(version(), expected, arguments)
         except Exception as error:  # A kernel that cannot be built for this card, or these sizes.
             self.failure = f"it fails here: {str(error).strip().splitlines()[-1:] or error!r}"
-        return expected
 
     def _compare(self, results: Any, expected: Any, arguments: tuple[Any, ...]) -> str | None:
         results, expected = (value if isinstance(value, tuple) else (value,) for value in (results, expected))
         # Rows past the last segment are padding, on which the versions need not agree.
-        rows = next((argument.shape.bounds[-1] for argument in arguments if hasattr(argument, "capacity")), None)
-        for result, reference in zip(results[: 1 if rows else None], expected, strict=False):
+        # Nor need they on those that attention was told to skip.
+        end = next((argument.shape.bounds[-1] for argument in arguments if isinstance(argument, Layout)), None)
+        rows = slice(arguments[-1] if self.op == "attention" else 0, end)
+        for result, reference in zip(results, expected, strict=True):
             tolerance = _TOLERANCE[reference.dtype]
             if isinstance(result, Fp8Rows):
                 result, tolerance = result.dequantized()[:, : reference.shape[1]], _FP8_TOLERANCE
-            apart = (result[:rows].float() - reference[:rows].float()).abs()
+            apart = (result[rows].float() - reference[rows].float()).abs()
             self.difference = Difference(max_abs=apart.max().item(), mean_abs=apart.mean().item())
-            if (error := _relative(result[:rows], reference[:rows])) > tolerance:
+            if (error := _relative(result[rows], reference[rows])) > tolerance:
                 return f"it differs from its reference by {error:.1%}"
         return None
 
@@ -112,17 +146,17 @@ def try_patches(model: Model) -> dict[str, Trial | str]:
 def _run(model: Model, trials: Iterable[Trial | str]) -> None:
     if tried := {trial.op: trial for trial in trials if isinstance(trial, Trial)}:
         # Unshared, shared and with a resident state: between them, every route that a fast version has.
-        for share, ubatch in ((False, None), (True, None), (True, 2)):
-            _logits(model.shallow(), replace(Ops(), **tried), share, ubatch)
+        for share, kept in ((False, False), (True, False), (True, True)):
+            _logits(model.shallow(), replace(Ops(), **tried), share, kept)
 
 
 def replay_failure(model: Decoder, graphs: Graphs) -> str | None:
     """What is wrong, if a graph does not give the eager result for a tree other than the one it was captured with."""
     (tree,) = plan(sample_prompts(model, graphs.most - 12, [1, 2, 9]), share=True)
-    shape = Shape(tree.segments, np.unique(tree.rows), row_alignment(model.device))
-    eager = model.forward(Pass(Layout.of(shape, model.device), graphs.ops, {}))[:3]
-    replayed = graphs.replay(shape)
-    error = torch.inf if replayed is None else _relative(replayed[:3], eager)
+    shape, _ = tree.shaped(row_alignment(model.device))
+    eager = model.forward(Pass(Layout.of(shape, model.device), graphs.ops))[:3]
+    graph = graphs.find(shape)
+    error = _relative(graph.replay(shape)[:3], eager) if graph else torch.inf
     return f"a replay differs from an eager pass by {error:.1%}" if error > _FP8_TOLERANCE else None
 
 
@@ -130,7 +164,7 @@ def sharing_error(model: Model, ops: Ops, scheme: Scheme) -> tuple[float, str | 
     """The largest difference in probability between unshared and shared passes, and what is wrong if it is large."""
     alone = _logits(model.shallow(), ops, share=False)
     try:
-        shared = torch.stack([_logits(model.shallow(), ops, True, ubatch) for ubatch in (None, 2)])
+        shared = torch.stack([_logits(model.shallow(), ops, True, kept) for kept in (False, True)])
     except Exception as error:  # A stock model whose cache cannot be copied or continued.
         return 1.0, f"a shared pass fails: {error}"
     error = _relative(shared - shared.mean(-1, True), (alone - alone.mean(-1, True)).expand_as(shared))

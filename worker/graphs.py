@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..patches.layout import Capacity, Layout, Segment, Shape, upload
 from ..patches.ops import Ops
-from .models.blocks import Decoder, Pass
+from .models.decoder import Decoder
+from .models.passes import Pass
 
 # Above this a pass keeps the device busy for longer than the host takes to launch it.
 GRAPH_TOKENS = 3072
@@ -22,20 +23,28 @@ _ERRATIC_ROWS = 1024
 
 def capacities(most: int) -> list[Capacity]:
     """Close enough together that padding costs a few percent, and never crosses a product's tile of 128 rows."""
-    sizes = [*range(32, 512, 16), *range(512, most + 1, 64)]
+    sizes = [*range(16, 512, 16), *range(512, most + 1, 64)]
     return [
-        Capacity(rows, segments=max(32, rows // 16), slots=max(16, rows // 64), levels=_LEVELS, readouts=min(rows, 128))
+        Capacity(
+            rows, max(32, rows // 16), slots=max(16, rows // 64), residents=16, levels=_LEVELS, readouts=min(rows, 128)
+        )
         for rows in sizes
         if rows <= most
     ]
 
 
 @dataclass(frozen=True)
-class _Graph:
+class Graph:
     capacity: Capacity
     graph: torch.cuda.CUDAGraph
     tables: Tensor
     hidden: Tensor
+
+    def replay(self, shape: Shape) -> Tensor:
+        """What `Decoder.forward` returns, valid until the model's next replay."""
+        upload(shape.pack(self.capacity), self.tables.device, out=self.tables)
+        self.graph.replay()
+        return self.hidden
 
 
 def _replay_ms(graph: torch.cuda.CUDAGraph) -> float:
@@ -48,7 +57,7 @@ def _replay_ms(graph: torch.cuda.CUDAGraph) -> float:
 
 
 class Graphs:
-    """All capacities share one pool of scratch memory, so they must replay on the one stream they were made on."""
+    """All capacities share one pool of scratch memory, so they must replay one after another."""
 
     def __init__(self, model: Decoder, ops: Ops, most: int) -> None:
         """Call on the model's stream, once every kernel of `ops` has been compiled."""
@@ -57,7 +66,7 @@ class Graphs:
         torch.cuda.synchronize(model.device)
         reserved = torch.cuda.memory_reserved(model.device)
         shape = Shape([Segment(np.zeros(1, np.int32))], np.zeros(1, np.int32))
-        self._graphs: list[_Graph] = []
+        self._graphs: list[Graph] = []
         best_ms = math.inf
         # Largest first, so that the others fit in the memory that it has freed.
         for capacity in reversed(capacities(most)):
@@ -65,7 +74,7 @@ class Graphs:
             # Not `torch.cuda.graph`, which collects garbage and empties the cache each time.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                hidden = model.forward(Pass(Layout.view(tables, shape, capacity, in_graph=True), ops, {}))
+                hidden = model.forward(Pass(Layout.view(tables, shape, capacity, in_graph=True), ops))
             finally:
                 graph.capture_end()
             graph.replay()  # The first replay uploads it.
@@ -74,19 +83,13 @@ class Graphs:
                 best_ms = min(best_ms, ms)
                 if ms > 1.05 * best_ms:
                     continue
-            self._graphs.insert(0, _Graph(capacity, graph, tables, hidden))
+            self._graphs.insert(0, Graph(capacity, graph, tables, hidden))
         self.scratch_bytes = torch.cuda.memory_reserved(model.device) - reserved
         self.most = self._graphs[-1].capacity.rows
 
-    def replay(self, shape: Shape) -> Tensor | None:
-        """What `Decoder.forward` returns, valid until the next replay; None if no graph holds the pass."""
-        if shape.kept or shape.past_bounds[-1]:
-            return None
+    def find(self, shape: Shape) -> Graph | None:
+        """The smallest that holds a pass, unless it would be mostly padding."""
         rows = shape.capacity.rows
         first = bisect_left(self._graphs, rows, key=lambda graph: graph.capacity.rows)
-        for graph in self._graphs[first:]:
-            if graph.capacity.holds(shape.capacity) and graph.capacity.rows <= max(2 * rows, _ERRATIC_ROWS):
-                upload(shape.pack(graph.capacity), graph.tables.device, out=graph.tables)
-                graph.graph.replay()
-                return graph.hidden
-        return None
+        graph = next((graph for graph in self._graphs[first:] if graph.capacity.holds(shape.capacity)), None)
+        return graph if graph and graph.capacity.rows <= max(2 * rows, _ERRATIC_ROWS) else None

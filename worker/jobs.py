@@ -1,24 +1,23 @@
-"""A request on its way through the worker: planned for each model, then answered from its reads."""
+"""A request on its way through the worker.
+
+Each kind of request is a generator. It yields the work of one step, is sent what came of it, and at last returns
+the reply. Between two steps a job waits its turn like any other, so that none holds up the rest.
+"""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ..protocol import presets
-from ..protocol.answers import mix
-from ..protocol.errors import DeadlineExceeded, DuoscoreError, InvalidRequest
-from ..protocol.replies import ErrorReply, Mix, Opinion, Optimization, Reply, Route, Scored, Timings
-from ..protocol.requests import Request
-from .formats.base import Asked
-from .plan import Tree, plan
+from ..protocol.errors import DeadlineExceeded
+from ..protocol.replies import ErrorReply, Optimization, Partial, Reply, Route, Timings
+from ..protocol.requests import BLANK, Request
 from .probe import SCOPE
 from .runner import Runner
+from .work import Outcome, Work
 
-# `state_once` shares states up to this length, and `longcache` all.
-_STATE_ONCE_TOKENS = 16384
+Steps = Generator[Sequence[Work], Sequence[Outcome], Reply]
 
 
 class Cancelled(Exception):
@@ -26,53 +25,36 @@ class Cancelled(Exception):
 
 
 @dataclass(frozen=True)
-class Work:
-    """A request as one model will run it."""
+class Step:
+    """What a job's work gave, and the batch that it ran in."""
 
-    runner: Runner
-    asked: list[Asked]
-    passes: list[Tree]
-    shared: bool
-
-    @classmethod
-    def of(cls, runner: Runner, request: Request, asked: list[Asked], patches: frozenset[str]) -> "Work":
-        prompts, usable = [each.prompt for each in asked], runner.usable(patches)
-        shareable = any(prompt.attention != "noncausal_full_attention" for prompt in prompts)
-        short = all(len(prompt.state) <= _STATE_ONCE_TOKENS for prompt in prompts)
-        shared = shareable and ("longcache" in usable or ("state_once" in usable and short))
-        return cls(runner, asked, plan(prompts, shared, request.ubatch), shared)
-
-    @property
-    def tokens(self) -> int:
-        return sum(tree.size for tree in self.passes)
-
-    @property
-    def reads(self) -> int:
-        return sum(len(tree.rows) for tree in self.passes)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one model's passes gave for one request."""
-
-    reads: np.ndarray
-    ms: float
-    replayed: bool
+    outcomes: Sequence[Outcome]
+    requests: int
+    peaks: tuple[int | None, int | None]
 
 
 @dataclass(eq=False)
 class Job:
     line: bytes
     reply: Callable[[bytes], None]
+    partial: Callable[[bytes], None] | None = None
     arrived: float = field(default_factory=time.perf_counter)
     id: Any = None
-    request: Request = field(default_factory=Request.model_construct)
-    patches: frozenset[str] = frozenset()
-    # By role. A probe has none.
-    work: dict[str, Work] = field(default_factory=dict)
-    # Set once a batch that held it has failed.
+    request: Request = BLANK
+    steps: Steps | None = None
+    # Of its next step. A probe has none.
+    work: Sequence[Work] = ()
+    # Set once a batch that held it has failed, and once it has run out of memory by itself.
     alone: bool = False
-    _cancelled: bool = False
+    lean: bool = False
+    peaks: tuple[int | None, int | None] = (None, None)
+
+    def __post_init__(self) -> None:
+        # Its place in the queue.
+        self.queued = self.arrived
+        self._cancelled, self._batch = False, 1
+        self._routes: dict[Runner, Route] = {}
+        self._ms: dict[str, float] = {}
 
     def cancel(self) -> None:
         """It will get no reply, and is dropped unless it is already running."""
@@ -86,88 +68,83 @@ class Job:
         if deadline and 1e3 * (time.perf_counter() - self.arrived) > deadline:
             raise DeadlineExceeded(f"_deadline_ms: no answer within {deadline:g} ms")
 
-    def prepare(self, runners: Sequence[Runner]) -> None:
-        request = self.request
-        if request.kind == "single_u" and len(runners) == 1:
-            raise InvalidRequest("_kind: single_u needs a second model; start the worker with --scorer")
-        chosen = {"single_k": runners[:1], "single_u": runners[1:], "graph_probe": []}.get(request.kind, runners)
-        self.patches = presets.resolve(request.opt)
-        self.work = {
-            runner.role: Work.of(runner, request, runner.format.ask(request), self.patches) for runner in chosen
-        }
-
-    def revise(self) -> None:
-        for role, work in self.work.items():
-            if (asked := work.runner.format.revise(self.request, work.asked)) is not work.asked:
-                self.work[role] = Work.of(work.runner, self.request, asked, self.patches)
+    @property
+    def patches(self) -> frozenset[str]:
+        return presets.resolve(self.request.opt)
 
     @property
     def in_turn(self) -> bool:
         return self.request.kind in ("serial", "sequential")
 
     @property
-    def batch_key(self) -> tuple[frozenset[str], bool] | None:
+    def batch_key(self) -> Hashable:
         """Jobs with equal keys can share a pass. One without runs by itself."""
-        if self.alone or not self.work or any(len(work.passes) > 1 for work in self.work.values()):
+        whole = self.work and all(len(work.passes) <= 1 for work in self.work)
+        if self.alone or self.lean or not whole or "sparse" in self.patches:
             return None
-        return self.patches, self.in_turn
+        return self.patches, self.in_turn, *((work.runner, work.reading) for work in self.work)
+
+    def advance(self, result: Step | Exception | None = None) -> bool:
+        """Hands it what came of its last step. True if it has more work; else its reply is sent."""
+        assert self.steps
+        try:
+            if isinstance(result, Exception):
+                self.work = self.steps.throw(result)
+            else:
+                self.work = self.steps.send(self._record(result)) if result else next(self.steps)
+        except StopIteration as end:
+            self.send(end.value)
+            return False
+        self.alone = self.lean = False
+        return True
 
     def send(self, reply: Reply | ErrorReply) -> None:
+        # Its generator refers to it, and must not hold device memory until the next garbage collection.
+        self.steps, self.work = None, ()
         if not self._cancelled:
             self.reply(reply.line())
+
+    def stream(self, part: Partial) -> None:
+        if self.partial and self.request.stream and not self._cancelled:
+            self.partial(part.line())
 
     def fail(self, error: BaseException) -> None:
         self.send(ErrorReply.of(error, self.id, SCOPE if self.request.kind == "graph_probe" else None))
 
-    def scored(self, outcomes: Mapping[str, Outcome], batch: int, peaks: tuple[int | None, int | None]) -> Scored:
-        """`outcomes` has each model that had a pass to run."""
-        opinions = {role: self._opinion(work, outcomes.get(role)) for role, work in self.work.items()}
-        duo = None
-        if self.request.kind not in ("single_k", "single_u"):
-            answers = [opinion.answers for opinion in opinions.values()]
-            name = "+".join(work.runner.name for work in self.work.values())
-            duo = Mix(model=name, answers=mix(self.request.questions, answers) if len(answers) > 1 else answers[0])
-        ms = {role: outcomes[role].ms if role in outcomes else 0.0 for role in self.work}
-        return Scored(
-            id=self.id,
-            K=opinions.get("K"),
-            U=opinions.get("U"),
-            Duo=duo,
-            timings_ms=Timings(K=ms.get("K"), U=ms.get("U"), Duo=1e3 * (time.perf_counter() - self.arrived)),
-            peak_bytes=peaks[0],
-            peak_reserved_bytes=peaks[1],
-            optimization=self._optimization(outcomes, batch),
-        )
+    def _record(self, step: Step) -> Sequence[Outcome]:
+        self._batch = max(self._batch, step.requests)
+        allocated, reserved = (max(a or 0, b or 0) or None for a, b in zip(self.peaks, step.peaks, strict=True))
+        self.peaks = allocated, reserved
+        for outcome in step.outcomes:
+            runner, route = outcome.work.runner, outcome.route
+            self._routes[runner] = _then(self._routes[runner], route) if runner in self._routes else route
+            self._ms[runner.role] = self._ms.get(runner.role, 0.0) + outcome.ms
+        return step.outcomes
 
-    def _opinion(self, work: Work, outcome: Outcome | None) -> Opinion:
-        scores = np.zeros(0)
-        if outcome:
-            if not np.isfinite(outcome.reads).all():
-                raise DuoscoreError(f"{work.runner.name} gave logits that are not finite; try another --scheme")
-            scores = np.bincount(np.concatenate([tree.labels for tree in work.passes]), outcome.reads).astype(float)
-        return work.runner.format.opinion(self.request, work.asked, scores)
+    def timings(self) -> Timings:
+        return Timings(K=self._ms.get("K"), U=self._ms.get("U"), Duo=1e3 * (time.perf_counter() - self.arrived))
 
-    def _optimization(self, outcomes: Mapping[str, Outcome], batch: int) -> Optimization:
-        routes, ran = {}, {}
-        for role, work in self.work.items():
-            replayed = role in outcomes and outcomes[role].replayed
-            unused = {"graph"} if not replayed else set[str]()
-            unused |= set() if work.shared else {"state_once", "longcache"}
-            ran[work.runner] = work.runner.usable(self.patches) - unused if work.passes else frozenset[str]()
-            routes[role] = Route(
-                state_once=work.shared,
-                prefix_tokens=len(work.asked[0].prompt.state) if work.shared else 0,
-                computed_tokens=work.tokens,
-                passes=len(work.passes),
-                graph=replayed,
-            )
+    def optimization(self) -> Optimization:
+        ran, opt = {}, self.request.opt
+        for runner, route in self._routes.items():
+            used = {"graph": route.graph, "sparse": route.sparse_share is not None}
+            used |= dict.fromkeys(("state_once", "longcache"), route.state_once)
+            ran[runner] = {patch for patch in runner.usable(self.patches) if route.passes and used.get(patch, True)}
+        routes = {runner.role: route for runner, route in self._routes.items()}
         return Optimization(
-            name=self.request.opt if isinstance(self.request.opt, str) else "+".join(self.request.opt) or "plain",
-            patches=sorted(frozenset().union(*ran.values())),
+            name=opt if isinstance(opt, str) else "+".join(opt) or "plain",
+            patches=sorted(set().union(*ran.values())),
             miner_ba_patched_modules=sum(r.classes["DeltaNet"] for r, used in ran.items() if "miner_ba" in used),
             compile_norm_modules=sum(2 * r.classes["Layer"] + 1 for r, used in ran.items() if "compile_norm" in used),
             conv_probe=next((r.conv_probe for r, used in ran.items() if "fastconv" in used), None),
-            batch_requests=batch,
+            batch_requests=self._batch,
             k_route=routes.get("K"),
             u_route=routes.get("U"),
         )
+
+
+def _then(first: Route, later: Route) -> Route:
+    """One model's route over several steps. `graph` is that of the last, since a long prompt never replays."""
+    sums = {name: getattr(first, name) + getattr(later, name) for name in ("computed_tokens", "passes")}
+    flags = {name: True for name in ("oom_fallback", "split_for_memory") if getattr(later, name)}
+    return first.model_copy(update=sums | flags | {"graph": later.graph})

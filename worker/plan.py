@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ..patches.layout import ROOT, Segment, Tokens
+from .tree import Tree, forest
 
 Attention = Literal["causal", "prefix_bidir", "noncausal_full_attention"]
 
@@ -38,26 +39,11 @@ class Prompt:
         return len(self.rest) + sum(len(label) - 1 for label in self.labels)
 
 
-@dataclass(frozen=True)
-class Tree:
-    """One pass. Read `i` takes the score of `tokens[i]` at row `rows[i]`, and adds it to label `labels[i]`."""
-
-    segments: list[Segment]
-    rows: Tokens
-    tokens: Tokens
-    labels: Tokens
-
-    @property
-    def size(self) -> int:
-        return sum(segment.rows for segment in self.segments)
-
-
 @dataclass(eq=False)
 class _Node:
     tokens: Tokens
     bidirectional: bool = False
-    keep: bool = False
-    resident: bool = False
+    state: bool = False
     children: list["_Node"] = field(default_factory=list)
     first_row: int = 0
 
@@ -73,7 +59,7 @@ _Numbered = tuple[Prompt, int]
 def plan(prompts: Sequence[Prompt], share: bool, ubatch: int | None = None, budget: int = PASS_TOKENS) -> list[Tree]:
     """The passes that score all labels, each with at most `ubatch` questions.
 
-    Where a state's questions take several passes, the first keeps the state and the others find it resident.
+    Where a state's questions take several passes, each holds the state; binding them makes it run once.
     """
     groups: dict[bytes | None, list[_Numbered]] = {}
     keys: dict[int, bytes] = {}  # By identity, so that a state is hashed once and not once for each question.
@@ -88,32 +74,14 @@ def plan(prompts: Sequence[Prompt], share: bool, ubatch: int | None = None, budg
 
     trees = []
     for key, group in groups.items():
-        pieces = list(_split(group, key is not None, ubatch, budget))
-        for index, piece in enumerate(pieces):
-            state = None
-            if key is not None:
-                prompt, keep = piece[0][0], index == 0 and len(pieces) > 1
-                state = _Node(prompt.state, prompt.attention == "prefix_bidir", keep, resident=index > 0)
+        first = group[0][0]
+        for piece in _split(group, key is not None, ubatch, budget):
+            state = _Node(first.state, first.attention == "prefix_bidir", state=True) if key is not None else None
             trees.append(_tree(piece, state))
     fits_one_pass = len(trees) == len(groups) and sum(prompt.own_tokens for prompt in prompts) <= budget
     if len(trees) > 1 and fits_one_pass and len({prompt.question for prompt in prompts}) <= (ubatch or len(prompts)):
         return [forest(trees)]
     return trees
-
-
-def forest(trees: Sequence[Tree]) -> Tree:
-    """Several trees as one pass, with their reads in the same order."""
-    if len(trees) == 1:
-        return trees[0]
-    segments: list[Segment] = []
-    rows, first_row = [], 0
-    for tree in trees:
-        shift = len(segments)
-        segments += [s if s.parent == ROOT else replace(s, parent=s.parent + shift) for s in tree.segments]
-        rows.append(tree.rows + first_row)
-        first_row += tree.size
-    tokens, labels = np.concatenate([tree.tokens for tree in trees]), np.concatenate([tree.labels for tree in trees])
-    return Tree(segments, np.concatenate(rows), tokens, labels)
 
 
 def _by_labels(prompt: Prompt, budget: int) -> Iterator[Prompt]:
@@ -158,7 +126,7 @@ def _tree(piece: list[_Numbered], state: _Node | None) -> Tree:
     label_paths = []
     for prompt, end in zip(prompts, ends, strict=True):
         leads = [np.array(label[:-1], np.int32) for label in prompt.labels if len(label) > 1]
-        label_paths.append(iter(_fold(end, leads)))
+        label_paths.append(iter(_fold(end, leads) if leads else ()))
 
     segments = _flatten(top)
     rows, tokens, labels = [], [], []
@@ -186,8 +154,11 @@ def _fold(parent: _Node, runs: Sequence[Tokens]) -> list[list[_Node]]:
     while pending:
         node, placed, depth, members = pending.pop()
         first, last = runs[members[0]], runs[members[-1]]
+        if len(members) == 1:
+            paths[members[0]].append(node.add(first[placed:]))
+            continue
         common = min(len(first), len(last))
-        if len(members) > 1 and (differ := first[:common] != last[:common]).any():
+        if (differ := first[:common] != last[:common]).any():
             common = int(differ.argmax())
         saving = (len(members) - 1) * (common - placed)
         if common > placed and (len(first) == common or saving >= _MIN_SAVING[min(depth, len(_MIN_SAVING) - 1)]):
@@ -208,7 +179,7 @@ def _flatten(top: _Node) -> list[Segment]:
     while pending:
         node, parent, position = pending.pop()
         pending += [(child, len(segments), position + len(node.tokens)) for child in reversed(node.children)]
-        segments.append(Segment(node.tokens, parent, position, node.bidirectional, node.keep, node.resident))
+        segments.append(Segment(node.tokens, parent, position, node.bidirectional, node.state))
         node.first_row = row
         row += segments[-1].rows
     return segments

@@ -13,7 +13,7 @@ from ..protocol.replies import GraphTimes, Overlap, Probed
 from ..protocol.requests import Request
 from .checks import sample_prompts
 from .plan import plan
-from .runner import Runner
+from .runner import Clock, Launched, Runner
 
 SCOPE = "the whole pass, from token ids to label logits"
 _TOKENS, _QUESTIONS, _REPEATS = 256, 4, 7
@@ -30,12 +30,17 @@ def probe(runners: Sequence[Runner], request: Request) -> Probed:
     rests = [tokens // (2 * _QUESTIONS)] * _QUESTIONS
     passes = [plan(sample_prompts(runner.model, tokens - sum(rests), rests), share=True) for runner in runners]
 
+    def launch(index: int, patches: frozenset[str] = presets.EXACT, after: Clock | None = None) -> Launched:
+        runner = runners[index]
+        with runner.on(after=after):
+            return runner.launch([runner.prepare(tree, patches, "logits") for tree in passes[index]])
+
     def alone(index: int) -> GraphTimes:
         def eager() -> np.ndarray:
-            return runners[index].launch(passes[index], presets.EXACT - {"graph"}).reads()
+            return launch(index, presets.EXACT - {"graph"}).values()
 
         def replayed() -> np.ndarray:
-            return runners[index].launch(passes[index], presets.EXACT).reads()
+            return launch(index).values()
 
         return GraphTimes(
             scope=SCOPE,
@@ -46,8 +51,8 @@ def probe(runners: Sequence[Runner], request: Request) -> Probed:
         )
 
     def both(in_turn: bool) -> None:
-        first = runners[0].launch(passes[0], presets.EXACT)
-        runners[1].launch(passes[1], presets.EXACT, after=first.end if in_turn else None)
+        first = launch(0)
+        launch(1, after=first.end if in_turn else None)
 
     k = alone(0).model_dump()
     if len(runners) == 1:

@@ -4,27 +4,34 @@ import threading
 from bisect import insort
 from collections import Counter
 
+from .cache import Cache, Key
 from .jobs import Job
 
 # A job queues as if it had arrived this much later for each token past the first few. Short jobs thus go first,
 # and one of 32,000 tokens is passed only by those that arrive within 8 s of it. Among themselves short jobs keep
 # their order, so that a caller who reads replies in order gets them steadily.
 _SECONDS_PER_TOKEN, _SHORT = 2.5e-4, 1024
+# The search for company ends after so many jobs that do not fit.
+_MISFITS = 32
 
 
 class Scheduler:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, cache: Cache) -> None:
         """A batch holds at most `budget` tokens for each model, unless it is one job."""
-        self._budget = budget
-        self._waiting: list[tuple[float, dict[str, int], Job]] = []
+        self._budget, self._cache = budget, cache
+        self._waiting: list[tuple[float, Job]] = []
         self._changed = threading.Condition()
         self._closed = False
+        # Batches that were taken and are not done, whose jobs may come back for another step.
+        self._out = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
 
     def add(self, job: Job) -> None:
-        tokens = {role: work.tokens for role, work in job.work.items()}
-        due = job.arrived + _SECONDS_PER_TOKEN * max(0, max(tokens.values(), default=0) - _SHORT)
+        due = job.queued + _SECONDS_PER_TOKEN * max(0, max(self._tokens(job).values(), default=0) - _SHORT)
         with self._changed:
-            insort(self._waiting, (due, tokens, job), key=lambda entry: entry[0])
+            insort(self._waiting, (due, job), key=lambda entry: entry[0])
             self._changed.notify()
 
     def close(self) -> None:
@@ -32,24 +39,46 @@ class Scheduler:
             self._closed = True
             self._changed.notify()
 
+    def done(self) -> None:
+        """Call for each batch, once those of its jobs that go on have been added again."""
+        with self._changed:
+            self._out -= 1
+            if self._closed:
+                self._changed.notify()
+
     def take(self) -> list[Job]:
         """The job that is due first, with those that fit beside it. It never waits for company.
 
-        Blocks while there are none, and is empty once closed.
+        Blocks while there are none, and is empty once closed and all is done.
         """
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+            self._changed.wait_for(lambda: self._waiting or (self._closed and not self._out))
             if not self._waiting:
                 return []
-            (_, tokens, first), *others = self._waiting
-            batch, totals, key = [first], Counter(tokens), first.batch_key
-            self._waiting = []
-            for entry in others:
-                _, tokens, job = entry
-                fits = all(totals[role] + count <= self._budget for role, count in tokens.items())
-                if fits and key and job.batch_key == key:
-                    batch.append(job)
-                    totals.update(tokens)
-                else:
-                    self._waiting.append(entry)
-            return batch
+            self._out += 1
+            (_, first), *self._waiting = self._waiting
+            return [first, *self._company(first)] if self._waiting and first.batch_key else [first]
+
+    def _company(self, first: Job) -> list[Job]:
+        """A job whose state another in the batch will cache stays behind, and then finds it there."""
+        key, totals, states = first.batch_key, Counter(self._tokens(first)), self._new_states(first)
+        company, misfits = [], 0
+        for _, job in self._waiting:
+            if job.batch_key != key:
+                continue
+            tokens, own = self._tokens(job), self._new_states(job)
+            if all(totals[role] + count <= self._budget for role, count in tokens.items()) and not own & states:
+                company.append(job)
+                totals.update(tokens)
+                states |= own
+            elif (misfits := misfits + 1) == _MISFITS:
+                break
+        taken = set(company)
+        self._waiting = [entry for entry in self._waiting if entry[1] not in taken]
+        return company
+
+    def _tokens(self, job: Job) -> dict[str, int]:
+        return {work.runner.role: work.tokens(self._cache) for work in job.work}
+
+    def _new_states(self, job: Job) -> set[Key]:
+        return {key for work in job.work if self._cache.budget for key in work.new_states(self._cache)}

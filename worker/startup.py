@@ -3,16 +3,29 @@
 import gc
 import os
 import time
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
 import transformers
 
+from ..protocol.calibration import Calibration
 from ..protocol.errors import StartupError
 from ..protocol.replies import Ready
 from ..protocol.settings import Settings
 from .graphs import GRAPH_TOKENS
+from .memory import Memory, set_limit
+from .models.passes import CHUNK_ROWS
 from .runner import Runner
+from .warmup import warm_up
+
+
+@dataclass(frozen=True)
+class Started:
+    runners: list[Runner]
+    memory: Memory
+    calibration: Calibration | None
+    ready: Ready
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -36,7 +49,7 @@ def batch_tokens(settings: Settings, device: torch.device) -> int:
     return settings.batch_tokens or (8192 if device.type == "cuda" else 512)
 
 
-def start(settings: Settings) -> tuple[list[Runner], Ready]:
+def start(settings: Settings) -> Started:
     """Call on the thread that will launch the passes: cuBLAS and autograd keep their state by thread."""
     # Passes of ever new sizes would otherwise strand memory in blocks that fit none of them.
     if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
@@ -48,6 +61,9 @@ def start(settings: Settings) -> tuple[list[Runner], Ready]:
     if gpu:
         torch.cuda.set_device(device)
 
+    calibration = Calibration.load(settings.calibration) if settings.calibration else None
+    limit = set_limit(settings.memory_limit, device)
+
     began = time.perf_counter()
     runners = [Runner(spec, settings, device) for spec in settings.models()]
     for runner in runners:
@@ -55,9 +71,12 @@ def start(settings: Settings) -> tuple[list[Runner], Ready]:
         if gpu:
             torch.cuda.empty_cache()  # What one stream has freed, the other cannot use.
     loaded, peak = time.perf_counter(), torch.cuda.max_memory_allocated() if gpu else None
+    if calibration:
+        calibration.check(runners[0].info(), runners[1].info() if len(runners) == 2 else None)
     for runner in runners:
         graph_tokens = GRAPH_TOKENS if settings.graph_tokens is None else settings.graph_tokens
-        runner.warm_up(graph_tokens, batch_tokens(settings, device))
+        warm_up(runner, graph_tokens, batch_tokens(settings, device))
+    memory = Memory(limit, runners, settings)
     if gpu:
         torch.cuda.synchronize()
     # A full collection over all that the libraries have allocated would stall a request for a tenth of a second.
@@ -65,10 +84,12 @@ def start(settings: Settings) -> tuple[list[Runner], Ready]:
     gc.freeze()
 
     infos = [runner.info() for runner in runners]
-    return runners, Ready(
+    ready = Ready(
         pid=os.getpid(),
         autotuner_guard=True,  # No kernel is launched through an autotuner.
         mode="duo" if len(runners) == 2 else "single",
+        default_kind="cascade" if settings.drafter else "concurrent",
+        calibrated=calibration is not None,
         scheme=",".join(dict.fromkeys(info.scheme for info in infos)),
         gpu=torch.cuda.get_device_name() if gpu else None,
         cache_parity_max_abs=max(runner.parity for runner in runners),
@@ -77,8 +98,16 @@ def start(settings: Settings) -> tuple[list[Runner], Ready]:
         allocated=torch.cuda.memory_allocated() if gpu else None,
         reserved=torch.cuda.memory_reserved() if gpu else None,
         peak_load_bytes=peak,
-        mlp_scratch_bytes=sum(runner.graphs.scratch_bytes for runner in runners if runner.graphs) if gpu else None,
+        mlp_scratch_bytes=sum(map(_scratch_bytes, runners)),
         patches=sorted({patch for info in infos for patch in info.patches}),
         load_s=loaded - began,
         warm_up_s=time.perf_counter() - loaded,
     )
+    return Started(runners, memory, calibration, ready)
+
+
+def _scratch_bytes(runner: Runner) -> int:
+    """The pool that all its graphs share or, without graphs, what one chunk of rows takes."""
+    if runner.graphs:
+        return runner.graphs.scratch_bytes
+    return runner.footprint.scratch_bytes(CHUNK_ROWS) if runner.footprint else 0

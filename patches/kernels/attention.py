@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..attention import KeysValues
 from ..layout import Layout
+from ..resident import Place
+from .resident import BLOCKS, find, keep, scratch
 from .tiles import blocks, is_roomy
 
 # Which mask a run of keys needs.
@@ -93,11 +94,12 @@ def _attend_ancestor(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["last"])
+@triton.jit(do_not_specialize=["last", "skip", "kind", "layer"])
 def _attention(
-    queries, keys, values, past_keys, past_values, out, row_positions, segment_of, seen_from, seen_until, parents,
-    first_positions, subtree_ends, bounds, past_bounds, next_readout, tokens, last, scale, HEADS: tl.constexpr,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, V: tl.constexpr,
+    queries, keys, values, out, row_positions, segment_of, seen_from, seen_until, parents, first_positions,
+    subtree_ends, bounds, next_readout, resident_of, past_lengths, pages, kind, layer, tokens, last, skip, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr, V: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = DIM // V
     program = tl.program_id(0)
@@ -105,7 +107,7 @@ def _attention(
     # Late rows see the most keys, so they start first.
     first_row = (tl.cdiv(tokens, M) - 1 - program // (PARTS * HEADS)) * M
     last_row = tl.minimum(first_row + M, tokens) - 1
-    if (last != 0) & (tl.load(next_readout + first_row) > last_row):
+    if (last_row < skip) | ((last != 0) & (tl.load(next_readout + first_row) > last_row)):
         return
     rows = tl.minimum(first_row + tl.arange(0, M), last_row)
     positions = tl.load(row_positions + rows)
@@ -130,7 +132,7 @@ def _attention(
     )  # fmt: skip
 
     # A resident has no rows, so it can also be the ancestor of a later row alone.
-    segment = first_segment if past_keys is None else last_segment
+    segment = first_segment if pages is None else last_segment
     while segment >= 0:
         first_position, subtree_end = tl.load(first_positions + segment), tl.load(subtree_ends + segment)
         start, end = tl.load(bounds + segment), tl.minimum(tl.load(bounds + segment + 1), own_start)
@@ -139,12 +141,21 @@ def _attention(
             acc, peak, total, q, keys, values, k_column, v_column, start, end, scale, rows, positions,
             first_position, below, all_below, lowest, highest, WINDOW, N,
         )  # fmt: skip
-        if past_keys is not None:
-            start, end = tl.load(past_bounds + segment), tl.load(past_bounds + segment + 1)
-            acc, peak, total = _attend_ancestor(
-                acc, peak, total, q, past_keys, past_values, k_column, v_column, start, end, scale, rows, positions,
-                first_position, below, all_below, lowest, highest, WINDOW, N,
-            )  # fmt: skip
+        if pages is not None:
+            WIDTH: tl.constexpr = HEADS // GROUP * DIM
+            length, number, block = tl.load(past_lengths + segment), tl.load(resident_of + segment), 0
+            while length > 0:
+                part_start, size, first, until = find(pages, number, kind, layer, block, q.dtype)
+                count = tl.minimum(until, length) - first
+                if count > 0:
+                    past_keys = tl.make_tensor_descriptor(part_start, [count, WIDTH], [WIDTH, 1], [N, DIM])
+                    past_values = tl.make_tensor_descriptor(part_start + size // 2, [count, WIDTH], [WIDTH, 1], [N, V])
+                    acc, peak, total = _attend_ancestor(
+                        acc, peak, total, q, past_keys, past_values, k_column, v_column, count * 0, count, scale, rows,
+                        positions, first, below, all_below, lowest, highest, WINDOW, N,
+                    )  # fmt: skip
+                block += 1
+                length = tl.where(block < BLOCKS, tl.minimum(length, first), 0)
         segment = tl.where(segment > first_segment, segment - 1, tl.load(parents + segment))
 
     out.store([first_row, head * DIM + part * V], (acc * (1 / total)[:, None]).to(q.dtype))
@@ -160,22 +171,30 @@ def _tiles(q: Tensor, window: int | None) -> Tiles:
 
 
 def attention(
-    q: Tensor, own: KeysValues, past: KeysValues | None, layout: Layout, scale: float, window: int | None, last: bool
+    q: Tensor,
+    own: KeysValues,
+    place: Place,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    last: bool,
+    skip: int = 0,
 ) -> Tensor:
     tokens, heads, dim = q.shape
     tiles = _tiles(q, window)
     out = q.new_empty(q.shape)
-
-    def both(source: KeysValues | None) -> tuple[TensorDescriptor | None, TensorDescriptor | None]:
-        if source is None:
-            return None, None
-        return blocks(source.keys, tiles.keys, dim), blocks(source.values, tiles.keys, tiles.values)
-
+    if layout.keeps:
+        keep(own, place, layout)
+    past = (None, None, None, 0, 0)
+    if layout.reads_past:
+        triton.set_allocator(scratch)
+        past = layout.resident_of, layout.past_lengths, layout.blocks, place.kind, place.layer
     _attention[(-(-tokens // tiles.queries) * heads * (dim // tiles.values),)](
-        blocks(q, tiles.queries, dim), *both(own), *both(past), blocks(out, tiles.queries, tiles.values),
-        layout.positions, layout.segment_of, layout.seen_from, layout.seen_until, layout.parents,
-        layout.first_positions, layout.subtree_ends, layout.bounds, layout.past_bounds, layout.next_readout, tokens,
-        int(last), scale * math.log2(math.e), heads, heads // own.keys.shape[1], dim, window or 0,
-        tiles.queries, tiles.keys, tiles.values, num_warps=tiles.warps, num_stages=tiles.stages,
+        blocks(q, tiles.queries, dim), blocks(own.keys, tiles.keys, dim), blocks(own.values, tiles.keys, tiles.values),
+        blocks(out, tiles.queries, tiles.values), layout.positions, layout.segment_of, layout.seen_from,
+        layout.seen_until, layout.parents, layout.first_positions, layout.subtree_ends, layout.bounds,
+        layout.next_readout, *past, tokens, int(last), skip, scale * math.log2(math.e), heads,
+        heads // own.keys.shape[1], dim, window or 0, tiles.queries, tiles.keys, tiles.values,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out[layout.readouts] if last else out

@@ -7,22 +7,45 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layout import Layout
+from ..resident import Place
+from .resident import find
 
 _ROWS, _CHANNELS, _WARPS = 8, 256, 2
+_KEPT_CHANNELS = 1024
 _HAS_LIBRARY = find_spec("causal_conv1d") is not None
 
 
 @triton.jit
-def _tap(x, past, taps, place, stride, channels, CHANNELS: tl.constexpr):
-    source = tl.load(taps + place).to(tl.int64)
-    row = tl.load(x + source * stride + channels, mask=(channels < CHANNELS) & (source >= 0), other=0)
-    if past is not None:
-        row += tl.load(past + (-2 - source) * CHANNELS + channels, mask=(channels < CHANNELS) & (source < -1), other=0)
+def _tap(x, past, source, stride, channels, CHANNELS: tl.constexpr):
+    """The row that a tap names. `past` is the table of blocks with this layer's place, if there may be residents."""
+    source, inside = source.to(tl.int64), channels < CHANNELS
+    row = tl.load(x + source * stride + channels, mask=inside & (source >= 0), other=0)
+    if past[0] is not None and source < -1:
+        snapshot, size, _, _ = find(past[0], (-2 - source) // 3, past[1], past[2], 0, tl.float32)
+        row = tl.load(snapshot + size + ((-2 - source) % 3 - 3) * CHANNELS + channels, mask=inside).to(row.dtype)
     return row.to(tl.float32)
 
 
-@triton.jit
-def _conv(x, weight, past, taps, out, stride, CHANNELS: tl.constexpr, R: tl.constexpr, C: tl.constexpr):
+@triton.jit(do_not_specialize=["kind", "layer"])
+def _keep_tails(
+    x, taps, kept, bounds, first_positions, blocks, kind, layer, stride, CHANNELS: tl.constexpr, C: tl.constexpr
+):
+    """Stores, in one of a resident's two snapshots, the three rows that end at its position."""
+    segment = tl.load(kept + tl.program_id(0))
+    if segment >= 0:
+        snapshot, size, position, _ = find(blocks, tl.program_id(0), kind, layer, tl.program_id(1), tl.float32)
+        start = tl.load(bounds + segment)
+        end = start + position - tl.load(first_positions + segment)
+        if end > start:
+            channels = tl.program_id(2) * C + tl.arange(0, C)
+            for tap in tl.static_range(3):
+                source = tl.load(taps + 3 * (end - 1) + tap + 1) if tap < 2 else end - 1
+                row = _tap(x, (blocks, kind, layer), source, stride, channels, CHANNELS)
+                tl.store(snapshot + size + (tap - 3) * CHANNELS + channels, row, mask=channels < CHANNELS)
+
+
+@triton.jit(do_not_specialize=["kind", "layer"])
+def _conv(x, weight, taps, out, blocks, kind, layer, stride, CHANNELS: tl.constexpr, R: tl.constexpr, C: tl.constexpr):
     """Slides down `R` rows with its three taps in registers, and looks them up only where a branch starts."""
     ACROSS: tl.constexpr = (CHANNELS + C - 1) // C
     first = (tl.program_id(0) // ACROSS).to(tl.int64) * R
@@ -37,21 +60,22 @@ def _conv(x, weight, past, taps, out, stride, CHANNELS: tl.constexpr, R: tl.cons
     for step in tl.static_range(R):
         row = first + step
         if step == 0 or tl.load(taps + 3 * row + 2) != row - 1:
-            a = _tap(x, past, taps, 3 * row, stride, channels, CHANNELS)
-            b = _tap(x, past, taps, 3 * row + 1, stride, channels, CHANNELS)
-            c = _tap(x, past, taps, 3 * row + 2, stride, channels, CHANNELS)
+            a = _tap(x, (blocks, kind, layer), tl.load(taps + 3 * row), stride, channels, CHANNELS)
+            b = _tap(x, (blocks, kind, layer), tl.load(taps + 3 * row + 1), stride, channels, CHANNELS)
+            c = _tap(x, (blocks, kind, layer), tl.load(taps + 3 * row + 2), stride, channels, CHANNELS)
         d = rows[step].to(tl.float32)
         y = a * weights[0] + b * weights[1] + c * weights[2] + d * weights[3]
         tl.store(out + row * CHANNELS + channels, y * tl.sigmoid(y), mask=inside)
         a, b, c = b, c, d
 
 
-def conv_triton(x: Tensor, weight: Tensor, past: Tensor | None, layout: Layout) -> Tensor:
+def conv_triton(x: Tensor, weight: Tensor, place: Place, layout: Layout) -> Tensor:
     tokens, channels = x.shape
     out = x.new_empty(x.shape)
     _conv[(tokens // _ROWS * -(-channels // _CHANNELS),)](
-        x, weight, past, layout.taps, out, x.stride(0), channels, _ROWS, _CHANNELS, num_warps=_WARPS
-    )
+        x, weight, layout.taps, out, layout.blocks if layout.reads_past else None, place.kind, place.layer,
+        x.stride(0), channels, _ROWS, _CHANNELS, num_warps=_WARPS,
+    )  # fmt: skip
     return out
 
 
@@ -62,7 +86,12 @@ def conv_library(x: Tensor, weight: Tensor, layout: Layout) -> Tensor:
     return causal_conv1d_fn(x.T[None], weight.T, seq_idx=layout.segment_of[None], activation="silu")[0].T
 
 
-def conv(x: Tensor, weight: Tensor, past: Tensor | None, layout: Layout) -> Tensor:
-    if _HAS_LIBRARY and layout.capacity.levels == 1 and past is None and not layout.in_graph:
+def conv(x: Tensor, weight: Tensor, place: Place, layout: Layout) -> Tensor:
+    if layout.keeps:
+        _keep_tails[(layout.capacity.residents, 2, -(-x.shape[1] // _KEPT_CHANNELS))](
+            x, layout.taps, layout.kept, layout.bounds, layout.first_positions, layout.blocks, place.kind, place.layer,
+            x.stride(0), x.shape[1], _KEPT_CHANNELS,
+        )  # fmt: skip
+    if _HAS_LIBRARY and layout.capacity.levels == 1 and not layout.reads_past:
         return conv_library(x, weight, layout)
-    return conv_triton(x, weight, past, layout)
+    return conv_triton(x, weight, place, layout)

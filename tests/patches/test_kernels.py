@@ -1,11 +1,15 @@
 """Each kernel against its reference: in fp32 in the interpreter at small shapes, and on a GPU at the real ones."""
 
+from functools import partial
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 from duoscore.patches import attention, delta, fp8, linear, rowwise
 from duoscore.patches.fp8 import Feed
-from duoscore.patches.layout import TAPS, Capacity, Layout, Segment, Shape
+from duoscore.patches.layout import Capacity, Layout, Segment, Shape
+from duoscore.patches.resident import TAPS, KeysKind, Place, RecurrentKind, extend
 
 pytest.importorskip("triton")
 from duoscore.patches.kernels import attention as attention_kernel
@@ -46,23 +50,54 @@ def norm_of(size):
     return rowwise.Norm(1 + noise(size, dtype=torch.float32) / 5, 1e-6)
 
 
-def forest(*specs, fixed=False):
-    """Each spec is a length, a parent and flags. With `fixed`, the layout has room to spare, as in a graph."""
-    segments = []
+def forest(*specs, kind=None, fixed=False):
+    """Each spec is a length, a parent and flags. With `fixed`, the layout has room to spare, as in a graph.
+
+    Residents hold noise for two layers of `kind`, in several runs of pages if they are long.
+    """
+    segments, kinds = [], {RecurrentKind(16, 16): 1, kind: 2}
+
+    def filled(resident):
+        for block in resident.allocate(torch.device(DEVICE)):
+            block.data.copy_(noise(*block.data.shape) / (1 if isinstance(kind, KeysKind) else 4))
+        return resident
+
     for length, parent, *flags in specs:
         position = segments[parent].position + len(segments[parent].tokens) if parent >= 0 else 0
-        segments.append(Segment(np.zeros(length, np.int32), parent, position, **dict.fromkeys(flags, True)))
+        resident = keep = None
+        if "resident" in flags:
+            for start, end in pairwise(sorted({0, length // 3, length - 1, length})):
+                resident = filled(extend(kinds, resident, start, end, end, 64))
+        if "keep" in flags:
+            base, cut = segments[parent].resident if parent >= 0 else None, position + (length - 1) // 64 * 64
+            keep = filled(extend(kinds, base, position, position + length, cut or length, 64))
+        segments.append(Segment(np.zeros(length, np.int32), parent, position, BI in flags, False, keep, resident))
     shape = Shape(segments, np.array([2, sum(segment.rows for segment in segments) - 1], np.int32), 16)
-    capacity = Capacity(shape.capacity.rows + 48, 32, 16, 5, 16) if fixed else shape.capacity
-    return Layout.view(torch.from_numpy(shape.pack(capacity)).to(DEVICE), shape, capacity)
+    capacity = Capacity(shape.capacity.rows + 48, 32, 16, 8, 5, 16) if fixed else shape.capacity
+    return Layout.view(torch.from_numpy(shape.pack(capacity)).to(DEVICE), shape, capacity, in_graph=fixed)
+
+
+def with_kept(operation, arguments, layout):
+    """An operation's result, and every block of the layout's residents after it. They are then put back."""
+    blocks = [block.data for resident in layout.shape.residents.values() for block in resident]
+    before = [data.clone() for data in blocks]
+    result, after = operation(*arguments), [data.clone() for data in blocks]
+    for data, saved in zip(blocks, before, strict=True):
+        data.copy_(saved)
+    assert any(not torch.equal(*pair) for pair in zip(before, after, strict=True)) == bool(layout.shape.kept)
+    return result, after
 
 
 LONG = 2500 if GPU else 150
-BI = "bidirectional"
+BI, PLACE = "bidirectional", Place(1, 1)
 FORESTS = {
-    "causal": lambda: forest((LONG, -1), (1, 0), (2, 1), (1, 2), (70, 1), (9, 0), (5, -1), (131, 6), fixed=True),
-    "bidirectional": lambda: forest((3, -1, BI), (LONG, -1, BI), (2, 1, BI), (140, 1, BI), (7, 1), (20, -1, BI)),
-    "resident": lambda: forest((LONG, -1, "resident"), (1, 0), (3, 1, "keep"), (140, 0), (2, -1, "resident"), (4, 4)),
+    "causal": partial(
+        forest, (LONG, -1, "keep"), (1, 0), (2, 1), (1, 2), (70, 1), (9, 0), (5, -1, "keep"), (131, 6), fixed=True
+    ),
+    "bidirectional": partial(forest, (3, -1, BI), (LONG, -1, BI), (2, 1, BI), (140, 1, BI), (7, 1), (20, -1, BI)),
+    "resident": partial(
+        forest, (LONG, -1, "resident"), (1, 0), (3, 1), (140, 0, "keep"), (2, -1, "resident"), (1, 4, "keep"), (4, 5)
+    ),
 }
 
 
@@ -141,26 +176,39 @@ def test_rope(heads, kv_heads, dim, pairs, normed):
     ),
 )
 def test_attention(heads, kv_heads, dim, window, tree):
-    layout = FORESTS[tree]()
-    rows, real, resident = layout.capacity.rows, layout.shape.bounds[-1], layout.shape.past_bounds[-1]
+    layout = FORESTS[tree](kind=KeysKind(kv_heads, dim, window, DTYPE))
+    rows, real = layout.capacity.rows, layout.shape.bounds[-1]
     own = attention.KeysValues(noise(rows, kv_heads, dim), noise(rows, 3 * kv_heads, dim)[:, :kv_heads])
-    past = attention.KeysValues(*noise(2, resident, kv_heads, dim)) if resident else None
-    arguments = noise(rows, heads, dim), own, past, layout, 2 * dim**-0.5, window
-    expected = attention.attention_reference(*arguments, False)[:real]
-    result = attention_kernel.attention(*arguments, False)
+    arguments = noise(rows, heads, dim), own, PLACE, layout, 2 * dim**-0.5, window
+    expected, expected_kept = with_kept(attention.attention_reference, (*arguments, False), layout)
+    result, kept = with_kept(attention_kernel.attention, (*arguments, False), layout)
     assert result.isfinite().all()
-    assert_close(result[:real], expected)
-    assert_close(attention.attention_sdpa(*arguments, False)[:real], expected)
+    assert all(map(torch.equal, kept, expected_kept))
+    assert_close(result[:real], expected[:real])
+    assert_close(attention.attention_sdpa(*arguments, False)[:real], expected[:real])
     assert_close(attention_kernel.attention(*arguments, True), expected[layout.readouts])
+
+
+def test_attention_in_chunks_of_keys_equals_the_whole(monkeypatch):
+    layout = FORESTS["bidirectional"]()
+    q, *own = noise(3, layout.capacity.rows, 2, 64, dtype=torch.float32)
+    for window in (None, 9):
+        arguments = q, attention.KeysValues(*own), PLACE, layout, 0.3, window, False
+        whole = attention.attention_sdpa(*arguments)
+        with monkeypatch.context() as patched:
+            patched.setattr(attention, "KEYS", 50)
+            torch.testing.assert_close(attention.attention_reference(*arguments), whole)
 
 
 @pytest.mark.parametrize("tree", ["causal", "resident"])
 @pytest.mark.parametrize("channels", shapes([192], [10240]))
 def test_conv(channels, tree):
-    layout = FORESTS[tree]()
-    past = noise(2 * TAPS, channels) if tree == "resident" else None
-    arguments = noise(layout.capacity.rows, channels + 64)[:, :channels], noise(TAPS + 1, channels), past, layout
-    assert_close(conv_kernel.conv(*arguments), delta.conv_reference(*arguments))
+    layout = FORESTS[tree](kind=RecurrentKind(64, channels))
+    arguments = noise(layout.capacity.rows, channels + 64)[:, :channels], noise(TAPS + 1, channels), PLACE, layout
+    result, kept = with_kept(conv_kernel.conv, arguments, layout)
+    expected, expected_kept = with_kept(delta.conv_reference, arguments, layout)
+    assert_close(result, expected)
+    assert all(map(torch.equal, kept, expected_kept))
 
 
 @pytest.mark.gpu
@@ -168,27 +216,27 @@ def test_causal_conv1d_serves_passes_in_which_no_segment_has_a_parent(monkeypatc
     pytest.importorskip("causal_conv1d")
     monkeypatch.delattr(conv_kernel, "conv_triton")
     layout = forest((700, -1), (1, -1), (2, -1), (130, -1))
-    arguments = noise(layout.capacity.rows, 16384)[:, :10240], noise(TAPS + 1, 10240), None, layout
+    arguments = noise(layout.capacity.rows, 16384)[:, :10240], noise(TAPS + 1, 10240), PLACE, layout
     result = conv_kernel.conv(*arguments)
     assert result.is_contiguous()
     assert_close(result, delta.conv_reference(*arguments))
 
 
-@pytest.mark.parametrize("tree", ["causal", "resident"])
+@pytest.mark.parametrize(("tree", "short"), [("causal", 0), ("causal", 10**6), ("resident", 10**6)])
 @pytest.mark.parametrize(("key_heads", "heads", "dim"), shapes([(1, 2, 64)], [(16, 16, 128), (16, 48, 128)]))
-def test_delta(key_heads, heads, dim, tree):
-    layout = FORESTS[tree]()
+def test_delta(key_heads, heads, dim, tree, short, monkeypatch):
+    monkeypatch.setattr(delta_kernel, "_SHORT_PASS", short)
+    layout = FORESTS[tree](kind=RecurrentKind(heads * dim * dim, 16))
     rows, real = layout.capacity.rows, layout.shape.bounds[-1]
     q, k, v = torch.nn.functional.silu(noise(rows, 2 * key_heads + heads, dim)).split([key_heads, key_heads, heads], 1)
     a_log, dt_bias = noise(2, heads, dtype=torch.float32)
     gates = delta.Gates(*(2 * noise(rows, 2 * heads)).chunk(2, 1), 2 * a_log - 3, dt_bias)
-    past = noise(2, heads, dim, dim, dtype=torch.float32) / 4 if tree == "resident" else None
-    result, states = delta_kernel.delta(q, k, v, gates, past, layout)
-    expected, expected_states = delta.delta_reference(q, k, v, gates, past, layout)
+    result, kept = with_kept(delta_kernel.delta, (q, k, v, gates, PLACE, layout), layout)
+    expected, expected_kept = with_kept(delta.delta_reference, (q, k, v, gates, PLACE, layout), layout)
     assert result.isfinite().all()
     assert_close(result[:real], expected[:real], 2 * TOLERANCE)
-    slots = len(layout.shape.slots)
-    assert_close(states[:slots], expected_states[:slots], 2 * TOLERANCE)
+    for states, expected_states in zip(kept, expected_kept, strict=True):
+        assert_close(states, expected_states, 2 * TOLERANCE)
 
 
 @pytest.mark.parametrize("block", [64, 128])

@@ -6,7 +6,6 @@ import tiny
 import torch
 from duoscore.protocol.presets import EXACT, PRESETS
 from duoscore.worker.checks import LABELS, sample_prompts
-from duoscore.worker.plan import forest, plan
 from harness import QUESTIONS, REQUEST, Oracle, Worker, shares
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -24,7 +23,7 @@ def test_bf16_logits_err_at_most_one_and_a_half_times_as_much_as_transformers_ow
     folder = checkpoints(name)
     with Worker(folder, scheme="bf16", **GPU) as worker:
         info, runner = worker.ready.k, worker.service.runners[0]
-        assert all("use its operation" in why or patch == "sparse" for patch, why in info.skipped_patches.items())
+        assert all("use its operation" in why for why in info.skipped_patches.values())
         mode = name.split(":")[1] if ":" in name else "causal"
         rests = [1, 2, 5, 17, 40, 64, 70, 130]
         prompts = sample_prompts(runner.model, 60 if "noncausal" in mode else 300, rests, mode)
@@ -38,12 +37,16 @@ def test_bf16_logits_err_at_most_one_and_a_half_times_as_much_as_transformers_ow
         allowed = 1.5 * (stock(torch.bfloat16) - exact).norm()
         runs = [(EXACT, True, None), (EXACT - {"graph"}, True, None), (EXACT, True, 3), (EXACT, False, None)]
         runs += [(patches, True, None) for patches in PRESETS.values()]
-        for patches, share, ubatch in runs:
-            launched = runner.launch(plan(prompts, share, ubatch), patches)
-            ours = centred(torch.from_numpy(launched.reads()).view(len(prompts), -1))
+        runs = [(*run, "none", 4096) for run in runs]
+        # In chunks; then filling the cache and reading it, by a graph and eagerly.
+        runs += [(EXACT - {"graph"}, True, None, "none", 32)]
+        runs += [(patches, True, None, "fill", 4096) for patches in (EXACT, EXACT, EXACT - {"graph"})]
+        for patches, share, ubatch, use, chunk in runs:
+            (outcome,) = worker.reads([prompts], patches, share, ubatch=ubatch, use=use, chunk=chunk)
+            ours = centred(torch.from_numpy(outcome.values).view(len(prompts), -1))
             assert (ours - exact).norm() <= allowed, (sorted(patches), share, ubatch)
             if share and "noncausal" not in mode:
-                assert launched.replayed == ("graph" in patches and not ubatch)
+                assert outcome.route.graph == ("graph" in patches)
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-64", "fp8-row", "int8"])
@@ -52,8 +55,8 @@ def test_each_scheme_drifts_from_fp32_no_more_than_its_plain_torch_rounding_on_t
     def logits(presets, **options):
         with Worker(checkpoints(name), **options) as worker:
             runner = worker.service.runners[0]
-            passes = plan(sample_prompts(runner.model, 100, list(range(1, 25))), share=True)
-            return [centred(torch.from_numpy(runner.launch(passes, each).reads()).view(24, -1)) for each in presets]
+            prompts = sample_prompts(runner.model, 100, list(range(1, 25)))
+            return [centred(torch.from_numpy(worker.reads([prompts], each)[0].values).view(24, -1)) for each in presets]
 
     (exact,), (on_cpu,) = logits([EXACT], scheme="fp32"), logits([EXACT], scheme=scheme)
     for ours in logits(PRESETS.values(), scheme=scheme, **GPU):
@@ -65,6 +68,7 @@ def test_two_streams_give_what_each_model_gives_alone(checkpoints, scheme):
     folders = {"K": checkpoints("gemma4"), "U": checkpoints("d3:prefix_bidir:header-v1")}
     with Worker(*folders.values(), target_format="knowline", scheme=scheme, **GPU) as worker:
         for preset in [*PRESETS, "best"]:
+            worker.score(REQUEST, _opt=preset)  # From here on its state is cached.
             both = worker.score(REQUEST, _opt=preset)
             assert worker.score(REQUEST, _opt=preset, _kind="serial")["Duo"] == both["Duo"]
             for role, folder in folders.items():
@@ -93,15 +97,15 @@ def test_formats_that_read_the_whole_vocabulary_on_both_backends(checkpoints, na
 def test_changing_a_requests_neighbours_changes_none_of_its_bits(checkpoints, name, scheme):
     with Worker(checkpoints(name), scheme=scheme, **GPU) as worker:
         runner = worker.service.runners[0]
-        trees = [plan(sample_prompts(runner.model, state, [1, 9, 30]), share=True)[0] for state in (70, 100, 5)]
-        reads = len(trees[0].rows)
+        batch = [sample_prompts(runner.model, state, [1, 9, 30]) for state in (70, 100, 5)]
         for patches in (EXACT, EXACT - {"graph"}):
-            before = runner.launch([forest(trees)], patches).reads().copy()
-            for segment in (*trees[0].segments, *trees[2].segments):
-                segment.tokens[:] = (segment.tokens * 7 + 1) % 49152
-            after = runner.launch([forest(trees)], patches).reads()
-            assert np.array_equal(before[reads : 2 * reads], after[reads : 2 * reads])
-            assert not np.array_equal(before[:reads], after[:reads])
+            before = worker.reads(batch, patches)
+            for prompts in (batch[0], batch[2]):
+                for tokens in (prompts[0].state, *(prompt.rest for prompt in prompts)):
+                    tokens[:] = (tokens * 7 + 1) % 49152
+            after = worker.reads(batch, patches)
+            assert np.array_equal(before[1].values, after[1].values)
+            assert not np.array_equal(before[0].values, after[0].values)
 
 
 def test_requests_in_flight_together_get_their_own_answers(checkpoints):

@@ -4,10 +4,9 @@ import functools
 
 import numpy as np
 import pytest
-import torch
 from duoscore.patches.layout import Shape
 from duoscore.protocol.presets import EXACT
-from duoscore.worker.plan import Prompt, forest, plan
+from duoscore.worker.plan import Prompt, plan
 from harness import Oracle, Worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,18 +57,24 @@ def test_each_read_follows_exactly_its_prompts_tokens(prompts, options):
     assert [seen[label] for label in range(len(expected))] == expected
 
 
+@pytest.fixture(scope="module")
+def worker(checkpoints):
+    with Worker(checkpoints("llama")) as worker:
+        yield worker
+
+
 @pytest.mark.parametrize("ubatch", [None, 1, 3])
 @pytest.mark.parametrize("length", [1, 480])
-def test_a_state_runs_once_at_any_length(length, ubatch):
+def test_a_state_runs_once_at_any_length(worker, length, ubatch):
     state = tokens([1] * length)
-    passes = plan([Prompt(str(n), state, tokens([10 + n] * 20), [[0]]) for n in range(8)], True, ubatch)
-    assert len(passes) == -(-8 // (ubatch or 8))
-    assert sum(tree.size for tree in passes) == length + 8 * 20
+    prompts = [Prompt(str(n), state, tokens([10 + n] * 20), [[0]]) for n in range(8)]
+    route = worker.reads([prompts], EXACT, ubatch=ubatch)[0].route
+    assert (route.passes, route.computed_tokens) == (-(-8 // (ubatch or 8)), length + 8 * 20)
 
 
 def test_one_question_with_long_options_takes_several_passes():
     passes = plan([Prompt("q", tokens([1]), tokens([2]), [[n] * 41 for n in range(10)])], share=True, budget=100)
-    assert [tree.size for tree in passes] == [82, 81, 81, 81, 81]
+    assert [tree.size for tree in passes] == [82] * 5
 
 
 def test_causal_questions_share_their_common_prefix_and_bidirectional_ones_do_not():
@@ -88,7 +93,6 @@ def test_random_trees_equal_transformers_on_each_prompt_alone(checkpoints, name)
         return (logits if d3 else logits.log_softmax(1))[range(len(label)), list(label)].sum().item()
 
     with Worker(checkpoints(name), target_format="d3" if d3 else "chat") as worker:
-        runner = worker.service.runners[0]
 
         @settings(max_examples=20)
         @given(
@@ -96,22 +100,15 @@ def test_random_trees_equal_transformers_on_each_prompt_alone(checkpoints, name)
                 requests(("prefix_bidir", "noncausal_full_attention") if d3 else ("causal",)), min_size=1, max_size=2
             ),
             plans,
+            st.sampled_from([5, 4096]),
         )
-        def holds(batch, options):
-            planned = [plan(prompts, **options) for prompts in batch]
-            with torch.no_grad():
-                if all(len(passes) == 1 for passes in planned):
-                    reads = runner.launch([forest([passes[0] for passes in planned])], EXACT).reads()
-                else:
-                    reads = np.concatenate([runner.launch(passes, EXACT).reads() for passes in planned])
-            for prompts, passes in zip(batch, planned, strict=True):
-                owners = np.concatenate([tree.labels for tree in passes])
-                scores, reads = np.bincount(owners, reads[: len(owners)]), reads[len(owners) :]
+        def holds(batch, options, chunk):
+            for prompts, outcome in zip(batch, worker.reads(batch, EXACT, chunk=chunk, **options), strict=True):
                 expected = [
                     score(tuple(p.state.tolist()), tuple(p.rest.tolist()), tuple(label), p.attention)
                     for p in prompts
                     for label in p.labels
                 ]
-                assert scores.tolist() == pytest.approx(expected, abs=1e-4)
+                assert outcome.scores().tolist() == pytest.approx(expected, abs=1e-4)
 
         holds()

@@ -3,15 +3,24 @@ from types import SimpleNamespace
 from duoscore.worker.scheduler import Scheduler
 
 
+class Job:
+    def __init__(self, name, queued, tokens, key, state=None):
+        self.name, self.queued, self.batch_key = name, queued, key
+        runner = SimpleNamespace(role="K")
+        self.work = [SimpleNamespace(runner=runner, tokens=lambda _: tokens, new_states=lambda _: {state or name})]
+
+
 def batches(*jobs, budget=100):
-    """Each job is a name, its arrival in seconds, its tokens and its key."""
-    scheduler = Scheduler(budget)
-    for name, arrived, tokens, key in jobs:
-        scheduler.add(
-            SimpleNamespace(name=name, arrived=arrived, work={"K": SimpleNamespace(tokens=tokens)}, batch_key=key)
-        )
+    """Each job is a name, its arrival in seconds, its tokens, its key and perhaps its new state."""
+    scheduler = Scheduler(budget, SimpleNamespace(budget=1))
+    for job in jobs:
+        scheduler.add(Job(*job))
     scheduler.close()
-    return ["".join(job.name for job in batch) for batch in iter(scheduler.take, [])]
+    return [("".join(job.name for job in batch), scheduler.done())[0] for batch in iter(scheduler.take, [])]
+
+
+def test_two_jobs_with_the_same_new_state_do_not_join():
+    assert batches(("a", 0, 1, 1, "s"), ("b", 1, 1, 1, "s"), ("c", 2, 1, 1)) == ["ac", "b"]
 
 
 def test_waiting_jobs_join_under_the_budget():

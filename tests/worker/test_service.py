@@ -49,7 +49,7 @@ def test_the_ready_line_describes_both_models(worker):
     assert ready["cache_parity_max_abs"] < 1e-5
     assert (ready["k"]["classes"]["DeltaNet"], ready["u"]["format"]) == (2, "cloze")
     assert ready["k"]["parameter_bytes"] == 4 * ready["k"]["dtypes"]["torch.float32"]
-    assert ready["patches"] == ["fast_attention", "longcache", "miner_ba", "state_once"]
+    assert ready["patches"] == ["fast_attention", "longcache", "miner_ba", "sparse", "state_once"]
     assert "GPU" in ready["k"]["skipped_patches"]["fastconv"]
 
 
@@ -70,7 +70,7 @@ def test_the_reply_lists_the_patches_that_really_ran(worker):
         return worker.score(REQUEST, _opt=opt, _cache=False)["optimization"]
 
     assert ran("reference")["patches"] == []
-    assert ran("sparse")["patches"] == ran("fastconv")["patches"] == ["fast_attention"]
+    assert ran("fastconv")["patches"] == ["fast_attention"]
     listed, plain = ran(["miner_ba", "state_once"]), ran("plain")
     assert (listed["patches"], listed["miner_ba_patched_modules"]) == (["fast_attention", "miner_ba", "state_once"], 2)
     saved = plain["k_route"]["computed_tokens"] - listed["k_route"]["computed_tokens"]
@@ -78,7 +78,7 @@ def test_the_reply_lists_the_patches_that_really_ran(worker):
 
 
 def test_state_once_stops_at_its_length_and_longcache_does_not(worker, monkeypatch):
-    monkeypatch.setattr("duoscore.worker.jobs._STATE_ONCE_TOKENS", 10)
+    monkeypatch.setattr("duoscore.worker.work._STATE_ONCE_TOKENS", 10)
     for opt, shared in (("state_once", False), ("longcache", True)):
         assert worker.score(REQUEST, _opt=opt)["optimization"]["k_route"]["state_once"] == shared
 
@@ -114,7 +114,8 @@ def test_debias_averages_both_orders(worker):
 def test_a_cloze_prior_is_computed_once(worker):
     request = one({"type": "noul", "instructions": "Has this been asked before?"})
     first, second, uncached = (worker.score(request, _cache=cache) for cache in (True, True, False))
-    tokens = [reply["optimization"]["u_route"]["computed_tokens"] for reply in (first, second, uncached)]
+    routes = [reply["optimization"]["u_route"] for reply in (first, second, uncached)]
+    tokens = [route["computed_tokens"] + route["cached_tokens"] for route in routes]
     assert tokens[0] == tokens[2] > tokens[1]
     assert shares(second["U"]) == pytest.approx(shares(first["U"]), abs=1e-5)
 
@@ -142,10 +143,10 @@ def test_nothing_leaks_between_the_requests_of_a_batch(worker, monkeypatch):
 def test_only_the_request_that_fails_its_batch_is_refused(worker, monkeypatch):
     model = worker.service.runners[0].model
 
-    def score(shape, *arguments, score=model.score):
-        if any(len(segment.tokens) > 300 for segment in shape.segments):
+    def score(run, *arguments, score=model.score):
+        if any(len(segment.tokens) > 300 for segment in run.layout.shape.segments):
             raise torch.OutOfMemoryError
-        return score(shape, *arguments)
+        return score(run, *arguments)
 
     monkeypatch.setattr(model, "score", score)
     requests = [REQUEST | {"id": 0}, REQUEST | {"id": 1, "state": "long " * 300}, {"id": 2}, REQUEST | {"id": 3}]

@@ -1,6 +1,7 @@
 """What every format does: turn a request into prompts, and their labels' scores into answers."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -65,9 +66,12 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def softmax(scores: Scores) -> Scores:
-    weights = np.exp(scores - scores.max())
-    return weights / weights.sum()
+def softmax(scores: Sequence[float]) -> list[float]:
+    """In plain Python, which for a few options is sooner done than a call of numpy."""
+    top = max(scores)
+    weights = [math.exp(score - top) for score in scores]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
 
 
 class Format(ABC):
@@ -77,6 +81,8 @@ class Format(ABC):
     confidence: Confidence | None = None
     # Whether its labels are rows of the checkpoint's own readout, and not tokens.
     readout = False
+    # At most so many tokens at the end of a state close it, and give way if the state grows.
+    closing_tokens = 16
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -97,15 +103,16 @@ class Format(ABC):
         """Just before they run: `asked` itself or, if answers since have made some needless, the others."""
         return asked
 
-    def opinion(self, request: Request, asked: Sequence[Asked], scores: Scores) -> Opinion:
-        """`scores` holds the labels of all prompts in turn. A question that was asked twice gets the mean."""
-        by_question: dict[str, list[tuple[Asked, Scores]]] = {name: [] for name in request.questions}
+    def opinion(self, request: Request, asked: Sequence[Asked], scores: Scores, names: Sequence[str]) -> Opinion:
+        """On the questions `names`. `scores` holds the labels of all prompts in turn. Two readings are averaged."""
+        by_question: dict[str, list[tuple[Asked, Scores]]] = {name: [] for name in names}
         start = 0
         for each in asked:
             by_question[each.prompt.question].append((each, scores[start : start + len(each.options)]))
             start += len(each.options)
         answers = {}
-        for name, question in request.questions.items():
+        for name in names:
+            question = request.questions[name]
             p, mass = self._read(request, question, by_question[name]) if by_question[name] else ([1.0], None)
             answers[name] = answer(question, p, confidence=self.confidence, label_mass=mass)
         return Opinion(answers=answers, usage=self._usage(asked))
@@ -128,14 +135,14 @@ class Format(ABC):
         self, request: Request, question: Question, readings: Sequence[tuple[Asked, Scores]]
     ) -> tuple[list[float], float | None]:
         """A question's probabilities in the order of its options, and the vocabulary's share on its labels."""
-        p = dict.fromkeys(question.options, 0.0)
+        p, mass = dict.fromkeys(question.options, 0.0), 0.0
+        temperature = self._temperature(request, question)
         for each, scores in readings:
-            shares = softmax(scores / self._temperature(request, question)) / len(readings)
-            for option, share in zip(each.options, shares.tolist(), strict=True):
-                p[option] += share
-        if not self.normalised:
-            return list(p.values()), None
-        return list(p.values()), min(1.0, sum(float(np.exp(scores).sum()) for _, scores in readings) / len(readings))
+            values = scores.tolist()
+            for option, share in zip(each.options, softmax([value / temperature for value in values]), strict=True):
+                p[option] += share / len(readings)
+            mass += sum(map(math.exp, values)) / len(readings) if self.normalised else 0
+        return list(p.values()), min(1.0, mass) if self.normalised else None
 
     def _usage(self, asked: Sequence[Asked]) -> Usage:
         """By default a state counts once, and nothing is generated."""

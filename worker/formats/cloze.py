@@ -109,7 +109,7 @@ class Cloze(Format):
                 self._priors.popitem(last=False)
         lengths = np.array([len(label) for label in draft.labels])
         temperatures = 1.0 if isinstance(question, Noul) else _TEMPERATURE_PER_TOKEN * lengths
-        return softmax((scores - prior) / temperatures).tolist(), None
+        return softmax(((scores - prior) / temperatures).tolist()), None
 
     def _usage(self, asked: Sequence[Asked]) -> Usage:
         return super()._usage([each for each in asked if isinstance(each, _Cloze) and not each.empty])

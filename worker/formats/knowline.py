@@ -38,6 +38,7 @@ class KnowLine(Format):
         self.temperatures = _REAX_TEMPERATURES if reax else {}
         if checkpoint.has(TEMPERATURES):
             self.temperatures = checkpoint.read(TEMPERATURES, _Temperatures)
+        self.closing_tokens = 32 + len(tokenizer.encode(ASK))
         self.labels = Labels.of(tokenizer, self._render("", twice=False)[-1], " ")
 
     def _ask(self, request: Request, questions: Mapping[str, Question]) -> list[Asked]:

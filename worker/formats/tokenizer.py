@@ -9,7 +9,7 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from ...patches.layout import Tokens
-from ...protocol.errors import TooLarge
+from ...protocol.errors import InvalidRequest, TooLarge
+from .words import Words
 
 Turn = dict[str, Any]
 
@@ -30,9 +31,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OVERLAP = 32
 # Text this long is first counted piece by piece, which stops as soon as it is over the limit.
 _PIECE = 2**16
-# A long state is cut between words into runs of about this many characters, which are encoded side by side.
-_RUN = 512
-_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d]) (?=[^\W\d])")
+# How many states' tokens are remembered, so that one which is cached is not encoded again either, and how many seams.
+_STATES, _SEAMS = 32, 4096
+# The longest text around the end of a state that counts as a seam.
+_SEAM = 256
 
 
 class Tokenizer:
@@ -42,6 +44,9 @@ class Tokenizer:
         spec = json.loads(self._stock.backend_tokenizer.to_str())
         if len(spec["model"]["vocab"]) <= len(spec["added_tokens"]):
             raise ValueError("its tokenizer files are missing")
+        self.decoder, self.end_token = self._stock.backend_tokenizer, self._stock.eos_token_id
+        # Equal for two tokenizers that give the same tokens the same ids.
+        self.vocabulary = hash(frozenset(self.decoder.get_vocab(with_added_tokens=False).items()))
         self.has_template = bool(self._stock.chat_template)
 
         # Added tokens that look like words or spaces are ordinary vocabulary. Of the others, those that the
@@ -62,6 +67,8 @@ class Tokenizer:
         renumbered: dict[Any, int] = {self._plain.token_to_id(token["content"]): token["id"] for token in added}
         self._ids = np.arange(max(self._plain.get_vocab_size(), max(renumbered, default=0) + 1), dtype=np.int32)
         self._ids[list(renumbered)] = list(renumbered.values())
+        self._words = Words(self._plain, self._ids)
+        self._body, self._seam = lru_cache(_STATES)(self.encode), lru_cache(_SEAMS)(self._cut)
         self._control = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "$^x")
 
     @property
@@ -89,7 +96,24 @@ class Tokenizer:
         return text
 
     def encode(self, text: str) -> Tokens:
-        return self._tokens(self._plain.encode(text, add_special_tokens=False))
+        return self._words.encode([text])[0]
+
+    def encode_text(self, text: str, field: str) -> Tokens:
+        """A whole document, after the token that the tokenizer starts one with. An empty one is that token alone."""
+        self.refuse_endless(text, field)
+        stock = self._stock
+        start = [token for token in stock.encode("")[:1] if token == stock.bos_token_id]
+        if not (text or start):
+            start = [token for token in (stock.bos_token_id, stock.eos_token_id) if token is not None][:1]
+        return np.concatenate([np.array(start, np.int32), self.encode(text)])
+
+    def encode_chat(self, turns: Sequence[Turn]) -> Tokens:
+        try:
+            (text,) = self.render(turns)
+        except Exception as error:  # A template may refuse turns with any error.
+            raise InvalidRequest(f"messages: the model's chat template cannot show them: {error}") from None
+        self.refuse_endless(text, "messages")
+        return self.encode(text)
 
     def encode_prompts(
         self, head: str, tails: Sequence[str], state_end: int | None = None
@@ -97,53 +121,57 @@ class Tokenizer:
         """The tokens of `head + tail` for each tail, as a state and the rest, encoding `head` only once.
 
         The state is the tokens that end at or before the character `state_end`, by default the last of `head`.
-        Each later tail is encoded with the end of `head`, and spliced on where the two encodings agree.
         """
         for tail in tails:
             self.refuse_endless(tail, "questions")
         self.refuse_endless(head, "state")
         state_end = len(head) - 1 if state_end is None else state_end
-        cuts, step = [0], max(_RUN, len(head) // 64)
-        while found := _BETWEEN_WORDS.search(head, cuts[-1] + step, state_end - _OVERLAP):
-            cuts.append(found.start())
-        return self._encode_cut(head, tails, state_end, cuts) or self._encode_cut(head, tails, state_end, [0])
+        cut = self._words.last_boundary(head, state_end)
+        body, head, state_end = self._body(head[:cut]), head[cut:], state_end - cut
+        # Only a tail's first word can merge with the head.
+        splits = [self._words.first_boundary(tail) for tail in tails]
+        leads = [tail[:at] for tail, at in zip(tails, splits, strict=True)]
+        rests = self._words.encode([tail[at:] for tail, at in zip(tails, splits, strict=True)])
+        if all(len(head) + len(lead) <= _SEAM for lead in leads):
+            seams = [self._seam(head + lead, state_end) for lead in leads]
+        else:
+            seams = self._spliced(head, leads, state_end)
+        # Equal states are one object, by which the planner knows them.
+        states = {end.tobytes(): end for end, _ in seams}
+        states = {key: np.concatenate([body, end]) for key, end in states.items()}
+        return [
+            (states[end.tobytes()], np.concatenate([start, rest]))
+            for (end, start), rest in zip(seams, rests, strict=True)
+        ]
 
-    def _encode_cut(
-        self, head: str, tails: Sequence[str], state_end: int, cuts: Sequence[int]
-    ) -> list[tuple[Tokens, Tokens]]:
-        """`encode_prompts`, with `head` encoded in runs from each of `cuts`. Empty if a cut changes its tokens."""
-        texts = [head[start:end] for start, end in pairwise(cuts)]
-        across = [head[max(0, cut - _OVERLAP) : cut + _OVERLAP] for cut in cuts[1:]]
-        head, state_end = head[cuts[-1] :], state_end - cuts[-1]
+    def _cut(self, text: str, character: int) -> tuple[Tokens, Tokens]:
+        """The tokens that end at or before a character, and the others."""
+        encoding = self._plain.encode(text, add_special_tokens=False)
+        tokens, cut = self._tokens(encoding), _token_at(encoding, character)
+        return tokens[:cut], tokens[cut:]
+
+    def _spliced(self, head: str, tails: Sequence[str], state_end: int) -> list[tuple[Tokens, Tokens]]:
+        """`_cut` of `head + tail` for each tail. Later ones are encoded with the end of `head`, and spliced on."""
         join, start = len(head) - 1, max(0, len(head) - _OVERLAP)
-        texts += [head + tails[0], *(head[start:] + tail for tail in tails[1:]), *across]
-        encodings = self._plain.encode_batch(texts, add_special_tokens=False)
-        runs = [encoding.ids for encoding in encodings[: len(cuts)]]
-        first, *others = encodings[len(cuts) - 1 : len(encodings) - len(across)]
-        for (before, after), around in zip(pairwise(runs), encodings[len(encodings) - len(across) :], strict=True):
-            # A cut holds if the tokens beside it are also neighbours when the text across it is encoded.
-            if (before[-1], after[0]) not in pairwise(around.ids):
-                return []
-
-        body, whole = self._ids[list(chain.from_iterable(runs[:-1]))], self._ids[runs[-1]]
+        texts = [head + tails[0], *(head[start:] + tail for tail in tails[1:])]
+        first, *others = self._plain.encode_batch(texts, add_special_tokens=False)
+        whole = self._tokens(first)
         cut, seam = _token_at(first, state_end), _token_at(first, join)
-        state, bridge, agreed = np.concatenate([body, whole[:cut]]), whole[cut:seam], _span(first, whole, seam, 0)
+        state, bridge, agreed = whole[:cut], whole[cut:seam], _span(first, whole, seam, 0)
         prompts = [(state, whole[cut:])]
         for tail, other in zip(tails[1:], others, strict=True):
             tokens, own_seam = self._tokens(other), _token_at(other, join - start)
             if _span(other, tokens, own_seam, start) == agreed:
                 prompts.append((state, np.concatenate([bridge, tokens[own_seam:]])))
             else:
-                alone = self._plain.encode(head + tail, add_special_tokens=False)
-                tokens, own_cut = self._tokens(alone), _token_at(alone, state_end)
-                prompts.append((np.concatenate([body, tokens[:own_cut]]), tokens[own_cut:]))
+                prompts.append(self._cut(head + tail, state_end))
         return prompts
 
-    def continuations(self, prompt: str, texts: Sequence[str]) -> list[list[int] | None]:
+    def continuations(self, prompt: str, texts: Sequence[str], field: str = "questions") -> list[list[int] | None]:
         """The tokens that each text adds after `prompt`; None where it would change the prompt's own."""
         end = prompt[-2 * _OVERLAP :]
         for text in texts:
-            self.refuse_endless(text, "questions")
+            self.refuse_endless(text, field)
         encodings = self._plain.encode_batch([end, *(end + text for text in texts)], add_special_tokens=False)
         before, *after = (self._tokens(encoding).tolist() for encoding in encodings)
         return [tokens[len(before) :] if tokens[: len(before)] == before else None for tokens in after]

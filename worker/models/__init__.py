@@ -10,7 +10,7 @@ from ...protocol.errors import StartupError
 from ..checkpoint import Checkpoint
 from . import gemma4, llama, qwen3_5
 from .base import Model, Unsupported
-from .blocks import Decoder
+from .decoder import Decoder
 from .schemes import Scheme
 from .sources import READOUT_FILE, Random, Safetensors
 from .weights import Weights

@@ -1,35 +1,30 @@
 """What a runner needs of a model, whether its code is ours or transformers'."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...patches.layout import Shape, Tokens
-from ...patches.ops import Ops
+from ...patches.layout import Tokens
+from ...patches.resident import Kind
+from .passes import Pass
+from .sampling import Draw
 
-# What a pass keeps of its `keep` segments, and a later pass is given for its `resident` ones. Only the model
-# that made it looks inside.
-Resident = dict[int, Any]
+# What a read gives: its token's logit; its log-probability; or that and, beside it, the top token of its row.
+Reading = Literal["logits", "normalised", "tops"]
 
 
 @dataclass(frozen=True)
 class Reads:
-    """Read `i` is the logit of `tokens[i]` at readout `readouts[i]`; if `normalised`, its log-probability."""
+    """Read `i` is of `tokens[i]` at readout `readouts[i]`. At a readout in `draws`, the top token is drawn."""
 
     readouts: Tokens
     tokens: Tokens
-    normalised: bool
-
-    @classmethod
-    def of(cls, rows: Tokens, tokens: Tokens, normalised: bool) -> tuple[Tokens, "Reads"]:
-        """The distinct rows, which are the pass's readouts, and the reads in terms of them."""
-        distinct, readouts = np.unique(rows, return_inverse=True)
-        return distinct, cls(readouts.astype(np.int32), tokens, normalised)
+    reading: Reading = "logits"
+    draws: Mapping[int, Draw] = field(default_factory=dict)
 
 
 class Unsupported(Exception):
@@ -42,10 +37,12 @@ class Model(ABC):
     vocabulary: int
     # The fields of `Ops` that its pass calls.
     operations: frozenset[str] = frozenset()
+    # How many of its layers leave each kind of block in a resident. None do on the stock backend.
+    kinds: Mapping[Kind, int] = {}
 
     @abstractmethod
-    def score(self, shape: Shape, reads: Reads, ops: Ops, past: Resident) -> tuple[Tensor, Resident]:
-        """Runs one pass. Returns the reads in fp32, on the device, and what the pass was asked to keep."""
+    def score(self, run: Pass, reads: Reads) -> Tensor:
+        """Runs one pass. Returns `[reads, 1]`, or with tops `[reads, 2]`, in fp32 on the device."""
 
     @abstractmethod
     def parts(self) -> Iterator[Any]:

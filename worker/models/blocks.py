@@ -1,8 +1,7 @@
 """The blocks that architectures are assembled from. They work on one flat `[tokens, hidden]` tensor."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -10,32 +9,29 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...patches.attention import KeysValues
-from ...patches.fp8 import PLAIN, Feed, Rows
-from ...patches.layout import Layout, Shape
+from ...patches.fp8 import Feed, Rows
 from ...patches.linear import DenseLinear, Linear
 from ...patches.ops import Ops
-from ...patches.rowwise import Activation, Branch, HeadNorms, Norm
-from .base import Model, Reads, Resident, Unsupported
-from .head import Head
+from ...patches.resident import KeysKind, Kind, Place
+from ...patches.rowwise import Activation, HeadNorms, Norm
+from .base import Unsupported
+from .passes import Pass, Rotary
+
+# A shorter state has no block that `sparse` could drop.
+_SPARSE_TOKENS = 384
 
 
-@dataclass(frozen=True, eq=False)
-class Rotary:
-    frequencies: Tensor
-    scaling: float
-
-    @classmethod
-    def of(cls, config: Any, dim: int, device: torch.device, layer_type: str | None = None) -> "Rotary":
-        """`dim` is how many of a head's dimensions turn."""
-        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-        kind = parameters["rope_type"]
-        if kind == "default":
-            return cls((1.0 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim)).to(device), 1.0)
-        # The other types change their frequencies with the length of the prompt, so a state cannot be shared.
-        if kind not in ("linear", "llama3", "yarn", "proportional"):
-            raise Unsupported(f"rope_type {kind!r}")
-        frequencies, scaling = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-        return cls(frequencies.to(device), scaling)
+def rotary_of(config: Any, dim: int, device: torch.device, layer_type: str | None = None) -> Rotary:
+    """`dim` is how many of a head's dimensions turn."""
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters["rope_type"]
+    if kind == "default":
+        return Rotary((1.0 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim)).to(device), 1.0)
+    # The other types change their frequencies with the length of the prompt, so a state cannot be shared.
+    if kind not in ("linear", "llama3", "yarn", "proportional"):
+        raise Unsupported(f"rope_type {kind!r}")
+    frequencies, scaling = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    return Rotary(frequencies.to(device), scaling)
 
 
 def activation(name: str) -> Activation:
@@ -45,29 +41,20 @@ def activation(name: str) -> Activation:
 
 
 @dataclass(frozen=True)
-class Pass:
-    """What each layer is handed. `past` and `kept` are by layer number."""
+class Widths:
+    """The elements that a mixer holds for each row, from which a pass's memory is predicted."""
 
-    layout: Layout
-    ops: Ops
-    past: Resident
-    kept: Resident = field(default_factory=dict)
-    _rotations: dict[Rotary, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def narrow(self, x: Tensor, last: bool) -> Tensor:
-        """Past the `last` layer's mixing of tokens, only the rows that are read out continue."""
-        return x[self.layout.readouts] if last else x
-
-    def rotation(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[tokens, pairs]`, worked out once for all layers."""
-        if rotary not in self._rotations:
-            angles = self.layout.positions[:, None] * rotary.frequencies
-            self._rotations[rotary] = angles.cos() * rotary.scaling, angles.sin() * rotary.scaling
-        return self._rotations[rotary]
+    # The peak of `project`, and its result.
+    projecting: int
+    inputs: int
+    # What `mix` adds at its peak; its result; and that with all that it is a view of.
+    mixing: int
+    mixed: int
+    held: int
 
 
 class Mixer(Protocol):
-    """The block of a layer through which tokens see each other."""
+    """The block of a layer through which tokens see each other. Only `mix` needs all rows at once."""
 
     @property
     def feed(self) -> Feed: ...
@@ -75,8 +62,21 @@ class Mixer(Protocol):
     @property
     def operations(self) -> set[str]: ...
 
-    def __call__(self, x: Rows, run: Pass, layer: int, last: bool) -> Tensor:
-        """From `[tokens, hidden]` to the same or, in the `last` layer, to the readout rows."""
+    @property
+    def widths(self) -> Widths: ...
+
+    def remembers(self, dtype: torch.dtype) -> Kind: ...
+
+    def project(self, x: Rows, run: Pass, rows: slice) -> Sequence[Tensor]:
+        """From `[tokens, hidden]`, which are those `rows` of the pass, to the inputs of `mix`."""
+        ...
+
+    def mix(self, inputs: Sequence[Tensor], run: Pass, place: Place, last: bool) -> Sequence[Tensor]:
+        """In the `last` layer, its results have the readout rows alone."""
+        ...
+
+    def output(self, mixed: Sequence[Tensor], ops: Ops) -> Tensor:
+        """Back to `[tokens, hidden]`."""
         ...
 
 
@@ -99,18 +99,45 @@ class Attention:
 
     @property
     def operations(self) -> set[str]:
-        return {"rope", "attention"}
+        return {"rope", "attention"} if self.window else {"rope", "attention", "sparse"}
 
-    def __call__(self, x: Rows, run: Pass, layer: int, last: bool) -> Tensor:
+    @property
+    def heads(self) -> int:
+        return self.qkv.parts[0].stop // self.dim // (1 + self.gated)
+
+    @property
+    def kv_heads(self) -> int:
+        return (self.qkv.parts[1].stop - self.qkv.parts[1].start) // self.dim
+
+    @property
+    def widths(self) -> Widths:
+        q, kv = self.heads * self.dim, self.kv_heads * self.dim
+        projecting = self.qkv.rows + q + kv * (2 if self.norms.v else 1)
+        return Widths(
+            projecting, q * (1 + self.gated) + 2 * kv, q, q * (1 + self.gated), q + self.gated * self.qkv.rows
+        )
+
+    def remembers(self, dtype: torch.dtype) -> Kind:
+        return KeysKind(self.kv_heads, self.dim, self.window, dtype)
+
+    def project(self, x: Rows, run: Pass, rows: slice) -> Sequence[Tensor]:
         q, *kv = (part.unflatten(1, (-1, self.dim)) for part in self.qkv(x))
-        q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
-        q, k, v = run.ops.rope(q, kv[0], kv[-1], self.norms, *run.rotation(self.rotary))
-        if kept := [run.layout.shape.rows(index) for index in run.layout.shape.kept]:
-            run.kept[layer] = KeysValues(*(torch.cat([x[span] for span in kept]) for x in (k, v)))
-        y = run.ops.attention(q, KeysValues(k, v), run.past.get(layer), run.layout, self.scale, self.window, last)
-        if gate is None:
-            return self.out(y.flatten(1))[0]
-        return self.out(run.ops.gate(y, run.narrow(gate, last), "sigmoid", None, self.out.feed))[0]
+        q, gates = (q[:, 0::2], [q[:, 1::2]]) if self.gated else (q, [])
+        return *run.ops.rope(q, kv[0], kv[-1], self.norms, *run.rotation(self.rotary, rows)), *gates
+
+    def mix(self, inputs: Sequence[Tensor], run: Pass, place: Place, last: bool) -> Sequence[Tensor]:
+        (q, k, v, *gates), state = inputs, run.layout.shape.segments[0]
+        long = state.state and state.rows > _SPARSE_TOKENS
+        skip = state.rows if run.ops.sparse and long and not (self.window or last) else 0
+        y = run.ops.attention(q, KeysValues(k, v), place, run.layout, self.scale, self.window, last, skip)
+        if run.ops.sparse and skip:
+            own = KeysValues(k[:skip], v[:skip])
+            run.sparse_shares.append(run.ops.sparse(q[:skip], own, y[:skip], self.scale, not state.bidirectional))
+        return y, *(run.narrow(gate, last) for gate in gates)
+
+    def output(self, mixed: Sequence[Tensor], ops: Ops) -> Tensor:
+        y = ops.gate(mixed[0], mixed[1], "sigmoid", None, self.out.feed) if self.gated else mixed[0].flatten(1)
+        return self.out(y)[0]
 
 
 @dataclass(frozen=True)
@@ -139,62 +166,3 @@ class Layer:
     after_mixer: Norm | None = None
     after_mlp: Norm | None = None
     scale: float = 1.0
-
-
-@dataclass
-class Decoder(Model):
-    embedding: Tensor
-    layers: list[Layer]
-    final_norm: Norm
-    head: Head
-    embedding_scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        self.device, self.dtype, self.vocabulary = self.embedding.device, self.embedding.dtype, len(self.embedding)
-        self.operations = frozenset({"norm"}).union(
-            *(layer.mixer.operations | layer.mlp.operations for layer in self.layers)
-        )
-
-    def forward(self, run: Pass) -> Tensor:
-        """The final hidden state of the readout rows, `[readouts, hidden]`.
-
-        A block's output joins the residual stream inside the next block's norm, where a patch can fuse the two.
-        """
-        residual = self.embedding.index_select(0, run.layout.tokens)
-        if self.embedding_scale != 1:
-            residual *= self._rounded_scale
-        branch = None
-        for number, layer in enumerate(self.layers):
-            last = layer is self.layers[-1]
-            residual, x = run.ops.norm(residual, branch, layer.mixer_norm, layer.mixer.feed)
-            branch = Branch(layer.mixer(x, run, number, last), layer.after_mixer)
-            residual, x = run.ops.norm(run.narrow(residual, last), branch, layer.mlp_norm, layer.mlp.gate_up.feed)
-            branch = Branch(layer.mlp(x, run.ops), layer.after_mlp, layer.scale)
-        hidden = run.ops.norm(residual, branch, self.final_norm, PLAIN)[1]
-        assert isinstance(hidden, Tensor)
-        return hidden
-
-    @cached_property
-    def _rounded_scale(self) -> float:
-        """Checkpoints are trained with the scale rounded to the embedding's type."""
-        return torch.tensor(self.embedding_scale, dtype=self.dtype).item()
-
-    def score(self, shape: Shape, reads: Reads, ops: Ops, past: Resident) -> tuple[Tensor, Resident]:
-        run = Pass(Layout.of(shape, self.device), ops, past)
-        return self.head.read(self.forward(run)[: len(shape.readouts)], reads), run.kept
-
-    def shallow(self) -> "Decoder":
-        kinds = [layer.kind for layer in self.layers]
-        return replace(self, layers=self.layers[: max(1, *map(kinds.index, kinds)) + 1])
-
-    def parts(self) -> Iterator[Any]:
-        pending: list[Any] = [self]
-        while pending:
-            part = pending.pop()
-            if isinstance(part, list):
-                pending += part
-            elif isinstance(part, Tensor | Linear):
-                yield part
-            elif is_dataclass(part):
-                yield part
-                pending += [getattr(part, member.name) for member in fields(part)]

@@ -6,7 +6,8 @@ import torch
 
 from ...patches.rowwise import HeadNorms, Norm
 from .base import Unsupported
-from .blocks import Attention, Decoder, Layer, Rotary, activation
+from .blocks import Attention, Layer, activation, rotary_of
+from .decoder import Decoder
 from .weights import Weights
 
 
@@ -18,7 +19,7 @@ def build(config: Any, weights: Weights) -> Decoder:
         raise Unsupported("use_bidirectional_attention 'all'")
     hidden, eps, act = config.hidden_size, config.rms_norm_eps, activation(config.hidden_activation)
     by_kind = {kind: config.per_layer_config[kind] for kind in set(config.layer_types)}
-    rotaries = {kind: Rotary.of(own, own.head_dim, weights.device, kind) for kind, own in by_kind.items()}
+    rotaries = {kind: rotary_of(own, own.head_dim, weights.device, kind) for kind, own in by_kind.items()}
 
     def attention(at: Weights, kind: str) -> Attention:
         dim, sliding = by_kind[kind].head_dim, kind == "sliding_attention"

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ...patches.rowwise import HeadNorms
-from .blocks import Attention, Decoder, Layer, Rotary, activation
+from .blocks import Attention, Layer, activation, rotary_of
+from .decoder import Decoder
 from .weights import Weights
 
 
@@ -15,7 +16,7 @@ def build(config: Any, weights: Weights) -> Decoder:
     kinds = config.layer_types if qwen2 or qwen3 else ["full_attention"] * config.num_hidden_layers
     out_bias = not qwen2 and config.attention_bias
     mlp_bias = config.model_type == "llama" and config.mlp_bias
-    rotary, act = Rotary.of(config, dim, weights.device), activation(config.hidden_act)
+    rotary, act = rotary_of(config, dim, weights.device), activation(config.hidden_act)
 
     def attention(at: Weights, kind: str) -> Attention:
         return Attention(

@@ -1,29 +1,25 @@
 """Qwen3.5: Gated DeltaNet layers, with every fourth one gated attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...patches.delta import Gates, gather_taps
+from ...patches.delta import Gates
 from ...patches.fp8 import Feed, Rows, exact
-from ...patches.layout import TAPS, upload
+from ...patches.layout import CHUNK
 from ...patches.linear import Linear
+from ...patches.ops import Ops
+from ...patches.resident import TAPS, Kind, Place, RecurrentKind
 from ...patches.rowwise import HeadNorms, Norm
 from .base import Unsupported
-from .blocks import Attention, Decoder, Layer, Pass, Rotary
+from .blocks import Attention, Layer, Widths, rotary_of
+from .decoder import Decoder
+from .passes import Pass
 from .weights import Weights
-
-
-@dataclass(frozen=True)
-class Recurrence:
-    """All that DeltaNet remembers of segments: `tails` is `[segments * TAPS, channels]`."""
-
-    tails: Tensor
-    states: Tensor
 
 
 @dataclass(frozen=True)
@@ -48,21 +44,30 @@ class DeltaNet:
     def operations(self) -> set[str]:
         return {"project_gates", "conv", "delta"}
 
-    def __call__(self, x: Rows, run: Pass, layer: int, last: bool) -> Tensor:
-        ops, layout, past = run.ops, run.layout, run.past.get(layer)
-        tails, states = (past.tails, past.states) if past else (None, None)
+    @property
+    def widths(self) -> Widths:
+        heads, channels = len(self.a_log), self.conv_weight.shape[1]
+        inputs = self.qkv_z.rows + 2 * heads
+        # The convolution's result; unit queries and keys with the output, which are as wide; two squares a chunk.
+        mixing = 2 * channels + heads * (2 * CHUNK + 4)
+        return Widths(inputs, inputs, mixing, 2 * heads * self.value_dim, self.qkv_z.rows + heads * self.value_dim)
+
+    def remembers(self, dtype: torch.dtype) -> Kind:
+        return RecurrentKind(len(self.a_log) * self.value_dim * self.key_dim, self.conv_weight.shape[1])
+
+    def project(self, x: Rows, run: Pass, rows: slice) -> Sequence[Tensor]:
         qkv, z = self.qkv_z(x)
-        gates = Gates(*ops.project_gates(exact(x), self.gate_weight), self.a_log, self.dt_bias)
-        keys = self.key_heads * self.key_dim
-        q, k, v = ops.conv(qkv, self.conv_weight, tails, layout).tensor_split([keys, 2 * keys], 1)
-        q, k = q.unflatten(1, (-1, self.key_dim)), k.unflatten(1, (-1, self.key_dim))
-        y, states = ops.delta(q, k, v.unflatten(1, (-1, self.value_dim)), gates, states, layout)
-        if kept := layout.shape.kept:
-            taps = upload(np.array(layout.shape.tails())[kept].ravel(), qkv.device)
-            final = torch.stack([states[layout.shape.slots[index]] for index in kept])
-            run.kept[layer] = Recurrence(gather_taps(qkv, tails, taps), final)
-        z = z.unflatten(1, (-1, self.value_dim))
-        return self.out(ops.gate(run.narrow(y, last), run.narrow(z, last), "silu", self.norm, self.out.feed))[0]
+        return qkv, z.unflatten(1, (-1, self.value_dim)), *run.ops.project_gates(exact(x), self.gate_weight)
+
+    def mix(self, inputs: Sequence[Tensor], run: Pass, place: Place, last: bool) -> Sequence[Tensor]:
+        (qkv, z, b, a), keys = inputs, self.key_heads * self.key_dim
+        q, k, v = run.ops.conv(qkv, self.conv_weight, place, run.layout).tensor_split([keys, 2 * keys], 1)
+        q, k, v = q.unflatten(1, (-1, self.key_dim)), k.unflatten(1, (-1, self.key_dim)), v.unflatten(1, z.shape[1:])
+        y = run.ops.delta(q, k, v, Gates(b, a, self.a_log, self.dt_bias), place, run.layout)
+        return run.narrow(y, last), run.narrow(z, last)
+
+    def output(self, mixed: Sequence[Tensor], ops: Ops) -> Tensor:
+        return self.out(ops.gate(mixed[0], mixed[1], "silu", self.norm, self.out.feed))[0]
 
 
 def build(config: Any, weights: Weights) -> Decoder:
@@ -71,7 +76,7 @@ def build(config: Any, weights: Weights) -> Decoder:
     if (width := config.linear_conv_kernel_dim) > TAPS + 1:
         raise Unsupported(f"a convolution over {width} tokens")
     hidden, eps, dim = config.hidden_size, config.rms_norm_eps, config.head_dim
-    rotary = Rotary.of(config, int(dim * config.rope_parameters.get("partial_rotary_factor", 1.0)), weights.device)
+    rotary = rotary_of(config, int(dim * config.rope_parameters.get("partial_rotary_factor", 1.0)), weights.device)
 
     def norm(at: Weights, name: str, size: int = hidden) -> Norm:
         return at.norm(name, size, eps, offset=1.0)

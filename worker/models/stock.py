@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from ...patches.layout import ROOT, Segment, Shape, upload
+from ...patches.layout import ROOT, Segment, upload
 from ...patches.linear import Linear
-from ...patches.ops import Ops, row_alignment
-from .base import Model, Reads, Resident
+from ...patches.ops import row_alignment
+from .base import Model, Reads
 from .head import Head
+from .passes import Pass
+from .sampling import tops
 from .schemes import Scheme
 
 # The gates of recurrences and of expert routers stay in high precision, like the head.
@@ -73,27 +75,28 @@ class Stock(Model):
                 linear = scheme.linear([weight], weight.shape[1], [len(weight)], module.bias, self.device)
                 self.module.set_submodule(path, _Swapped(linear))
 
-    def score(self, shape: Shape, reads: Reads, ops: Ops, past: Resident) -> tuple[Tensor, Resident]:
-        scores = torch.empty(len(reads.tokens), device=self.device)
+    def score(self, run: Pass, reads: Reads) -> Tensor:
+        shape = run.layout.shape
+        values = torch.empty(len(reads.tokens), 2 if reads.reading == "tops" else 1, device=self.device)
         rows = shape.readouts[reads.readouts]
         caches: dict[int, Any] = {}
-        kept: Resident = {}
         for index, segment in enumerate(shape.segments):
             # Depth first, only the ancestors' caches are still needed.
             caches = {ancestor: caches[ancestor] for ancestor in shape.path(index)[:-1]}
             if segment.resident:
-                caches[index] = past[shape.slots[index]]
+                caches[index] = segment.resident.opaque
                 continue
             cache = None if segment.parent == ROOT else copy.deepcopy(caches[segment.parent])
             (own,) = np.nonzero((shape.bounds[index] <= rows) & (rows < shape.bounds[index + 1]))
             # Readouts are counted from the first row that is read, since a model keeps its last rows' logits.
             first = int(rows[own].min(initial=shape.bounds[index + 1] - 1))
-            own_reads = Reads(rows[own] - first, reads.tokens[own], reads.normalised)
-            values, caches[index] = self._forward(segment, cache, shape.bounds[index + 1] - first, own_reads)
-            scores[upload(own, self.device)] = values
+            draws = {int(shape.readouts[readout]) - first: draw for readout, draw in reads.draws.items()}
+            own_reads = Reads(rows[own] - first, reads.tokens[own], reads.reading, draws)
+            read, caches[index] = self._forward(segment, cache, shape.bounds[index + 1] - first, own_reads)
+            values[upload(own, self.device)] = read
             if segment.keep:
-                kept[len(kept)] = caches[index]
-        return scores, kept
+                segment.keep.opaque = caches[index]
+        return values
 
     def _forward(self, segment: Segment, cache: Any, last: int, reads: Reads) -> tuple[Tensor, Any]:
         """The reads of a segment's `last` rows, and the cache after it."""
@@ -113,7 +116,10 @@ class Stock(Model):
         out = self.module(**inputs, logits_to_keep=last)
         logits = out.logits[0, -last:].float()
         readouts, tokens = upload(np.stack([reads.readouts, reads.tokens]), self.device)
-        return (logits.log_softmax(1) if reads.normalised else logits)[readouts, tokens], out.get("past_key_values")
+        values = (logits if reads.reading == "logits" else logits.log_softmax(1))[readouts, tokens, None]
+        if reads.reading == "tops":
+            values = torch.cat([values, tops(logits, reads.draws)[readouts]], 1)
+        return values, out.get("past_key_values")
 
     def parts(self) -> Iterator[Any]:
         yield from self.module.parameters()

@@ -1,0 +1,107 @@
+"""Each route by which a request is fitted under the memory limit."""
+
+import pytest
+import torch
+from duoscore.protocol.errors import StartupError
+from duoscore.protocol.presets import PRESETS
+from duoscore.worker.checks import sample_prompts
+from duoscore.worker.plan import plan
+from harness import QUESTIONS, REQUEST, Worker, shares
+from torch.profiler import ProfilerActivity, profile
+
+GPU = torch.cuda.is_available()
+pytestmark = [pytest.mark.gpu] if GPU else []
+DEVICE = dict(device="cuda", scheme="bf16", graph_tokens=0, batch_tokens=1024) if GPU else {}
+CLOSE = 0.03 if GPU else 1e-4
+LONG = {"state": "the seed trays were late " * (1500 if GPU else 300), "questions": QUESTIONS}
+FLAGS = ("serialized_for_memory", "split_for_memory", "oom_fallback")
+
+
+def flags(reply, role="k"):
+    return {flag for flag in FLAGS if reply["optimization"][f"{role}_route"][flag]}
+
+
+@pytest.fixture(scope="module")
+def pair(checkpoints):
+    formats = dict(target_format="d3", scorer_format="d3")
+    with Worker(checkpoints("gemma4"), checkpoints("qwen3_5"), **formats, **DEVICE) as worker:
+        yield worker
+
+
+def leave(worker, monkeypatch, free):
+    memory = worker.service.memory
+    memory.release()
+    monkeypatch.setattr(memory, "_limit", memory.stats().resident_bytes + int(free))
+
+
+def test_together_then_in_turn_then_in_pieces_then_refused(pair, monkeypatch):
+    whole = pair.score(LONG, _cache=False)
+    k, u = (whole["optimization"][route]["predicted_bytes"] for route in ("k_route", "u_route"))
+    expected = {k + u: set(), k + u - 1: {FLAGS[0]}, max(k, u) - 1: set(FLAGS[:2])}
+    for free, route in expected.items():
+        leave(pair, monkeypatch, free)
+        reply = pair.score(LONG, _cache=False)
+        assert flags(reply) == flags(reply, "u") == route
+        assert shares(reply["Duo"]) == pytest.approx(shares(whole["Duo"]), abs=CLOSE)
+    leave(pair, monkeypatch, 40 * 2**20 if GPU else 100 * 2**20)
+    refused = pair.ask(LONG, state="late " * 8000)
+    assert refused["code"] == "out_of_memory"
+    assert "MiB even in its smallest pieces" in refused["error"]
+    pair.score({"state": "s", "questions": {"late": QUESTIONS["late"]}})
+
+
+def test_the_cache_gives_way_to_a_pass(pair, monkeypatch):
+    need = max(
+        route["predicted_bytes"]
+        for name, route in pair.score(LONG, _cache=False)["optimization"].items()
+        if name.endswith("_route")
+    )
+    leave(pair, monkeypatch, need)
+    pair.score(REQUEST)
+    assert pair.score({"_kind": "stats"})["cache"]["device"]["states"] == 2
+    assert "split_for_memory" not in flags(pair.score(LONG))
+    assert pair.score({"_kind": "stats"})["cache"]["device"]["states"] == 0
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_running_out_of_memory_is_retried_once(pair, monkeypatch, failures):
+    expected, model, left = pair.score(REQUEST, _cache=False), pair.service.runners[1].model, [failures]
+
+    def score(*arguments, score=model.score):
+        if left[0]:
+            left[0] -= 1
+            torch.empty(2**50, dtype=torch.uint8, device=model.device)
+        return score(*arguments)
+
+    monkeypatch.setattr(model, "score", score)
+    reply = pair.ask(REQUEST)
+    if failures == 1:
+        assert flags(reply) == set(FLAGS)
+        assert shares(reply["Duo"]) == pytest.approx(shares(expected["Duo"]), abs=CLOSE)
+    else:
+        assert reply["code"] == "out_of_memory"
+    assert not flags(pair.score(REQUEST))
+
+
+@pytest.mark.skipif(GPU, reason="the benchmark holds the prediction to a GPU's own figures")
+@pytest.mark.parametrize("opt", ["best", "reference"])
+@pytest.mark.parametrize("role", ["k", "u"])
+def test_the_prediction_is_not_under_the_peak(pair, role, opt):
+    runner = pair.service.runners["ku".index(role)]
+    (tree,) = plan(sample_prompts(runner.model, 2500, [30, 40]), share=True)
+    prepared = runner.prepare(tree, PRESETS[opt], "tops", chunk=512)
+    with torch.no_grad(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        runner.launch([prepared])
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    peak = torch.tensor([size for _, size in events]).cumsum(0).max()
+    assert 2**23 < peak <= prepared.bytes
+
+
+@pytest.mark.skipif(GPU, reason="a limit on the GPU would hold for the rest of the process")
+def test_limits_that_cannot_hold_are_refused_at_the_start(checkpoints):
+    with pytest.raises(StartupError, match="over --memory-limit of 10 MiB"):
+        Worker(checkpoints("llama"), memory_limit="10MiB")
+    with pytest.raises(StartupError, match="--cache-bytes: the models leave only"):
+        Worker(checkpoints("llama"), memory_limit="200MiB", cache_bytes="1GiB")

@@ -1,0 +1,102 @@
+"""A stack of layers, and the pass through it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...patches.fp8 import PLAIN
+from ...patches.linear import Linear
+from ...patches.ops import Ops
+from ...patches.resident import Place
+from ...patches.rowwise import Branch, Norm
+from .base import Model, Reads
+from .blocks import Layer
+from .head import Head
+from .passes import Pass
+
+
+@dataclass
+class Decoder(Model):
+    embedding: Tensor
+    layers: list[Layer]
+    final_norm: Norm
+    head: Head
+    embedding_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.device, self.dtype, self.vocabulary = self.embedding.device, self.embedding.dtype, len(self.embedding)
+        self.operations = frozenset({"norm"}).union(
+            *(layer.mixer.operations | layer.mlp.operations for layer in self.layers)
+        )
+        kinds = [layer.mixer.remembers(self.dtype) for layer in self.layers]
+        self.kinds = Counter(kinds)
+        self.places = [Place(list(self.kinds).index(kind), kinds[:n].count(kind)) for n, kind in enumerate(kinds)]
+
+    def forward(self, run: Pass) -> Tensor:
+        """The final hidden state of the readout rows, `[readouts, hidden]`.
+
+        Only the mixing of tokens needs all rows at once. What lies between one layer's and the next runs by rows.
+        """
+        residual = self.embedding.index_select(0, run.layout.tokens)
+        if self.embedding_scale != 1:
+            residual *= self._rounded_scale
+        before, flow = None, ()
+        for layer, place in zip(self.layers, self.places, strict=True):
+            residual, *flow = run.by_rows(partial(_between, run, before, layer), residual, *flow)
+            for arrival in run.arrivals:
+                arrival[place].wait()
+            last = layer is self.layers[-1]
+            before, residual, flow = layer, run.narrow(residual, last), layer.mixer.mix(flow, run, place, last)
+        return run.by_rows(partial(self._end, run.ops), residual, *flow)[0]
+
+    def _end(self, ops: Ops, rows: slice, residual: Tensor, *mixed: Tensor) -> Sequence[Tensor]:
+        hidden = ops.norm(*_finish(ops, self.layers[-1], residual, mixed), self.final_norm, PLAIN)[1]
+        assert isinstance(hidden, Tensor)
+        return [hidden]
+
+    @cached_property
+    def _rounded_scale(self) -> float:
+        """Checkpoints are trained with the scale rounded to the embedding's type."""
+        return torch.tensor(self.embedding_scale, dtype=self.dtype).item()
+
+    def score(self, run: Pass, reads: Reads) -> Tensor:
+        return self.head.read(self.forward(run)[: len(run.layout.shape.readouts)], reads)
+
+    def shallow(self) -> "Decoder":
+        kinds = [layer.kind for layer in self.layers]
+        return replace(self, layers=self.layers[: max(1, *map(kinds.index, kinds)) + 1])
+
+    def parts(self) -> Iterator[Any]:
+        pending: list[Any] = [self]
+        while pending:
+            part = pending.pop()
+            if isinstance(part, list):
+                pending += part
+            elif isinstance(part, Tensor | Linear):
+                yield part
+            elif is_dataclass(part):
+                yield part
+                pending += [getattr(part, member.name) for member in fields(part)]
+
+
+def _finish(ops: Ops, layer: Layer, residual: Tensor, mixed: Sequence[Tensor]) -> tuple[Tensor, Branch]:
+    """A layer after its mixing. A block's output joins the stream in the next norm, where a patch can fuse the two."""
+    branch = Branch(layer.mixer.output(mixed, ops), layer.after_mixer)
+    residual, x = ops.norm(residual, branch, layer.mlp_norm, layer.mlp.gate_up.feed)
+    del branch
+    return residual, Branch(layer.mlp(x, ops), layer.after_mlp, layer.scale)
+
+
+def _between(
+    run: Pass, before: Layer | None, layer: Layer, rows: slice, residual: Tensor, *mixed: Tensor
+) -> Sequence[Tensor]:
+    """From one layer's mixed tokens to what the next will mix."""
+    stream = _finish(run.ops, before, residual, mixed) if before else (residual, None)
+    residual, x = run.ops.norm(*stream, layer.mixer_norm, layer.mixer.feed)
+    del stream
+    return residual, *layer.mixer.project(x, run, rows)

@@ -1,0 +1,121 @@
+"""How much memory a pass takes above the weights and the residents, from its sizes alone."""
+
+from dataclasses import dataclass
+
+from ...patches import attention, sparse
+from ...patches.layout import Shape
+from ...patches.linear import DenseLinear, Linear
+from ...patches.ops import Ops, runs_kernels
+from ...patches.resident import RecurrentKind
+from .base import Reads
+from .blocks import Attention, Layer
+from .decoder import Decoder
+from .passes import chunk_of
+
+# For the allocator's rounding and tensors too small to count.
+_MARGIN, _SLACK = 1.04, 32 * 2**20
+# The references work in fp32, with temporaries of their own.
+_PLAIN_BYTES = 12
+
+
+@dataclass(frozen=True)
+class _Widths:
+    """Elements for each row that are alive at a layer's peaks."""
+
+    # While it mixes tokens, which takes all rows at once.
+    mixing: int
+    # While the row-wise work after it runs, for all rows and for the chunk at hand. Without chunks: `unchunked`.
+    waiting: int
+    scratch: int
+    unchunked: int
+
+
+class Footprint:
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+        self._hidden = model.embedding.shape[1]
+        kinds = {layer.kind: layer for layer in model.layers}
+        pairs = {(before.kind, after.kind) for before, after in zip(model.layers, model.layers[1:], strict=False)}
+        pairs = pairs or {(model.layers[0].kind,) * 2}
+        self._widths = {
+            fused: [self._between(kinds[before], kinds[after], fused) for before, after in pairs]
+            for fused in (False, True)
+        }
+        self._attentions = [layer.mixer for layer in kinds.values() if isinstance(layer.mixer, Attention)]
+        # A row's tables in the layout, and its cosines and sines.
+        self._row_bytes = 48 + sum(8 * len(mixer.rotary.frequencies) for mixer in self._attentions)
+        self._state_bytes = sum(4 * kind.state for kind in model.kinds if isinstance(kind, RecurrentKind))
+        linears = [part for part in model.parts() if isinstance(part, Linear)]
+        self._workspace = max(getattr(layer, "workspace_bytes", 0) for layer in linears)
+        if model.device.type == "cpu" and model.dtype.itemsize < 4:  # There weights are multiplied in fp32.
+            widest = max(layer.rows for layer in linears) * self._hidden
+            self._workspace += 4 * max(3 * widest, model.head.weight.numel())
+        self._token_flops = 2 * self._hidden * sum(layer.rows for layer in linears)
+
+    def _between(self, before: Layer, after: Layer, fused: bool) -> _Widths:
+        """`fused` says whether a plain MLP has the gate in its first product."""
+        hidden, inner, mixed = self._hidden, before.mlp.gate_up.rows // 2, before.mixer.widths.mixed
+        dense = isinstance(before.mlp.gate_up, DenseLinear)
+        # Rows for an FP8 product are half the size.
+        fed = 0.52 if before.mlp.down.feed.block else 1
+        mlp = (1 + fed) * hidden + (inner + hidden if fused and dense else (2 + fed) * inner)
+        project = 2.6 * hidden + after.mixer.widths.projecting
+        scratch = round(max(mlp, project))
+        inputs, mixing = after.mixer.widths.inputs, after.mixer.widths.mixing
+        return _Widths(
+            mixing=hidden + max(inputs + mixing, before.mixer.widths.inputs + before.mixer.widths.mixing),
+            waiting=hidden + mixed + inputs,
+            scratch=scratch,
+            unchunked=hidden + max(before.mixer.widths.held + scratch, after.mixer.widths.projecting + mixing),
+        )
+
+    def flops(self, tokens: int) -> float:
+        """Roughly what computing a state takes."""
+        mixers = [layer.mixer for layer in self._model.layers if isinstance(layer.mixer, Attention)]
+        return tokens * (
+            self._token_flops + sum(4 * m.heads * m.dim * min(tokens / 2, m.window or tokens) for m in mixers)
+        )
+
+    def scratch_bytes(self, rows: int) -> int:
+        """What row-wise work on so many rows at a time takes."""
+        return rows * self._model.dtype.itemsize * max(widths.scratch for widths in self._widths[False])
+
+    def pass_bytes(self, shape: Shape, reads: Reads, ops: Ops, chunk: int, replayed: bool) -> int:
+        """Never less than its peak. A replayed pass runs in the graphs' own pool, up to its readout."""
+        readout = self._model.head.read_bytes(len(shape.readouts), reads)
+        if replayed:
+            return round(_MARGIN * readout) + _SLACK
+        model, rows, plain = self._model, shape.capacity.rows, Ops()
+        kernels = runs_kernels(model.device, model.dtype)
+        fast = kernels and all(
+            getattr(ops, name) is not getattr(plain, name)
+            for name in model.operations - {"project_gates", "expand", "sparse"}
+        )
+        size, chunk = model.dtype.itemsize if fast else _PLAIN_BYTES, chunk_of(rows, chunk)
+        fused = ops.expand is not plain.expand and chunk >= 1024
+        mixing = max(1, shape.capacity.slots) * self._state_bytes
+        if ops.sparse:
+            mixing = max(mixing, *(sparse.workspace_bytes(rows, mixer.heads) for mixer in self._attentions), 0)
+        if not fast:
+            mixing += self._plain_attention_bytes(shape)
+        peak = max(
+            size * rows * each.unchunked + mixing
+            if chunk == rows
+            else max(size * rows * each.mixing + mixing, size * (rows * each.waiting + chunk * each.scratch))
+            for each in self._widths[fused]
+        )
+        readout += 2 * size * shape.capacity.readouts * self._hidden
+        return round(_MARGIN * (max(peak + rows * self._row_bytes, readout) + self._workspace)) + _SLACK
+
+    def _plain_attention_bytes(self, shape: Shape) -> int:
+        """A path's keys and values gathered and in fp32, a mask over them, and one chunk of scores."""
+        path = max(segment.position + len(segment.tokens) for segment in shape.segments)
+        queries = min(attention.QUERIES, max(segment.rows for segment in shape.segments))
+        return max(
+            (
+                path * (16 * mixer.heads * mixer.dim + 8 * queries)
+                + 16 * mixer.heads * queries * min(path, attention.KEYS)
+                for mixer in self._attentions
+            ),
+            default=0,
+        )

@@ -1,0 +1,64 @@
+"""What a model is handed for one pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ...patches.layout import Layout
+from ...patches.ops import Ops
+from ...patches.resident import Place
+
+# Row-wise work on a long pass is done so many rows at a time, which is as fast as all at once.
+CHUNK_ROWS = 4096
+
+
+def chunk_of(rows: int, chunk: int) -> int:
+    """How many rows are taken at a time. A pass of few chunks would save less memory than it is worth copying."""
+    return rows if rows <= 3 * chunk else chunk
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: Tensor
+    scaling: float
+
+
+@dataclass(frozen=True)
+class Pass:
+    layout: Layout
+    ops: Ops
+    chunk: int = CHUNK_ROWS
+    # For each resident that is on its way from the host, the event of each layer's arrival.
+    arrivals: Sequence[Mapping[Place, Any]] = ()
+    # Filled by each layer that attends sparsely, with the share of blocks that it kept.
+    sparse_shares: list[Tensor] = field(default_factory=list)
+    _rotations: dict[Rotary, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def by_rows(self, step: Callable[..., Sequence[Tensor]], residual: Tensor, *more: Tensor) -> Sequence[Tensor]:
+        """`step(rows, residual, *more)`, in chunks of rows. Its first result replaces the residual stream."""
+        rows = len(residual)
+        if (chunk := chunk_of(rows, self.chunk)) == rows:
+            return step(slice(0, rows), residual, *more)
+        results: list[Tensor] = []
+        for start in range(0, rows, chunk):
+            span = slice(start, start + chunk)
+            parts = step(span, residual[span], *(x[span] for x in more))
+            results = results or [residual, *(part.new_empty((rows, *part.shape[1:])) for part in parts[1:])]
+            for index, result in enumerate(results):
+                result[span] = parts[index]
+            del parts
+        return results
+
+    def narrow(self, x: Tensor, last: bool) -> Tensor:
+        """Past the `last` layer's mixing of tokens, only the rows that are read out continue."""
+        return x[self.layout.readouts] if last else x
+
+    def rotation(self, rotary: Rotary, rows: slice) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, `[tokens, pairs]`, worked out once for all layers."""
+        if rotary not in self._rotations:
+            angles = self.layout.positions[:, None] * rotary.frequencies
+            self._rotations[rotary] = angles.cos().mul_(rotary.scaling), angles.sin_().mul_(rotary.scaling)
+        cos, sin = self._rotations[rotary]
+        return cos[rows], sin[rows]

@@ -1,0 +1,39 @@
+"""Picking a token: the likeliest, or a draw by the Gumbel-max trick.
+
+A draw's noise depends on its seed alone. A drafter that is given the same seed therefore tends to pick what the
+target will, and the target's pick is a sample of its own distribution whatever was drafted.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Draw:
+    temperature: float
+    top_p: float
+    seed: int
+
+
+def tops(logits: Tensor, draws: Mapping[int, Draw], first: int = 0) -> Tensor:
+    """`[rows, 1]` in fp32, which holds any token exactly. `draws` is by row, and `logits` starts at row `first`."""
+    picks = logits.argmax(1, keepdim=True)
+    for row, draw in draws.items():
+        if 0 <= row - first < len(logits):
+            picks[row - first] = _sample(logits[row - first].double(), draw)
+    return picks.float()
+
+
+def _sample(logits: Tensor, draw: Draw) -> Tensor:
+    scaled = (logits - logits.max()) / draw.temperature
+    if draw.top_p < 1:
+        shares, order = scaled.softmax(0).sort(descending=True)
+        dropped = shares.cumsum(0) - shares >= draw.top_p
+        scaled.masked_fill_(torch.empty_like(dropped).scatter_(0, order, dropped), -torch.inf)
+    # A power of two, so that two models get the same noise though they pad their vocabularies differently.
+    noise = scaled.new_empty(1 << (len(scaled) - 1).bit_length())
+    noise.exponential_(generator=torch.Generator(logits.device).manual_seed(draw.seed))
+    return (scaled - noise[: len(scaled)].log()).argmax()
