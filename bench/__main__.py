@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from pydantic import ValidationError
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from ..protocol.errors import StartupError
 from ..protocol.options import with_settings
@@ -21,9 +22,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @with_settings
 def bench(
     settings: Settings,
-    workloads: Annotated[str, typer.Option(help=f"Any of {', '.join(WORKLOADS)}, with commas between.")] = ",".join(
-        workload.name for workload in STANDARD
-    ),
+    workloads: Annotated[
+        str | None, typer.Option(help=f"Any of {', '.join(WORKLOADS)}, with commas between. Default: the first five.")
+    ] = None,
     requests: Annotated[int | None, typer.Option(min=1, help="How many of each. Default: 3 to 50, by size.")] = None,
     baselines: Annotated[bool, typer.Option(help="Time stock transformers on the same prompts.")] = True,
     load: Annotated[
@@ -31,6 +32,15 @@ def bench(
     ] = "typical",
     steady: Annotated[int, typer.Option(min=0, help="First send so many requests of random sizes, twice each.")] = 0,
     overhead: Annotated[bool, typer.Option("--overhead", help="Measure only what the coordinator adds.")] = False,
+    study: Annotated[
+        str | None,
+        typer.Option(
+            help="Measure only these, with the questions of one workload (default: long): "
+            "memory, cache, needle, sparse, decode, products."
+        ),
+    ] = None,
+    lengths: Annotated[str | None, typer.Option(help="A study's states, in tokens. Default: the workload's.")] = None,
+    depths: Annotated[str, typer.Option(help="Where needle plants its facts, from 0 to 1.")] = "0.1,0.3,0.5,0.7,0.9",
     json: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the results here.")] = None,
     chart: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw them here, as PNG or SVG.")] = None,
     saved: Annotated[Path | None, typer.Option(metavar="JSON", help="Show these results, and run nothing.")] = None,
@@ -49,6 +59,10 @@ def bench(
             f"Median of {added.requests} requests: {added.direct_ms:.2f} ms on the worker's own pipes; "
             f"the coordinator adds {added.zmq_added_ms:.2f} ms over ZMQ and {added.http_added_ms:.2f} ms over HTTP"
         )
+    chosen = [_named(name) for name in workloads.split(",")] if workloads else STANDARD[-1:] if study else STANDARD
+    chosen = [replace(workload, requests=requests or workload.requests) for workload in chosen]
+    if study:
+        return _study(settings, study, chosen[0], lengths or str(chosen[0].state), depths, json)
     if saved:
         try:
             results = Results.model_validate_json(saved.read_bytes())
@@ -57,12 +71,29 @@ def bench(
     else:
         from .stages import run
 
-        chosen = [_named(name) for name in workloads.split(",")]
-        chosen = [replace(workload, requests=requests or workload.requests) for workload in chosen]
         results = run(settings, chosen, None if load == "none" else _named(load), steady, baselines, json)
     report.show(results)
     if chart:
         report.draw(results, chart)
+
+
+def _study(settings: Settings, names: str, workload: Workload, lengths: str, depths: str, out: Path | None) -> None:
+    from .studies import STUDIES, Study
+
+    try:
+        sizes = TypeAdapter(list[PositiveInt]).validate_python(lengths.split(","))
+        places = TypeAdapter(list[Annotated[float, Field(ge=0, le=1)]]).validate_python(depths.split(","))
+    except ValidationError as error:
+        raise StartupError(f"--lengths or --depths: {error.errors()[0]['input']!r} is no length, or no depth") from None
+    tables: dict[str, Any] = dict.fromkeys(name.strip().lower() for name in names.split(","))
+    if unknown := tables.keys() - STUDIES:
+        raise StartupError(f"there is no study {min(unknown)!r}; use any of {', '.join(STUDIES)}")
+    study = Study(settings, workload, sizes, places)
+    for name in tables:
+        tables[name] = list(STUDIES[name](study))
+        report.show_study(tables[name])
+        if out:
+            out.write_bytes(to_json({"format_version": 1, **tables}, indent=1) + b"\n")
 
 
 def _named(name: str) -> Workload:

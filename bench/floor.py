@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..patches import fp8
 from ..patches.layout import Tokens
-from ..patches.linear import Fp8Linear, Linear, cublas_product, multiply
+from ..patches.linear import Fp8Linear, Int4Linear, Linear, cublas_product, multiply
 from ..patches.ops import row_alignment
 from ..worker.models.base import Model
 from ..worker.models.blocks import Attention
@@ -22,6 +23,8 @@ from ..worker.plan import Prompt
 ATTENTION_FLOPS = 600e12
 # A shorter replay is repeated, so that the clock is the one the card keeps under load.
 _MIN_SECONDS = 0.25
+# So many products hold one of each shape.
+_WARMED = 24
 
 
 @dataclass(frozen=True)
@@ -74,24 +77,29 @@ def projections_ms(model: Model, tokens: int) -> float:
         weights = [part.weight for part in model.parts() if isinstance(part, torch.nn.Linear)]
         weights += [part.weight.T for part in model.parts() if isinstance(part, Conv1D)]
         layers = [SimpleNamespace(weight=weight.detach()) for weight in weights if len(weight) != model.vocabulary]
-    shapes = {layer.weight.shape[1]: layer for layer in layers}
+    shapes = {_inputs(layer): layer for layer in layers}
     products = {inputs: _product(layer, rows, model) for inputs, layer in shapes.items()}
 
-    def run() -> None:
-        for layer in layers:
-            products[layer.weight.shape[1]](layer)
+    calls = [partial(products[_inputs(layer)], layer) for layer in layers]
+    if model.device.type == "cuda":
+        return replay_ms(calls)
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    return 1e3 * (time.perf_counter() - start)
 
-    if model.device.type != "cuda":
-        start = time.perf_counter()
-        run()
-        return 1e3 * (time.perf_counter() - start)
+
+def replay_ms(calls: Sequence[Callable[[], object]]) -> float:
+    """The median time of a graph of these calls."""
     graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        for layer in shapes.values():
-            products[layer.weight.shape[1]](layer)
+        for call in calls[:_WARMED]:
+            call()
         torch.cuda.synchronize()
         graph.capture_begin()
-        run()
+        for call in calls:
+            call()
         graph.capture_end()
     times: list[float] = []
     while sum(times) < _MIN_SECONDS:
@@ -102,12 +110,19 @@ def projections_ms(model: Model, tokens: int) -> float:
     return 1e3 * float(np.median(times))
 
 
+def _inputs(layer: Linear) -> int:
+    return layer.inputs if isinstance(layer, Int4Linear) else layer.weight.shape[1]
+
+
 def _product(like: Linear, rows: int, model: Model) -> Callable[[Linear], object]:
     """torch's product for layers of this one's scheme and input width, with its input ready."""
-    x = torch.randn(rows, like.weight.shape[1], device=model.device, dtype=model.dtype)
+    x = torch.randn(rows, _inputs(like), device=model.device, dtype=model.dtype)
     if like.weight.dtype == torch.int8:
         x = (32 * x).to(torch.int8)
         return lambda layer: torch.ops.aten._int_mm(x, layer.weight.T)
+    if isinstance(like, Int4Linear):  # torch has no product for these weights, so that in bf16 stands in.
+        weight = x.new_empty(max(part.rows for part in model.parts() if isinstance(part, Linear)), x.shape[1]).normal_()
+        return lambda layer: multiply(x, weight[: layer.rows])
     if not isinstance(like, Fp8Linear):
         return lambda layer: multiply(x, layer.weight)
     if not x.is_cuda:

@@ -9,10 +9,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +20,9 @@ from ..protocol.errors import StartupError, TooLarge
 from ..protocol.requests import Request
 from ..protocol.settings import Settings
 from ..worker.plan import Prompt
-from ..worker.service import Service
 from .floor import Necessary, projections_ms
 from .results import Contribution, Latency, Results, Steadiness, Throughput
+from .session import Session
 from .workloads import Workload
 
 _IN_FLIGHT, _THROUGHPUT_SECONDS, _LARGE_PASS = 64, 3.0, 8192
@@ -78,23 +76,7 @@ def measure(
     return results, samples
 
 
-class _Bench:
-    def __init__(self, settings: Settings) -> None:
-        self._pending: Future[bytes] = Future()
-        self.service = Service(settings, lambda error: self._pending.set_exception(error))
-        self.runners = self.service.runners
-        self.gpu = self.service.ready.gpu is not None
-
-    def send(self, line: bytes) -> tuple[float, dict[str, Any]]:
-        self._pending = Future()
-        start = time.perf_counter()
-        self.service.submit(line, self._pending.set_result)
-        answer = self._pending.result()
-        ms, reply = 1e3 * (time.perf_counter() - start), json.loads(answer)
-        if reply["status"] != "ok":
-            raise StartupError(f"a request of the benchmark failed, so choose other --workloads: {reply['error']}")
-        return ms, reply
-
+class _Bench(Session):
     def prompts(self, workload: Workload, seed: int) -> dict[str, list[Prompt]]:
         request = Request.model_validate(workload.request(seed) | {"_cache": False})
         return {runner.role: [asked.prompt for asked in runner.format.ask(request)] for runner in self.runners}

@@ -1,7 +1,9 @@
 """Results for a person: tables, and a chart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -22,15 +24,28 @@ def _against(latency: Latency) -> list[str]:
     return [f"{ms:,.0f} ({ms / latency.median_ms:.1f}x)" for ms in baselines]
 
 
+def _table(console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    grid = Table(*columns, box=box.MARKDOWN)
+    for row in rows:
+        grid.add_row(*row)
+    console.print(grid)
+
+
+def show_study(rows: Sequence[Mapping[str, Any]]) -> None:
+    def cell(value: Any) -> str:
+        return f"{value:,.2f}" if isinstance(value, float) else "" if value is None else str(value)
+
+    if rows:
+        _table(_console(), list(rows[0]), ([*map(cell, row.values())] for row in rows))
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, width=120)
+
+
 def show(results: Results) -> None:
-    console = Console(markup=False, highlight=False, width=120)
-
-    def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        grid = Table(*columns, box=box.MARKDOWN)
-        for row in rows:
-            grid.add_row(*row)
-        console.print(grid)
-
+    console = _console()
+    table = partial(_table, console)
     console.print(f"{_models(results)} on {results.device}; times in ms")
     console.print(f"Loaded in {results.ready.load_s:.0f} s, and ready {results.ready.warm_up_s:.0f} s later")
     table(

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..patches.attention import KeysValues
 from ..patches.layout import Layout, Segment, Shape
 from ..patches.ops import runs_kernels
+from ..patches.resident import Place
 from ..patches.sparse import BLOCK, STRIDES, Sparsity, count_blocks
 from ..protocol.errors import StartupError
 from ..protocol.replies import Record
@@ -70,7 +71,7 @@ def _time(name: str, device: torch.device) -> list[SparseTiming]:
     q, own = inputs(TOKENS, *HEADS[name], device)
     out, scale = torch.empty_like(q), q.shape[2] ** -0.5
     layout = Layout.of(Shape([Segment(np.zeros(TOKENS, np.int32))], np.zeros(1, np.int32)), device)
-    dense_ms = _median_ms(lambda: attention(q, own, None, layout, scale, None, False))
+    dense_ms = _median_ms(lambda: attention(q, own, Place(0, 0), layout, scale, None, False))
 
     def at(sparsity: Sparsity) -> SparseTiming:
         sparse_ms = _median_ms(lambda: sparse(q, own, out, scale, True, sparsity))

@@ -42,6 +42,10 @@ class Workload:
         return json.dumps(self.request(seed) | fields).encode()
 
 
+def state_of(tokens: int, seed: int) -> str:
+    return " ".join(random.Random(f"{tokens} {seed}").choices(_WORDS, k=tokens))
+
+
 STANDARD = [
     Workload("short", 300, 1, 60),
     Workload("typical", 100, 5, 100),
@@ -49,6 +53,11 @@ STANDARD = [
     Workload("document", 4000, 5, 60, requests=9),
     Workload("long", 32000, 8, 60, requests=3),
 ]
-# Sizes at which single small scorers are compared. In the `chat` format `six` comes to about 400 tokens.
-SINGLE = [Workload("six", 130, 6, 32, requests=50), Workload("article", 2200, 5, 50, requests=30)]
+# Sizes at which single small scorers are compared. In the `chat` format `six` comes to about 400 tokens,
+# and each question of `follow-up` to 50.
+SINGLE = [
+    Workload("six", 130, 6, 32, requests=50),
+    Workload("article", 2200, 5, 50, requests=30),
+    Workload("follow-up", 2200, 5, 39, requests=30),
+]
 WORKLOADS = {workload.name: workload for workload in STANDARD + SINGLE}

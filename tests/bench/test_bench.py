@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from duoscore.bench import needle
 from duoscore.bench.floor import Necessary
 from duoscore.bench.workloads import WORKLOADS
 from duoscore.worker.plan import Prompt
@@ -50,3 +51,27 @@ def test_the_command_writes_results_and_draws_them(checkpoints, tmp_path):
     shown = subprocess.run([*bench, "--saved", out, "--chart", tmp_path / "chart.svg"], capture_output=True, text=True)
     assert f"{latency['median_ms']:,.1f}" in shown.stdout
     assert "hardware floor" in (tmp_path / "chart.svg").read_text()
+
+
+def test_a_needle_lies_at_its_depth_and_the_wrong_options_nowhere():
+    request = needle.request(2000, [0.9, 0.25], 0, lambda text: len(text.split()))
+    words = request["state"].split()
+    assert len(words) == pytest.approx(2000, abs=20)
+    for name, depth in (("0", 0.9), ("1", 0.25)):
+        gold = request["gold"][name]
+        assert words.index(f"{gold}.") / len(words) == pytest.approx(depth, abs=0.02)
+        assert [option for option in request["questions"][name]["criteria"] if option in request["state"]] == [gold]
+
+
+def test_the_studies_run_and_write_their_tables(checkpoints, tmp_path):
+    models = ["--target", checkpoints("qwen3_5"), "--drafter", checkpoints("llama"), "--host-cache-bytes=64MiB"]
+    options = ["--target-format=d3", "--drafter-format=d3", "--workloads=six", "--lengths=700", "--requests=1"]
+    command = [sys.executable, "-m", "duoscore.bench", *models, *options, "--study=memory,cache,needle,decode"]
+    subprocess.run([*command, "--sparse-threshold=0.3", "--json", tmp_path / "out.json"], check=True)
+    tables = json.loads((tmp_path / "out.json").read_text())
+    assert [row["predicted MiB"] is None for row in tables["memory"]] == [False, False, True]
+    assert [(row["from"], row["computed tokens"] > 1400) for row in tables["cache"]] == [
+        *[("cold", True), ("device", False), ("host", False)]
+    ]
+    assert [row["blocks kept"] < 1 for row in tables["needle"]] == [False, True]
+    assert [row["drafts"] for row in tables["decode"]] == [0, 4]

@@ -46,7 +46,7 @@ class Footprint:
         self._row_bytes = 48 + sum(8 * len(mixer.rotary.frequencies) for mixer in self._attentions)
         self._state_bytes = sum(4 * kind.state for kind in model.kinds if isinstance(kind, RecurrentKind))
         linears = [part for part in model.parts() if isinstance(part, Linear)]
-        self._workspace = max(getattr(layer, "workspace_bytes", 0) for layer in linears)
+        self._workspace = max(layer.workspace_bytes for layer in linears)
         if model.device.type == "cpu" and model.dtype.itemsize < 4:  # There weights are multiplied in fp32.
             widest = max(layer.rows for layer in linears) * self._hidden
             self._workspace += 4 * max(3 * widest, model.head.weight.numel())

@@ -1,0 +1,29 @@
+"""A worker's service inside the benchmark's own process."""
+
+import json
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from ..protocol.errors import StartupError
+from ..protocol.settings import Settings
+from ..worker.service import Service
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self._pending: Future[bytes] = Future()
+        self.service = Service(settings, lambda error: self._pending.set_exception(error))
+        self.runners = self.service.runners
+        self.gpu = self.service.ready.gpu is not None
+
+    def send(self, request: bytes | dict[str, Any]) -> tuple[float, dict[str, Any]]:
+        """The milliseconds from the line going in to the line coming out, and the reply."""
+        line, self._pending = request if isinstance(request, bytes) else json.dumps(request).encode(), Future()
+        start = time.perf_counter()
+        self.service.submit(line, self._pending.set_result)
+        answer = self._pending.result()
+        ms, reply = 1e3 * (time.perf_counter() - start), json.loads(answer)
+        if reply["status"] != "ok":
+            raise StartupError(f"a request of the benchmark failed, so choose other sizes: {reply['error']}")
+        return ms, reply
