@@ -39,7 +39,7 @@ def bench(
             "memory, cache, needle, sparse, decode, products."
         ),
     ] = None,
-    lengths: Annotated[str | None, typer.Option(help="A study's states, in tokens. Default: the workload's.")] = None,
+    lengths: Annotated[str | None, typer.Option(help="The states of memory, needle and decode, in tokens.")] = None,
     depths: Annotated[str, typer.Option(help="Where needle plants its facts, from 0 to 1.")] = "0.1,0.3,0.5,0.7,0.9",
     json: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the results here.")] = None,
     chart: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw them here, as PNG or SVG.")] = None,
@@ -90,10 +90,12 @@ def _study(settings: Settings, names: str, workload: Workload, lengths: str, dep
         raise StartupError(f"there is no study {min(unknown)!r}; use any of {', '.join(STUDIES)}")
     study = Study(settings, workload, sizes, places)
     for name in tables:
-        tables[name] = list(STUDIES[name](study))
+        tables[name] = []
+        for row in STUDIES[name](study):
+            tables[name].append(row)
+            if out:
+                out.write_bytes(to_json({"format_version": 1, **tables}, indent=1) + b"\n")
         report.show_study(tables[name])
-        if out:
-            out.write_bytes(to_json({"format_version": 1, **tables}, indent=1) + b"\n")
 
 
 def _named(name: str) -> Workload:

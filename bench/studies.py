@@ -40,6 +40,7 @@ class Study:
         send, kinds = self.session.send, {"single_k": "k_route", "single_u": "u_route", "concurrent": "k_route"}
         for length in self.lengths:
             for kind in kinds if len(self.session.runners) == 2 else ["single_k"]:
+                self.session.service.memory.release()
                 resident = send({"_kind": "stats"})[1]["memory"]["allocated"]
                 ms, reply = send(self.workload.line(0, state=state_of(length, 0), _cache=False, _kind=kind))
                 route, alone = reply["optimization"][kinds[kind]], kind != "concurrent"
@@ -54,7 +55,7 @@ class Study:
                 }
 
     def cache(self) -> Iterator[Row]:
-        """New questions about a state that is new, on the device, and on the host."""
+        """New questions about a state of the workload's length: cold, on the device, and on the host."""
         session, seeds = self.session, iter(range(10**6))
 
         def ask(state: str, tier: str | None) -> tuple[float, int] | None:
@@ -67,13 +68,17 @@ class Study:
             found = all(route["cache_tier"] == tier for route in routes)
             return (ms, sum(route["computed_tokens"] for route in routes)) if found else None
 
-        for length in self.lengths:
-            state = state_of(length, 1)
-            for tier, count in ((None, 1), ("device", self.workload.requests), ("host", self.workload.requests)):
-                if not (timed := list(filter(None, (ask(state, tier) for _ in range(count))))):
-                    continue
-                times, tokens = zip(*timed, strict=True)
-                yield {"state": length, "from": tier or "cold", "ms": median(times), "computed tokens": median(tokens)}
+        state = state_of(self.workload.state, 1)
+        for tier, count in ((None, 1), ("device", self.workload.requests), ("host", self.workload.requests)):
+            if not (timed := list(filter(None, (ask(state, tier) for _ in range(count))))):
+                continue
+            times, tokens = zip(*timed, strict=True)
+            yield {
+                "state": self.workload.state,
+                "from": tier or "cold",
+                "ms": median(times),
+                "computed tokens": median(tokens),
+            }
 
     def decode(self) -> Iterator[Row]:
         """A step of the target, plain and checking drafts. The prompt's own time is taken off."""

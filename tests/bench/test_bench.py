@@ -70,7 +70,8 @@ def test_the_studies_run_and_write_their_tables(checkpoints, tmp_path):
     subprocess.run([*command, "--sparse-threshold=0.3", "--json", tmp_path / "out.json"], check=True)
     tables = json.loads((tmp_path / "out.json").read_text())
     assert [row["predicted MiB"] is None for row in tables["memory"]] == [False, False, True]
-    assert [(row["from"], row["computed tokens"] > 1400) for row in tables["cache"]] == [
+    cold = tables["cache"][0]["computed tokens"]
+    assert [(row["from"], row["computed tokens"] > cold - 200) for row in tables["cache"]] == [
         *[("cold", True), ("device", False), ("host", False)]
     ]
     assert [row["blocks kept"] < 1 for row in tables["needle"]] == [False, True]
