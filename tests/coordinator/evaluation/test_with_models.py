@@ -1,0 +1,54 @@
+"""A calibration, from its fit to a real worker's replies."""
+
+import json
+
+import pytest
+from duoscore.coordinator import Coordinator
+from duoscore.protocol import answers
+from duoscore.protocol.calibration import Calibration
+from duoscore.protocol.replies import Scored
+from labelled import ASKED, write
+from services import QUESTIONS, request, run
+
+
+def test_a_worker_applies_the_calibration_that_was_fitted_for_it(checkpoints, tmp_path):
+    target, drafter = checkpoints("llama"), checkpoints("qwen2")
+    rows = [
+        request(
+            n, state=f"Ticket {n} is {'very ' * n}late.", gold={"urgent": n % 3 > 0, "team": "tech", "anger": n % 3}
+        )
+        for n in range(10)
+    ]
+    source, saved, out = write(tmp_path / "in.jsonl", rows), tmp_path / "saved.jsonl", tmp_path / "calibration.json"
+    formats = ["--target-format", "chat", "--drafter-format", "knowline"]
+    done = run("calibrate", source, "--target", target, "--drafter", drafter, *formats, "--save", saved, "-o", out)
+    assert done.returncode == 0, done.stderr.decode()
+
+    raw = [Scored.model_validate_json(line) for line in saved.read_bytes().splitlines()[1:]]
+    calibration = Calibration.load(str(out))
+
+    def calibrated(role, reply, confidence=None):
+        given = getattr(reply, role).answers
+        return {name: calibration.apply(role, ASKED[name], given[name], confidence) for name in given}
+
+    # Random models give no telling threshold or weight, so these are set to ones that show.
+    drafts = [calibrated("U", reply, answers.entropy_confidence) for reply in raw]
+    sureness = sorted(answers.sureness(given) for draft in drafts for given in draft.values())
+    threshold = (sureness[14] + sureness[15]) / 2
+    out.write_text(calibration.model_copy(update={"weight": 0.8, "threshold": threshold}).model_dump_json())
+
+    with Coordinator(target, drafter=drafter, target_format="chat", drafter_format="knowline", calibration=out) as duo:
+        assert duo.ready.calibrated
+        mixes = list(duo.score_many(row | {"_kind": "concurrent"} for row in rows))
+        cascades = list(duo.score_many(rows))
+    right = 0
+    for row, reply, draft, mixed, cascade in zip(rows, raw, drafts, mixes, cascades, strict=True):
+        expected = answers.mix({name: ASKED[name] for name in QUESTIONS}, [calibrated("K", reply), draft], 0.8)
+        for name in QUESTIONS:
+            found = answers.probabilities(mixed.Duo.answers[name])
+            assert found == pytest.approx(answers.probabilities(expected[name]), abs=1e-3)
+            p = answers.probabilities(cascade.Duo.answers[name])
+            right += ASKED[name].options[p.index(max(p))] == str(row["gold"][name]).lower()
+        assert cascade.escalated == [name for name in QUESTIONS if answers.sureness(draft[name]) < threshold]
+    foreseen = json.loads(run("eval", saved, "--calibration", out, "--json", "-").stdout)["cascade"]["current"]
+    assert (foreseen["escalated"], foreseen["accuracy"]["value"]) == pytest.approx((0.5, right / 30))
