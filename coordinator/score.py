@@ -129,7 +129,7 @@ def _write(
     replies: Replies, lines: IO[bytes] | None, tally: Tally, count: Callable[[], int] | None, messages: Console
 ) -> None:
     """Writes each reply to `lines`, or else draws it."""
-    screen = messages if lines else Console(highlight=False)
+    screen = messages if lines else Console(file=sys.__stdout__, highlight=False)
     # JSON lines that are piped to another program may well end on this terminal, across the bar.
     bar = screen.is_terminal and (lines is None or lines.seekable())
     with progress(screen, bar, tally.rows, count) as update:

@@ -4,8 +4,9 @@ import importlib
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -65,14 +66,15 @@ def connected(address: str) -> Iterator[None]:
         options["runtime_env"] = {"env_vars": variables}
     try:
         with without_dashboard() if address == LOCAL else nullcontext():
-            # Ray would print its actors' output on stdout, among the results.
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:  # Ray raises its own errors, gRPC's and the system's.
         raise StartupError(f"cannot use Ray ({address}): {str(error).strip().partition(chr(10))[0]}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    # Ray prints news of lost nodes and actors, which must not land among results on stdout.
+    with redirect_stdout(sys.stderr):
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 @dataclass(frozen=True)

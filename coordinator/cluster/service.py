@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator
 from typing import Any
@@ -178,16 +179,24 @@ def run(
         try:
             serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
             serve.run(app, name=NAME)
-            print(orjson.dumps({"http": url, "zmq": None}).decode(), flush=True)
+            print(orjson.dumps({"http": url, "zmq": None}).decode(), file=sys.__stdout__, flush=True)
             threading.Event().wait()
         except KeyboardInterrupt:
             pass
         except (RuntimeError, RayError, RayServeException) as error:
-            # Serve sends a replica's traceback as text.
-            _, ours, sentence = str(error).rpartition("StartupError: ")
-            raise StartupError(sentence.partition("\n")[0] if ours else f"Ray Serve failed: {error}") from None
+            raise StartupError(_cause(error)) from None
         finally:
             if serve.status().applications.keys() <= {NAME}:
                 serve.shutdown()
             else:
                 serve.delete(NAME)
+
+
+def _cause(error: Exception) -> str:
+    """Why a replica did not start is only in its deployment's status, as the text of a traceback."""
+    status = serve.status().applications.get(NAME)
+    for deployment in status.deployments.values() if status else ():
+        _, ours, sentence = deployment.message.rpartition("StartupError: ")
+        if ours:
+            return sentence.partition("\n")[0]
+    return f"Ray Serve failed: {error}"
