@@ -7,7 +7,7 @@ import socket
 
 import openai
 import pytest
-from services import PATIENCE_S, eventually, serving
+from services import PATIENCE_S, QUESTIONS, eventually, serving
 
 ROUTE = "/v1/chat/completions"
 
@@ -156,3 +156,18 @@ def test_the_key_applies_and_a_lost_worker_ends_a_stream_with_an_error(stage):
         with pytest.raises(openai.APIError, match="killed by signal 9"):
             next(stream)
         assert served.metric(f'duoscore_http_responses_total{{route="{ROUTE}",status="401"}}') == 1
+
+
+def test_real_models_with_a_drafter_chat_and_score(checkpoints):
+    models = ["--target", checkpoints("llama"), "--drafter", checkpoints("qwen3"), "--device", "cpu"]
+    with serving(*models, env={"OMP_NUM_THREADS": "1"}) as served, client_of(served) as client:
+        options = dict(max_tokens=8, temperature=0.7, seed=1, extra_body={"return_token_ids": True})
+        whole = chat(client, "Hello", **options).choices[0]
+        pieces = [chunk.choices[0] for chunk in chat(client, "Hello", stream=True, **options)][1:-1]
+        assert "".join(piece.delta.content for piece in pieces) == whole.message.content
+        assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
+        with pytest.raises(openai.BadRequestError, match="over the limit"):
+            chat(client, "Hello", stream=True, max_tokens=10_000)
+        for threshold, escalated in ((0, []), (2, list(QUESTIONS))):
+            body = served.post(_threshold=threshold, opinions=True).json()
+            assert (list(body["answers"]), body["escalated"]) == (list(QUESTIONS), escalated)

@@ -1,0 +1,72 @@
+import random
+
+import pytest
+from duoscore.coordinator import InvalidRequest, StartupError
+from duoscore.coordinator.lm_eval import DuoscoreLM
+from lm_eval.api.instance import Instance
+
+WORDS = ["card", "refund", "naïve", "transfer", "late", "PIN", "12.50", "why?"]
+
+
+def instances(*arguments):
+    return [Instance("loglikelihood", {}, each, 0) for each in arguments]
+
+
+def test_a_contexts_continuations_go_together_and_come_back_in_order(scripted):
+    lm, before = DuoscoreLM(endpoint=scripted.endpoint, max_questions=8, batch_size=1), len(scripted.stage.started())
+    pairs = [(context, "y" * length) for length in range(10) for context in ("", "x", "xx")] + [("x", "y")]
+    assert lm.loglikelihood(instances(*pairs)) == [(-len(x) - len(y) / 100, not y) for x, y in pairs]
+    assert len(scripted.stage.started()) - before == 6
+    assert lm.generate_until(instances(("abc", {"until": "\n", "max_gen_toks": 2}), ("d", {}))) == ["ab", "d"]
+    with pytest.raises(InvalidRequest, match="num_beams"):
+        lm.generate_until(instances(("abc", {"num_beams": 4})))
+    lm.close()
+    with pytest.raises(StartupError, match="pretrained=MODEL"):
+        DuoscoreLM()
+
+
+def tasks():
+    """One task of each kind, over made-up rows."""
+    import datasets
+
+    rng = random.Random(0)
+
+    def text(least, most):
+        return " ".join(rng.choices(WORDS, k=rng.randint(least, most)))
+
+    rows = [
+        {"text": text(0, 12) + rng.choice(["", " ", ":\n"]), "options": [text(1, 3) for _ in range(4)], "gold": n % 4}
+        for n in range(24)
+    ]
+    rows = [row for row in rows if row["text"].strip()]
+
+    def task(name, kind, count, **fields):
+        def load(**_):
+            return {"test": datasets.Dataset.from_list(rows[:count])}
+
+        base = dict(task=name, output_type=kind, custom_dataset=load, test_split="test")
+        return base | dict(doc_to_text="text", doc_to_target="text") | fields
+
+    return [
+        task("choose", "multiple_choice", 24, doc_to_choice="options", doc_to_target="gold"),
+        task("write", "generate_until", 4, generation_kwargs={"until": ["e "], "max_gen_toks": 6, "do_sample": False}),
+        task("perplexity", "loglikelihood_rolling", 4),
+    ]
+
+
+def test_the_results_are_those_of_lm_evals_own_backend(checkpoints):
+    from lm_eval.evaluator import evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    def results(lm):
+        loaded = TaskManager(include_defaults=False).load(tasks())
+        return evaluate(lm, loaded, bootstrap_iters=0, log_samples=True)
+
+    lm = DuoscoreLM(checkpoints("llama"), device="cpu", scheme="fp32")
+    ours, theirs = results(lm), results(HFLM(checkpoints("llama"), device="cpu", dtype="float32", batch_size=8))
+    lm.close()
+    assert ours["results"]["choose"] == theirs["results"]["choose"]
+    for name in ("choose", "write", "perplexity"):
+        for mine, expected in zip(ours["samples"][name], theirs["samples"][name], strict=True):
+            assert mine["filtered_resps"] == [pytest.approx(each, abs=1e-3) for each in expected["filtered_resps"]]
