@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp8
+from . import fp8, int4
 from .fp8 import PLAIN, Feed, Fp8Rows, Rows
+from .int4 import Packed
 
 # Weights are converted so many rows at a time, which bounds what loading needs above the weights.
 _SLAB = 2048
@@ -26,12 +28,17 @@ class StoredFp8:
     width: int
 
 
-Weight = Tensor | StoredFp8
+Weight = Tensor | StoredFp8 | Packed
 
 
 def dense(weight: Weight) -> Tensor:
     if isinstance(weight, StoredFp8):
         return fp8.dequantize_blocks(weight.values, weight.scales, weight.height, weight.width)
+    if isinstance(weight, Packed):
+        whole = torch.empty(len(weight), weight.inputs, device=weight.codes.device)
+        for span, slab in weight.slabs(_SLAB):
+            whole[span] = int4.dequantize(slab)
+        return whole
     return weight
 
 
@@ -54,6 +61,8 @@ class Linear(ABC):
     feed: Feed = PLAIN
     # Whether its product can be captured in a CUDA graph.
     replays = True
+    # The most temporary memory that its product takes, whatever the number of rows.
+    workspace_bytes = 0
 
     def __init__(self, outputs: Sequence[int], bias: Tensor | None, align: int = 1) -> None:
         """Each part starts at a multiple of `align`, so that no block of scales spans two."""
@@ -183,3 +192,56 @@ class Int8Linear(Linear):
         x, ops = fp8.exact(x), torch.ops.bitsandbytes
         values, scales, outliers = ops.int8_vectorwise_quant(x.half().contiguous(), self._OUTLIER)
         return ops.int8_mixed_scaled_mm(x, values, self.weight, scales, self.scales, outliers)[0]
+
+
+class Int4Linear(Linear):
+    """Weights of 4 bits, against activations that are not rounded. Unless it `rounds`, plain weights stay in bf16."""
+
+    def __init__(
+        self,
+        weights: Iterable[Weight],
+        inputs: int,
+        outputs: Sequence[int],
+        bias: Tensor | None,
+        device: torch.device,
+        rounds: bool = True,
+    ) -> None:
+        super().__init__(outputs, bias)
+        self.inputs = inputs
+        # Neighbouring parts are one product, unless they differ in kind or in the order of their inputs.
+        self.pieces: list[Packed | Tensor] = []
+        for weight in weights:
+            piece = weight if isinstance(weight, Packed) else dense(weight)
+            if isinstance(piece, Tensor):
+                piece = int4.join([*map(int4.quantize, piece.split(_SLAB))]) if rounds else piece.bfloat16()
+            last = self.pieces[-1] if self.pieces else None
+            if isinstance(last, Packed) and isinstance(piece, Packed) and last.joins(piece):
+                self.pieces[-1] = int4.join([last, piece])
+            elif isinstance(last, Tensor) and isinstance(piece, Tensor):
+                self.pieces[-1] = torch.cat([last, piece])
+            else:
+                self.pieces.append(piece)
+        packed = [piece for piece in self.pieces if isinstance(piece, Packed)]
+        self.weight = packed[0].codes if packed else torch.empty(0, 0, dtype=torch.uint8, device=device)
+        self._multiply, workspace = int4.product, int4.workspace_bytes
+        if device.type == "cuda":
+            from .kernels import int4 as kernels
+
+            self._multiply, workspace = kernels.product, kernels.workspace_bytes
+        self.workspace_bytes = max(map(workspace, packed), default=0)
+
+    def tensors(self) -> list[Tensor]:
+        held = [vars(piece).values() if isinstance(piece, Packed) else [piece] for piece in self.pieces]
+        return [value for value in chain(*held, [self.bias]) if isinstance(value, Tensor)]
+
+    def product(self, x: Rows) -> Tensor:
+        x = fp8.exact(x)
+        y = x.new_empty(len(x), self.rows)
+        for piece, out in zip(self.pieces, y.split([len(piece) for piece in self.pieces], 1), strict=True):
+            if isinstance(piece, Packed):
+                self._multiply(x, piece, out)
+            elif x.is_cuda:
+                torch.mm(x, piece.T, out=out)
+            else:
+                out.copy_(multiply(x, piece))
+        return y

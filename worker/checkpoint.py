@@ -1,6 +1,6 @@
 """A model's name, opened as far as its configuration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,9 +10,11 @@ from transformers import AutoConfig
 
 from ..protocol.checkpoints import locate
 from ..protocol.errors import StartupError
-from ..protocol.settings import RANDOM
+from ..protocol.settings import RANDOM, SchemeName
 
 T = TypeVar("T")
+# Where GPTQ's tools state their settings, beside or in place of config.json.
+_GPTQ_FILE = "quantize_config.json"
 GENERATION = "generation_config.json"
 
 
@@ -42,7 +44,21 @@ class Checkpoint:
         if getattr(whole, "tie_word_embeddings", False):
             text.tie_word_embeddings = True  # pyright: ignore[reportAttributeAccessIssue]
         quantization = getattr(whole, "quantization_config", None) or getattr(text, "quantization_config", None)
-        return cls(name, folder, folder, text, quantization)
+        checkpoint = cls(name, folder, folder, text, quantization)
+        if checkpoint.has(_GPTQ_FILE) and (not quantization or checkpoint.is_gptq):
+            stated = checkpoint.read(_GPTQ_FILE, TypeAdapter(dict[str, Any]))
+            method = stated.get("quant_method") or stated.get("method") or "gptq"
+            return replace(checkpoint, quantization=stated | {"quant_method": method} | (quantization or {}))
+        return checkpoint
+
+    @property
+    def is_gptq(self) -> bool:
+        return (self.quantization or {}).get("quant_method") == "gptq"
+
+    @property
+    def scheme(self) -> SchemeName | None:
+        """The scheme that it runs in unless one is named, if that is not the device's default."""
+        return "int4" if self.is_gptq else None
 
     @property
     def context(self) -> int | None:

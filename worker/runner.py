@@ -100,7 +100,6 @@ class Runner:
     def __init__(self, spec: ModelSpec, settings: Settings, device: torch.device) -> None:
         """Opens the checkpoint, so that a mistake in it shows before any model's weights are read."""
         self.role, self.name, self.device = spec.role, spec.name, device
-        self.scheme = schemes.choose(spec.scheme, device)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stock = settings.backend == "stock"
         self._sparsity = Sparsity(settings.sparse_threshold, settings.sparse_stride)
@@ -114,6 +113,7 @@ class Runner:
         self.parity = 0.0
         with loading(self.name):
             self.checkpoint = Checkpoint.open(spec.name, settings.tokenizer)
+            self.scheme = schemes.choose(spec.scheme or self.checkpoint.scheme, device)
             self.format = formats.load(self.checkpoint, spec, settings)
 
     def load(self) -> None:

@@ -124,6 +124,11 @@ BROKEN = [
     ("mistral", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
     ("llama", lambda folder: edit(folder / "config.json", intermediate_size=64), "where config.json means"),
     ("llama", lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "awq"}), "with awq"),
+    (
+        "llama",
+        lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 8}),
+        "GPTQ checkpoint has 8 bits",
+    ),
     ("llama", lambda folder: (folder / "temperatures.json").write_text('{"score": 0}'), "temperatures.json: score"),
     ("llama", lambda folder: edit(folder / "config.json", num_hidden_layers=1), "more layers than the 1"),
     ("d3:causal", lambda folder: (folder / "decision_config.json").unlink(), "needs the d3 format"),

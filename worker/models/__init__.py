@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +32,11 @@ def load(checkpoint: Checkpoint, scheme: Scheme, device: torch.device, *, readou
     """With `readout`, labels are read with the checkpoint's own readout; with `stock`, by transformers' code."""
     config, folder, quantization = checkpoint.config, checkpoint.folder, checkpoint.quantization
     method = quantization and quantization.get("quant_method")
-    if method and method != "fp8" and quantization and quantization.get("format") != "float-quantized":
-        raise StartupError(f"{checkpoint.name} is quantized with {method}; use an unquantized or FP8 checkpoint")
+    if method and method not in ("fp8", "gptq") and quantization and quantization.get("format") != "float-quantized":
+        raise StartupError(f"{checkpoint.name} is quantized with {method}; use an unquantized, FP8 or GPTQ checkpoint")
+    if checkpoint.is_gptq and scheme.name == "int4":
+        # What its author left unquantized is what suffers most from rounding.
+        scheme = replace(scheme, linear=partial(scheme.linear, rounds=False))
     if checkpoint.has(READOUT_FILE) and not readout:
         raise ValueError(f"it has {READOUT_FILE}, so it needs the d3 format and a decision_config.json")
     source = Safetensors(folder, device, quantization) if folder else Random(device)
@@ -46,7 +51,8 @@ def load(checkpoint: Checkpoint, scheme: Scheme, device: torch.device, *, readou
         except Unsupported as option:
             logging.warning("%s uses %s, so it runs on the slower stock backend", checkpoint.name, option)
     if method:
-        raise StartupError(f"{checkpoint.name} is stored in FP8, which the stock backend does not read")
+        stored = "GPTQ" if checkpoint.is_gptq else "FP8"
+        raise StartupError(f"{checkpoint.name} is stored in {stored}, which the stock backend does not read")
 
     from .stock import Stock
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from ...patches.fp8 import FP8
-from ...patches.linear import DenseLinear, Fp8Linear, Int8Linear, Linear
+from ...patches.linear import DenseLinear, Fp8Linear, Int4Linear, Int8Linear, Linear
 from ...protocol.errors import StartupError
 
 
@@ -34,6 +34,7 @@ SCHEMES = {
         Scheme("fp8-64", torch.bfloat16, FP8, partial(Fp8Linear, block=64)),
         Scheme("fp8-row", torch.bfloat16, FP8, partial(Fp8Linear, block=None)),
         Scheme("int8", torch.bfloat16, torch.int8, Int8Linear),
+        Scheme("int4", torch.bfloat16, torch.uint8, Int4Linear),
     )
 }
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...patches.fp8 import FP8
 from ...patches.linear import StoredFp8, Weight
+from .gptq import Gptq
 
 # The two tensors outside the text model: the language model's head, and the readout of a `d3` checkpoint.
 LM_HEAD, READOUT = "lm_head.weight", "readout.weight"
@@ -30,8 +31,12 @@ class Safetensors:
     def __init__(self, folder: Path, device: torch.device, quantization: dict[str, Any] | None) -> None:
         self.device = device
         self.block = (quantization or {}).get("weight_block_size")
-        index = folder / "model.safetensors.index.json"
-        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        self.gptq = Gptq.of(quantization) if quantization and quantization.get("quant_method") == "gptq" else None
+        whole = "model.safetensors"
+        if self.gptq and any(path.name.startswith(f"{self.gptq.stem}.safetensors") for path in folder.iterdir()):
+            whole = f"{self.gptq.stem}.safetensors"
+        index = folder / f"{whole}.index.json"
+        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {whole}
         stored: dict[str, tuple[Path, str]] = {}
         for path in sorted(folder / shard for shard in shards):
             if not path.is_file():
@@ -41,19 +46,29 @@ class Safetensors:
                     stored |= {key: (path, key) for key in file.keys()}  # noqa: SIM118
             except SafetensorError as error:
                 raise ValueError(f"{path.name} is damaged or cut short ({error})") from None
+        if any(key.endswith("embed_tokens.qweight") for key in stored):
+            raise ValueError("its embedding is quantized, and only linear layers are read that way")
         # Of `model.`, `model.language_model.`, `language_model.` and the like, the one over embedding and layers.
         prefixes = [key.removesuffix("embed_tokens.weight") for key in stored if key.endswith("embed_tokens.weight")]
         prefix = next((start for start in prefixes if f"{start}layers.0.input_layernorm.weight" in stored), "")
         self.places = {key.removeprefix(prefix): place for key, place in stored.items() if key.startswith(prefix)}
-        if heads := [place for key, place in stored.items() if key.endswith(LM_HEAD)]:
-            self.places[LM_HEAD] = heads[0]
+        for key, place in reversed(stored.items()):
+            module, _, part = key.rpartition(".")
+            if module.endswith("lm_head"):
+                self.places[f"lm_head.{part}"] = place
         if (folder / READOUT_FILE).exists():
             self.places[READOUT] = (folder / READOUT_FILE, "weight")
 
     def stores(self, name: str) -> bool:
-        return name in self.places
+        return name in self.places or self._is_packed(name)
+
+    def _is_packed(self, name: str) -> bool:
+        return self.gptq is not None and f"{name.removesuffix('.weight')}.qweight" in self.places
 
     def get(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if self.gptq and self._is_packed(name):
+            module = name.removesuffix(".weight")
+            return self.gptq.weight(module, shape, self._read, indexed=self.stores(f"{module}.g_idx"))
         tensor = self._read(name)
         if tensor.shape != shape:
             raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, where config.json means {shape}")

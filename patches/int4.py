@@ -1,0 +1,96 @@
+"""Weights of 4 bits: their rounding, and the layout that the kernels read, in plain torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# So many inputs of one output share a scale and a zero point: `weight = (code - zero) * scale`.
+GROUP = 128
+# The reference unpacks so many outputs at a time.
+_SLAB = 1024
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A weight `[outputs, inputs]`. `codes` is `[groups, outputs, 64]` bytes, and `grids` is `[groups, outputs]`.
+
+    A grid is the bits of an fp32 scale, with the zero point in the last four, which no 16-bit scale uses.
+    Under activation order a group's inputs lie apart, and `order` lists the inputs group by group.
+    """
+
+    codes: Tensor
+    grids: Tensor
+    inputs: int
+    order: Tensor | None = None
+
+    def __len__(self) -> int:
+        return self.codes.shape[1]
+
+    def slabs(self, height: int) -> Iterator[tuple[slice, "Packed"]]:
+        """Views of so many outputs at a time."""
+        for start in range(0, len(self), height):
+            span = slice(start, min(start + height, len(self)))
+            yield span, replace(self, codes=self.codes[:, span], grids=self.grids[:, span])
+
+    def joins(self, other: "Packed") -> bool:
+        """Whether both take their inputs in one order."""
+        if self.order is None or other.order is None:
+            return self.order is other.order
+        return torch.equal(self.order, other.order)
+
+
+def pack(codes: Tensor, scales: Tensor, zeros: Tensor, order: Tensor | None = None) -> Packed:
+    """`codes` is `[outputs, inputs]` bytes, group by group; `scales` and `zeros` are `[outputs, groups]`.
+
+    A tensor core hands the pair of inputs at `8 * i + 2 * t` to thread `t` of four. So each thread's codes lie
+    together in 16 bytes, with a pair 16 bits apart in a word, where one mask lifts it out.
+    """
+    outputs, inputs = codes.shape
+    # The axes are group, output, thread, word, half of the word, byte and nibble.
+    nibbles = F.pad(codes, (0, -inputs % GROUP)).view(outputs, -1, 4, 2, 2, 4, 2).permute(1, 0, 5, 2, 6, 3, 4)
+    pairs = (nibbles[..., 0] | nibbles[..., 1] << 4).flatten(2)
+    grids = scales.float().view(torch.int32) & ~15 | zeros.int()
+    return Packed(pairs.contiguous(), grids.T.contiguous(), inputs, order)
+
+
+def join(weights: Sequence[Packed]) -> Packed:
+    """One above the other, in the order of inputs that they share."""
+    codes, grids = torch.cat([w.codes for w in weights], 1), torch.cat([w.grids for w in weights], 1)
+    return replace(weights[0], codes=codes, grids=grids)
+
+
+def quantize(weight: Tensor) -> Packed:
+    """Rounds to the nearest of 16 steps from each group's least weight to its greatest, with zero as one of them."""
+    inputs = weight.shape[1]
+    groups = F.pad(weight.float(), (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
+    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
+    # In bf16, so that the kernels lose nothing of it; and not zero, so that it can be divided by.
+    scales = ((high - low) / 15).clamp_(min=1e-20).bfloat16().float()
+    zeros = (-low / scales).round_()
+    codes = (groups / scales).round_().add_(zeros).clamp_(0, 15).to(torch.uint8)
+    return pack(codes.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0])
+
+
+def dequantize(weight: Packed) -> Tensor:
+    """`[outputs, inputs]` in fp32, with the inputs in their own order."""
+    groups, outputs = weight.grids.shape
+    pairs = weight.codes.view(groups, outputs, 4, 4, 2, 2).permute(1, 0, 3, 5, 2, 4)
+    values = torch.stack([pairs & 15, pairs >> 4], 4).view(outputs, groups, GROUP).float()
+    grids = weight.grids.T[..., None]
+    values = values.sub_(grids & 15).mul_((grids & ~15).view(torch.float32)).flatten(1)[:, : weight.inputs]
+    return values if weight.order is None else values[:, weight.order.argsort()]
+
+
+def product(x: Tensor, weight: Packed, out: Tensor) -> None:
+    """Writes `x @ weight.T` to `out`, `[tokens, outputs]`. The kernels' reference, and the CPU's product."""
+    x = x.float()
+    for span, slab in weight.slabs(_SLAB):
+        out[:, span] = F.linear(x, dequantize(slab))
+
+
+def workspace_bytes(weight: Packed) -> int:
+    """A slab in fp32, twice under activation order, and its codes."""
+    return 10 * min(len(weight), _SLAB) * len(weight.grids) * GROUP

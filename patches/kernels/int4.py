@@ -1,0 +1,164 @@
+"""Products with weights of 4 bits: unpacked in registers for few rows, and into a workspace for cuBLAS for many."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..int4 import GROUP, Packed
+from .tiles import is_roomy
+
+_GROUP = tl.constexpr(GROUP)
+# Under the bits of bf16's 128, a code reads as 128 + code. So two weights cost a shift, a mask, a sum and a product.
+# The last two are written as `fma`, the only form that cards before Hopper have.
+_DEQUANTIZE = tl.constexpr(
+    "{ .reg .b32 pair, one, nil; mov.b32 one, 0x3f803f80; mov.b32 nil, 0x80008000;"
+    + "".join(
+        f"shr.b32 pair, $4, {4 * nibble}; lop3.b32 pair, pair, 0x000f000f, 0x43004300, 0xea;"
+        f"fma.rn.bf16x2 pair, pair, one, $5; fma.rn.bf16x2 ${nibble}, pair, $6, nil;"
+        for nibble in range(4)
+    )
+    + "}"
+)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    # So many programs fill a core. Where the tiles are fewer, each is split along the inputs.
+    per_core: int
+
+
+# By the most tokens that each serves.
+_TILES = {
+    16: _Tile(16, 128, 4, 4, 2),
+    32: _Tile(32, 128, 4, 4, 2),
+    64: _Tile(64, 128, 4, 4, 2),
+    384: _Tile(128, 128, 4, 3, 2),
+}
+_MOST_SPLITS = 16
+# For cuBLAS, so many weights are unpacked, and under activation order so many tokens are reordered, at a time.
+_SLAB_WEIGHTS, _SLAB_TOKENS = 96 << 20, 4096
+
+
+@triton.jit
+def _weights(codes, grids, columns, outputs, C: tl.constexpr, DTYPE: tl.constexpr):
+    """One group of C outputs, `[C, GROUP]`. Each 16 bits of `codes` hold four weights."""
+    inside = columns < outputs
+    halves = tl.load(codes + (columns[:, None] * 32 + tl.arange(0, 32)[None, :]), inside[:, None])
+    grid = tl.load(grids + columns, inside)[:, None]
+    zeros, scales = grid & 15, (grid & -16).to(tl.float32, bitcast=True).to(DTYPE)
+    if tl.bfloat16 == DTYPE:
+        offsets = (zeros | 0xC300).to(tl.int16).to(DTYPE, bitcast=True)  # -(128 + zero)
+        a, b, c, d = tl.inline_asm_elementwise(
+            _DEQUANTIZE, "=r,=r,=r,=r,r,r,r", [halves, offsets, scales], (tl.bfloat16,) * 4, is_pure=True, pack=2
+        )
+    else:
+        a, b = ((halves & 15) - zeros) * scales, ((halves >> 4 & 15) - zeros) * scales
+        c, d = ((halves >> 8 & 15) - zeros) * scales, ((halves >> 12 & 15) - zeros) * scales
+    # This undoes `int4.pack` and moves nothing: each thread already holds what a tensor core expects of it.
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(C, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(C, _GROUP)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    x, codes, grids, out, sums, tokens, outputs, inputs, group_stride, out_stride,
+    R: tl.constexpr, C: tl.constexpr, STAGES: tl.constexpr, RAGGED: tl.constexpr,
+):  # fmt: skip
+    """Computes the transpose, since only a tensor core's left operand can come from registers."""
+    rows, columns = tl.program_id(0) * R + tl.arange(0, R), tl.program_id(1) * C + tl.arange(0, C)
+    split, splits, groups = tl.program_id(2), tl.num_programs(2), tl.cdiv(inputs, _GROUP)
+    inner, live = tl.arange(0, _GROUP)[None, :], (rows < tokens)[:, None]
+    acc = tl.zeros((C, R), tl.float32)
+    for group in tl.range(split * groups // splits, (split + 1) * groups // splits, num_stages=STAGES):
+        first, at = group * _GROUP, group * group_stride
+        present = live & (inner < inputs - first) if RAGGED else live
+        xs = tl.load(x + first + (rows[:, None] * inputs + inner), present, 0.0)
+        acc = tl.dot(_weights(codes + at * 32, grids + at, columns, outputs, C, xs.dtype), xs.T, acc)
+    inside = live & (columns < outputs)[None, :]
+    if splits == 1:
+        tl.store(out + rows[:, None] * out_stride + columns[None, :], acc.T, inside)
+    else:
+        tl.store(sums + (split * tokens + rows[:, None]) * outputs + columns[None, :], acc.T, inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _add(sums, out, splits, outputs, out_stride, C: tl.constexpr, MOST: tl.constexpr):
+    """Adds the splits in one order, so that the result does not depend on which ended first."""
+    row, tokens, columns = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * C + tl.arange(0, C)
+    total = tl.zeros((C,), tl.float32)
+    for split in tl.static_range(MOST):
+        total += tl.load(sums + (split * tokens + row) * outputs + columns, (columns < outputs) & (split < splits), 0.0)
+    tl.store(out + row * out_stride + columns, total, columns < outputs)
+
+
+@triton.jit
+def _unpack(codes, grids, out, outputs, inputs, group_stride, C: tl.constexpr):
+    at, columns = tl.program_id(0) * group_stride, tl.program_id(1) * C + tl.arange(0, C)
+    weights = _weights(codes + at * 32, grids + at, columns, outputs, C, out.dtype.element_ty)
+    inner = tl.program_id(0) * _GROUP + tl.arange(0, _GROUP)[None, :]
+    inside = (columns < outputs)[:, None] & (inner < inputs)
+    tl.store(out + columns[:, None] * inputs + inner, weights, inside)
+
+
+@cache
+def _cores(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def _ordered(x: Tensor, weight: Packed) -> Tensor:
+    return x.contiguous() if weight.order is None else x.index_select(1, weight.order)
+
+
+def _few(x: Tensor, weight: Packed, out: Tensor, tile: _Tile) -> None:
+    (tokens, outputs), groups = out.shape, len(weight.grids)
+    down, across = -(-tokens // tile.rows), -(-outputs // tile.columns)
+    splits = max(1, min(tile.per_core * _cores(x.device) // (down * across), groups // 2, _MOST_SPLITS))
+    sums = x.new_empty((splits, tokens, outputs) if splits > 1 else 1, dtype=torch.float32)
+    _product[down, across, splits](
+        _ordered(x, weight), weight.codes.view(torch.int16), weight.grids, out, sums, tokens, outputs, weight.inputs,
+        weight.grids.stride(0), out.stride(0), tile.rows, tile.columns, tile.stages, weight.inputs % GROUP > 0,
+        num_warps=tile.warps,
+    )  # fmt: skip
+    if splits > 1:
+        _add[-(-outputs // 512), tokens](sums, out, splits, outputs, out.stride(0), 512, _MOST_SPLITS)
+
+
+def _slab_height(weight: Packed) -> int:
+    slabs = -(-len(weight) * weight.inputs // _SLAB_WEIGHTS)
+    return -(-len(weight) // (256 * slabs)) * 256
+
+
+def _many(x: Tensor, weight: Packed, out: Tensor) -> None:
+    height = _slab_height(weight)
+    workspace = x.new_empty(height, weight.inputs)
+    for span, slab in weight.slabs(height):
+        _unpack[len(slab.grids), -(-len(slab) // 64)](
+            slab.codes.view(torch.int16), slab.grids, workspace, len(slab), slab.inputs, slab.grids.stride(0), 64
+        )
+        torch.mm(x, workspace[: len(slab)].T, out=out[:, span])
+
+
+def product(x: Tensor, weight: Packed, out: Tensor) -> None:
+    """Writes `x @ weight.T` to `out`, `[tokens, outputs]`."""
+    tile = next((tile for most, tile in _TILES.items() if len(x) <= most), None)
+    if tile and (tile.rows <= 64 or is_roomy(x.device)):
+        _few(x, weight, out, tile)
+    elif weight.order is None:
+        _many(x, weight, out)
+    else:
+        for rows, results in zip(x.split(_SLAB_TOKENS), out.split(_SLAB_TOKENS), strict=True):
+            _many(_ordered(rows, weight), weight, results)
+
+
+def workspace_bytes(weight: Packed) -> int:
+    """The most that `product` allocates, over all numbers of tokens."""
+    sums = 4 * _cores(weight.codes.device) * max(t.per_core * t.rows * t.columns for t in _TILES.values())
+    ordered = 0 if weight.order is None else 2 * _SLAB_TOKENS * weight.inputs
+    return max(sums, 2 * _slab_height(weight) * weight.inputs) + ordered
