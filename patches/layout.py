@@ -80,6 +80,16 @@ class Capacity:
         starts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
         return {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=False)}
 
+    @cached_property
+    def blank(self) -> Tokens:
+        """The packed array where a pass says nothing else."""
+        packed, places = np.zeros(self.places["readouts"].stop, np.int32), self.places
+        # An idle chunk lies past the end of segment 0, so its program returns at once.
+        packed[places["chunks"]][1::2] = packed[places["next_readout"]] = self.rows
+        packed[places["taps"]] = np.add.outer(np.arange(self.rows), range(-TAPS, 0)).ravel()
+        packed[places["kept"]] = -1
+        return packed
+
 
 class Shape:
     """A forest's structure on the host: what the plain-torch operations walk, and what `pack` flattens."""
@@ -92,8 +102,7 @@ class Shape:
         self.levels: list[int] = []
         for segment in segments:
             self.bounds.append(self.bounds[-1] + segment.rows)
-            below = segment.parent != ROOT and not segments[segment.parent].resident
-            self.levels.append(self.levels[segment.parent] + 1 if below else 0)
+            self.levels.append(0 if segment.parent == ROOT else self.levels[segment.parent] + 1)
         self.kept = [index for index, segment in enumerate(segments) if segment.keep]
         self.past = [index for index, segment in enumerate(segments) if segment.resident]
         # By segment. Their order is that of the table of blocks.
@@ -144,8 +153,8 @@ class Shape:
                 subtree_ends[parent] = max(subtree_ends[parent], subtree_ends[index])
 
         # This runs between a request's arrival and its launch, where a numpy call costs more than a short loop.
-        rows = np.arange(capacity.rows)
-        taps = np.add.outer(rows, range(-TAPS, 0)).ravel()
+        rows, packed, places = np.arange(capacity.rows), capacity.blank.copy(), capacity.places
+        taps = packed[places["taps"]]
         tails = [*self.tails(), [-1] * TAPS]  # The last, at index ROOT, is what comes before a prompt.
         facts, chunks, by_level = [], [], [list[int]() for _ in range(capacity.levels)]
         for index, (segment, start) in enumerate(zip(segments, bounds, strict=False)):
@@ -159,7 +168,6 @@ class Shape:
         segment_of, to_position, seen_from, seen_until = np.array(facts).T.repeat([s.rows for s in segments], 1)
         readouts = self.readouts.tolist()
         numbers = {index: number for number, index in enumerate(self.residents)}
-        spare = capacity.residents - len(numbers)
         tables = {
             "tokens": np.concatenate([segment.tokens for segment in segments if not segment.resident]),
             "positions": rows + to_position,
@@ -167,7 +175,6 @@ class Shape:
             "seen_from": np.minimum(rows, seen_from),
             "seen_until": seen_until,
             "next_readout": self.readouts.repeat([row - last for last, row in pairwise([-1, *readouts])]),
-            "taps": taps,
             "parents": [segment.parent for segment in segments],
             "first_positions": [segment.position for segment in segments],
             "subtree_ends": subtree_ends,
@@ -175,20 +182,17 @@ class Shape:
             "bounds": bounds,
             "resident_of": [numbers.get(index, -1) for index in range(len(segments))],
             "past_lengths": [len(segment.tokens) - segment.rows for segment in segments],
-            "kept": [index if segments[index].keep else -1 for index in numbers] + [-1] * spare,
+            "kept": [index if segments[index].keep else -1 for index in numbers],
             "blocks": np.concatenate([own.table for own in self.residents.values()]) if numbers else (),
             "by_level": [index for level in by_level for index in level],
             "level_bounds": list(accumulate(map(len, by_level), initial=0)),
             "chunks": chunks,
             "readouts": readouts,
         }
-        places = capacity.places
-        packed = np.zeros(places["readouts"].stop, np.int32)
-        # An idle chunk lies past the end of segment 0, so its program returns at once.
-        packed[places["chunks"]][1::2] = capacity.rows
-        packed[places["next_readout"]], packed[places["readouts"]] = capacity.rows, readouts[0]
+        packed[places["readouts"]] = readouts[0]
         for name, table in tables.items():
-            packed[places[name]][: len(table)] = table
+            start = places[name].start
+            packed[start : start + len(table)] = table
         return packed
 
 
@@ -247,9 +251,9 @@ class Layout:
         return cls.view(upload(shape.pack(shape.capacity), device), shape, shape.capacity)
 
 
-def upload(array: NDArray[np.integer], device: torch.device, out: Tensor | None = None) -> Tensor:
+def upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
     """Copies to the device on the current stream, without making the host wait for the work queued there."""
     host = torch.from_numpy(array)
     if device.type == "cuda":
         host = host.pin_memory()
-    return host.to(device, non_blocking=True) if out is None else out.copy_(host, non_blocking=True)
+    return host.to(device, non_blocking=True)

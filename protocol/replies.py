@@ -139,6 +139,8 @@ class Scored(Reply):
     peak_bytes: int | None
     peak_reserved_bytes: int | None
     optimization: Optimization
+    # True where the answers follow a calibration file.
+    calibrated: bool | None = omitted_if_null()
     # Of a cascade: the questions that K answered, which are all that `K` holds.
     escalated: list[str] | None = omitted_if_null()
 

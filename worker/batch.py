@@ -9,6 +9,8 @@ from .binding import Running
 from .jobs import Job, Step
 from .memory import Memory
 
+_BRIEF_S = 0.1
+
 
 class Batch:
     def __init__(self, jobs: Sequence[Job]) -> None:
@@ -46,6 +48,14 @@ class Batch:
     def _between(self) -> None:
         self.progressed = time.perf_counter()
         self.jobs[0].check()
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it has run for so short a time that polling for its end is worth a core."""
+        return time.perf_counter() - self.progressed < _BRIEF_S
+
+    def is_done(self) -> bool:
+        return all(running.launched.end.reached() for running in self._running)
 
     def wait(self) -> list[Step]:
         """Blocks until the device is done. What each job's step gave."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..patches.layout import Segment
 from ..patches.resident import Block, Resident, extend
 from ..protocol.replies import Route
 from .cache import Cache, Entry, Key
+from .host import Arrivals
 from .runner import Clock, Launched
 from .tree import Start, Tree, forest
 from .work import Outcome, Work
@@ -92,7 +94,7 @@ class Binding:
         keep = extend(runner.model.kinds, resident, cached, length, cut or length, cache.page)
         if use == "fill":
             stem, flops = state.tokens[:cut].tobytes(), runner.flops(length)
-            new = Entry(key, keep, stem, flops, runner.stream, cache.uses(key, entry))
+            new = Entry(key, keep, stem, flops, runner.stream, cache.uses(key, cached))
             if cache.admits(new):
                 self._added.append(new)
                 needed = True
@@ -108,11 +110,9 @@ class Binding:
         """Call once. The cache learns of its states only when their passes are queued."""
         runner, cache = self.runner, self._cache
         with runner.on(stream, after):
-            arrivals = []
-            for entry, restored in self._restored.items():
+            for restored in self._restored.values():
                 runner.allocate(restored.resident)
-                arrivals.append(cache.restore(entry, restored.resident, runner.places))
-            launched = runner.launch(self._passes, list(filter(None, arrivals)), between)
+            launched = runner.launch(self._passes, between, lambda: self._arrivals)
         for entry, tokens in self._hits:
             cache.hit(entry, tokens)
         for key in self._misses:
@@ -121,6 +121,12 @@ class Binding:
             cache.add(entry)
         predicted = self.resident_bytes + self.pass_bytes if runner.footprint else None
         return Running(launched, [self._outcome(part, launched.replayed, predicted) for part in self._parts])
+
+    @cached_property
+    def _arrivals(self) -> list[Arrivals]:
+        """Its first use starts the copies from the host. On the CPU they are done at once, and it is empty."""
+        copies = [self._cache.restore(entry, own.resident, self.runner.places) for entry, own in self._restored.items()]
+        return list(filter(None, copies))
 
     @staticmethod
     def _outcome(part: _Part, replayed: bool, predicted: int | None) -> Outcome:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..patches.resident import Block, Resident
+from ..patches.resident import Block, Place, Resident
 from ..protocol.replies import CacheStats, Tier
 from .host import Arrivals, Host
 
@@ -56,6 +56,8 @@ class Cache:
     def __init__(self, budget: int, host_budget: int, page: int, device: torch.device) -> None:
         self.budget, self.page, self._gpu = budget, page, device.type == "cuda"
         self.bytes = 0
+        # Of the states that have come again, as of the last `trim`.
+        self._protected = 0
         self._host = Host(host_budget, device)
         self._on_device: dict[Key, Entry] = {}
         self._on_host: dict[Key, Entry] = {}
@@ -79,16 +81,12 @@ class Cache:
         entry = max(earlier, key=lambda entry: len(entry.stem), default=None)
         return entry, len(entry.stem) // _TOKEN_BYTES if entry else 0
 
-    def uses(self, key: Key, source: Entry | None) -> int:
-        """How often a state that is not held has come, this time included, if only its earlier part."""
-        return 2 if source or hash(key) in self._seen else 1
+    def uses(self, key: Key, cached: int) -> int:
+        """Whether a state that is not held has come before, itself or most of it, as 2, or else 1."""
+        return 2 if cached * _TOKEN_BYTES > 0.75 * len(key.tokens) or hash(key) in self._seen else 1
 
     def admits(self, entry: Entry) -> bool:
-        if entry.uses > 1:
-            return entry.bytes <= self.budget
-        if entry.bytes + self.bytes <= self.budget:
-            return True
-        return entry.bytes + sum(each.bytes for each in self._on_device.values() if each.uses > 1) <= self.budget
+        return entry.bytes + (0 if entry.uses > 1 else min(self._protected, self.bytes)) <= self.budget
 
     def miss(self, key: Key) -> None:
         self._counts["misses"] += 1
@@ -106,13 +104,15 @@ class Cache:
             self._rate(entry)
             self._own(entry.resident, +1)
 
-    def restore(self, entry: Entry, into: Resident, layers: Iterable) -> Arrivals:
+    def restore(self, entry: Entry, into: Resident, layers: Iterable[Place]) -> Arrivals:
         """Starts to copy a state back from the host, which keeps its own copy."""
         return self._host.fetch(entry.resident, into, layers)
 
     def trim(self) -> None:
+        """Call after each launch, when the device has work and the host has time."""
         while self.bytes > self.budget or len(self._on_device) > _MOST_STATES:
             self.evict()
+        self._protected = sum(entry.bytes for entry in self._on_device.values() if entry.uses > 1)
 
     def evict(self, sparing: Iterable[Entry] = ()) -> bool:
         """Moves the least useful state to the host, or drops it. False if there is none."""

@@ -2,13 +2,16 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..patches.layout import Capacity, Layout, Segment, Shape, upload
+from ..patches.layout import Capacity, Layout, Segment, Shape, Tokens, upload
 from ..patches.ops import Ops
 from .models.decoder import Decoder
 from .models.passes import Pass
@@ -33,17 +36,36 @@ def capacities(most: int) -> list[Capacity]:
     ]
 
 
+class _Staging:
+    """Pinned buffers that take turns, since pinning a new one for each pass takes longer than packing it."""
+
+    def __init__(self, size: int) -> None:
+        buffers = [torch.empty(size, dtype=torch.int32, pin_memory=True) for _ in range(4)]
+        self._turns = cycle([(buffer, buffer.numpy(), torch.cuda.Event()) for buffer in buffers])
+
+    @contextmanager
+    def copy(self, packed: Tokens, to: Tensor) -> Iterator[None]:
+        """What is launched within does not wait for the bookkeeping."""
+        buffer, view, free = next(self._turns)
+        free.synchronize()
+        view[: len(packed)] = packed
+        to.copy_(buffer[: len(packed)], non_blocking=True)
+        yield
+        free.record()
+
+
 @dataclass(frozen=True)
 class Graph:
     capacity: Capacity
     graph: torch.cuda.CUDAGraph
     tables: Tensor
     hidden: Tensor
+    staging: _Staging
 
     def replay(self, shape: Shape) -> Tensor:
         """What `Decoder.forward` returns, valid until the model's next replay."""
-        upload(shape.pack(self.capacity), self.tables.device, out=self.tables)
-        self.graph.replay()
+        with self.staging.copy(shape.pack(self.capacity), self.tables):
+            self.graph.replay()
         return self.hidden
 
 
@@ -67,7 +89,7 @@ class Graphs:
         reserved = torch.cuda.memory_reserved(model.device)
         shape = Shape([Segment(np.zeros(1, np.int32))], np.zeros(1, np.int32))
         self._graphs: list[Graph] = []
-        best_ms = math.inf
+        best_ms, staging = math.inf, _Staging(capacities(most)[-1].places["readouts"].stop)
         # Largest first, so that the others fit in the memory that it has freed.
         for capacity in reversed(capacities(most)):
             tables, graph = upload(shape.pack(capacity), model.device), torch.cuda.CUDAGraph()
@@ -83,7 +105,7 @@ class Graphs:
                 best_ms = min(best_ms, ms)
                 if ms > 1.05 * best_ms:
                     continue
-            self._graphs.insert(0, Graph(capacity, graph, tables, hidden))
+            self._graphs.insert(0, Graph(capacity, graph, tables, hidden, staging))
         self.scratch_bytes = torch.cuda.memory_reserved(model.device) - reserved
         self.most = self._graphs[-1].capacity.rows
 

@@ -7,6 +7,7 @@ the reply. Between two steps a job waits its turn like any other, so that none h
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..protocol import presets
@@ -35,7 +36,6 @@ class Step:
 
 @dataclass(eq=False)
 class Job:
-    line: bytes
     reply: Callable[[bytes], None]
     partial: Callable[[bytes], None] | None = None
     arrived: float = field(default_factory=time.perf_counter)
@@ -68,7 +68,7 @@ class Job:
         if deadline and 1e3 * (time.perf_counter() - self.arrived) > deadline:
             raise DeadlineExceeded(f"_deadline_ms: no answer within {deadline:g} ms")
 
-    @property
+    @cached_property
     def patches(self) -> frozenset[str]:
         return presets.resolve(self.request.opt)
 

@@ -33,13 +33,16 @@ from .tree import Tree
 
 
 class Clock:
-    """A point in the current stream's work, or on the CPU, where work is done as it is launched, in time."""
+    """A point in a stream's work, or on the CPU, where work is done as it is launched, in time."""
 
-    def __init__(self, gpu: bool) -> None:
-        self.event = torch.cuda.Event(enable_timing=True) if gpu else None
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
+        self.event = torch.cuda.Event(enable_timing=True) if stream else None
         if self.event:
-            self.event.record()
+            self.event.record(stream)
         self.time = time.perf_counter()
+
+    def reached(self) -> bool:
+        return not self.event or self.event.query()
 
     def wait(self) -> None:
         if self.event:
@@ -101,6 +104,7 @@ class Runner:
         """Opens the checkpoint, so that a mistake in it shows before any model's weights are read."""
         self.role, self.name, self.device = spec.role, spec.name, device
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._current = self.stream
         self._stock = settings.backend == "stock"
         self._sparsity = Sparsity(settings.sparse_threshold, settings.sparse_stride)
         self._tables: dict[frozenset[str], Ops] = {}
@@ -175,15 +179,21 @@ class Runner:
     def on(self, borrowed: torch.cuda.Stream | None = None, after: Clock | None = None) -> Iterator[None]:
         """Makes its stream current or, in the same order as its other work, another model's."""
         own, stream = self.stream, borrowed or self.stream
-        if stream and after and after.event:
+        if not (own and stream):
+            yield
+            return
+        if after and after.event:
             stream.wait_event(after.event)
-        if own and stream and stream is not own:
+        if stream is not own:
             stream.wait_stream(own)
+        # Not `torch.cuda.stream`, which first asks the driver three questions.
+        torch.cuda.set_stream(stream)
+        self._current = stream
         try:
-            with torch.cuda.stream(stream):
-                yield
+            yield
         finally:
-            if own and stream and stream is not own:
+            torch.cuda.set_stream(torch.cuda.default_stream(self.device))
+            if stream is not own:
                 own.wait_stream(stream)
 
     @property
@@ -193,23 +203,31 @@ class Runner:
 
     def allocate(self, resident: Resident) -> None:
         """Readies a resident for a pass on the current stream."""
-        for block in resident.allocate(self.device):
+        for block in (new := resident.allocate(self.device)):
             self._blocks[weakref.ref(block, self._blocks.pop)] = block.data.nbytes
-        for block in resident if self.stream else ():
-            block.data.record_stream(torch.cuda.current_stream())
+        # Memory that another stream has set aside must outlast this one's work.
+        for block in resident:
+            if self._current and block not in new:
+                block.data.record_stream(self._current)
 
     def launch(
-        self, passes: Sequence[Prepared], arrivals: Sequence[Arrivals] = (), between: Callable[[], None] = lambda: None
+        self,
+        passes: Sequence[Prepared],
+        between: Callable[[], None] = lambda: None,
+        restore: Callable[[], Sequence[Arrivals]] = tuple,
     ) -> Launched:
-        """Queues passes, within `on`, without waiting for them. `between` may raise to give up."""
-        results, shares, start = [], list[Tensor](), Clock(bool(self.stream))
+        """Queues passes, within `on`, without waiting for them. `between` may raise to give up.
+
+        `restore` starts the copies of the residents that come from the host.
+        """
+        results, shares, start = [], list[Tensor](), Clock(self._current)
         for number, each in enumerate(passes):
             if number:
                 between()
             residents = each.shape.residents.values()
             # A graph cannot wait layer by layer, and merging pages reads them all at once.
-            if arrivals and (each.graph or any(block.merges for resident in residents for block in resident)):
-                for arrival in arrivals:
+            if each.graph or any(block.merges for resident in residents for block in resident):
+                for arrival in restore():
                     arrival[self.places[-1]].wait()
             for resident in residents:
                 self.allocate(resident)
@@ -217,8 +235,9 @@ class Runner:
                 assert isinstance(self.model, Decoder)
                 values = self.model.head.read(each.graph.replay(each.shape)[: len(each.shape.readouts)], each.reads)
             else:
-                run = Pass(Layout.of(each.shape, self.device), each.ops, each.chunk, arrivals, shares)
+                # The layout goes first, or it would wait on the bus behind gigabytes.
+                run = Pass(Layout.of(each.shape, self.device), each.ops, each.chunk, restore(), shares)
                 values = self.model.score(run, each.reads)
             results.append(values.to("cpu", non_blocking=True))
         share = torch.stack(shares).mean().to("cpu", non_blocking=True) if shares else None
-        return Launched(results, share, start, Clock(bool(self.stream)), all(each.graph for each in passes))
+        return Launched(results, share, start, Clock(self._current), all(each.graph for each in passes))

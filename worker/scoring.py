@@ -106,5 +106,6 @@ class Scoring:
             peak_bytes=job.peaks[0],
             peak_reserved_bytes=job.peaks[1],
             optimization=job.optimization(),
+            calibrated=True if self._calibration else None,
             escalated=escalated,
         )

@@ -2,6 +2,8 @@
 
 Three threads keep the device fed. One parses, tokenizes and plans; one launches batches; one waits for them
 and writes their replies. While the device works on one batch, the next is already queued behind it.
+A request that finds the worker idle stays on the launching thread throughout, since waking a thread on a cold core
+takes longer than most of the steps between them.
 """
 
 import logging
@@ -15,18 +17,15 @@ from queue import SimpleQueue
 
 import torch
 
-from ..protocol import lines, requests
-from ..protocol.errors import DuoscoreError, OutOfMemory, TooLarge
-from ..protocol.replies import Explained, QueueStats, Ready, Stats
+from ..protocol.errors import DuoscoreError, OutOfMemory
+from ..protocol.replies import QueueStats, Ready
 from ..protocol.settings import Settings
 from . import startup
 from .batch import Batch
-from .generation import generate
+from .intake import Intake
 from .jobs import Cancelled, Job, Step
-from .likelihood import weigh
 from .probe import probe
 from .scheduler import Scheduler
-from .scoring import Scoring
 
 _BATCHES_IN_FLIGHT = 2
 
@@ -39,6 +38,9 @@ class Service:
         self._launched: SimpleQueue[Batch | None] = SimpleQueue()
         self._room = threading.Semaphore(_BATCHES_IN_FLIGHT)
         self._running: list[Batch] = []
+        # Lines that are not yet read, and the lock under which one is.
+        self._unread: dict[Job, bytes] = {}
+        self._reading = threading.Lock()
         self._preparing: float | None = None
         self._faulted = threading.Lock()
         # The thread that feeds the device must not wait out another's whole turn with the interpreter.
@@ -57,8 +59,12 @@ class Service:
 
         Before that, `partial` is called with each piece of a generation that asks for `_stream`.
         """
-        job = Job(line, reply, partial)
-        self._arrived.put(job)
+        job = Job(reply, partial)
+        self._unread[job] = line
+        if len(self._unread) == 1 and not (self._running or len(self._scheduler)):
+            self._scheduler.add(job)
+        else:
+            self._arrived.put(job)
         return job
 
     def stalled_s(self) -> float:
@@ -73,98 +79,79 @@ class Service:
 
     def _prepare_all(self) -> None:
         while job := self._arrived.get():
+            self._prepare(job)
+        self._scheduler.close()
+
+    def _prepare(self, job: Job) -> None:
+        with self._reading:
             self._preparing = time.perf_counter()
             try:
-                job.check()
-                fields, job.line = lines.decode(job.line, self._settings), b""
-                job.id = requests.echoed_id(fields, self._settings)
-                job.request = requests.validate(fields, self._settings)
-                job.check()
-                self._begin(job)
+                if self._intake.read(job, self._unread[job]):
+                    self._scheduler.add(job)
             except Exception as error:
                 self._refuse(job, error)
             self._preparing = None
-        self._scheduler.close()
+            del self._unread[job]
 
-    def _begin(self, job: Job) -> None:
-        settings = self._settings
-        match job.request.kind or self.ready.default_kind:
-            case "explain":
-                return job.send(self._explain(job))
-            case "stats":
-                queue = QueueStats(waiting=len(self._scheduler), running=sum(len(b.jobs) for b in self._running[:]))
-                return job.send(
-                    Stats(id=job.id, queue=queue, memory=self.memory.stats(), cache=self.memory.cache.stats())
-                )
-            case "graph_probe":
-                return self._scheduler.add(job)
-            case "cascade":
-                job.steps = self._scoring.cascade(job)
-            case "loglikelihood":
-                job.steps = weigh(job, self.runners)
-            case "generate":
-                drafter = self.runners[1] if settings.drafter else None
-                job.steps = generate(job, self.runners[0], drafter, settings.draft_tokens, settings.page_size)
-            case _:
-                job.steps = self._scoring.mixed(job)
-        self._advance(job, None)
+    def _queue(self) -> QueueStats:
+        running = sum(len(batch.jobs) for batch in self._running[:])
+        return QueueStats(waiting=len(self._scheduler) + len(self._unread) - 1, running=running)
 
-    def _advance(self, job: Job, result: Step | Exception | None) -> None:
+    def _launch_all(self, started: Future[Ready]) -> None:
+        try:
+            loaded = startup.start(self._settings)
+            self.runners, self.memory = loaded.runners, loaded.memory
+            self._intake = Intake(self._settings, loaded, self._queue)
+            self._scheduler = Scheduler(startup.batch_tokens(self._settings, self.runners[0].device), self.memory.cache)
+        except BaseException as error:
+            return started.set_exception(error)
+        started.set_result(loaded.ready)
+        while self._room.acquire() and (jobs := self._scheduler.take()):
+            if jobs[0].work or jobs[0].request.kind:
+                self._launch(Batch([job for job in jobs if self._is_wanted(job)]))
+            else:
+                self._prepare(jobs[0])
+                self._room.release()
+                self._scheduler.done()
+        self._launched.put(None)
+
+    def _launch(self, batch: Batch) -> None:
+        self._running.append(batch)
+        try:
+            if batch.jobs and batch.jobs[0].request.kind == "graph_probe":
+                batch.jobs[0].send(probe(self.runners, batch.jobs[0].request))
+            elif batch.jobs:
+                batch.launch(self.memory)
+                while len(self._running) == 1 and not (self._unread or len(self._scheduler)) and batch.is_brief:
+                    if batch.is_done():
+                        return self._finish(batch)
+                return self._launched.put(batch)
+        except Exception as error:
+            # Its frames hold the failed pass's tensors.
+            traceback.clear_frames(error.__traceback__)
+            self._recover(batch, error)
+        self._retire(batch)
+
+    def _finish_all(self) -> None:
+        if (device := self.runners[0].device).type == "cuda":
+            torch.cuda.set_device(device)
+        while batch := self._launched.get():
+            self._finish(batch)
+
+    def _finish(self, batch: Batch) -> None:
+        try:
+            steps = batch.wait()
+        except Exception as error:
+            return self._fault(error)
+        self._retire(batch, steps)
+
+    def _advance(self, job: Job, result: Step | Exception) -> None:
         try:
             job.check()
             if job.advance(result):
                 self._scheduler.add(job)
         except Exception as error:
             self._refuse(job, error)
-
-    def _explain(self, job: Job) -> Explained:
-        request = job.request.model_copy(update={"cache": False})
-        views = {}
-        for runner in self.runners:
-            asked = runner.format.ask(request)
-            # The reply repeats the state for each question.
-            if sum(len(each.head) + len(each.tail) for each in asked) > 4 * self._settings.max_line_bytes:
-                raise TooLarge("questions: their prompts are over 4 times --max-line-bytes; explain fewer at a time")
-            views[runner.role] = runner.format.explain(asked)
-        return Explained(id=job.id, K=views["K"], U=views.get("U"))
-
-    def _launch_all(self, started: Future[Ready]) -> None:
-        try:
-            loaded = startup.start(self._settings)
-            self.runners, self.memory = loaded.runners, loaded.memory
-            self._scoring = Scoring(self.runners, loaded.calibration)
-            self._scheduler = Scheduler(startup.batch_tokens(self._settings, self.runners[0].device), self.memory.cache)
-        except BaseException as error:
-            return started.set_exception(error)
-        started.set_result(loaded.ready)
-        while self._room.acquire() and (jobs := self._scheduler.take()):
-            batch = Batch([job for job in jobs if self._is_wanted(job)])
-            self._running.append(batch)
-            try:
-                if batch.jobs and batch.jobs[0].request.kind == "graph_probe":
-                    batch.jobs[0].send(probe(self.runners, batch.jobs[0].request))
-                elif batch.jobs:
-                    batch.launch(self.memory)
-                    self._launched.put(batch)
-                    continue
-            except Exception as error:
-                # Its frames hold the failed pass's tensors.
-                traceback.clear_frames(error.__traceback__)
-                self._recover(batch, error)
-            self._retire(batch)
-        self._launched.put(None)
-
-    def _finish_all(self) -> None:
-        if (device := self.runners[0].device).type == "cuda":
-            torch.cuda.set_device(device)
-        while batch := self._launched.get():
-            try:
-                steps = batch.wait()
-            except Exception as error:
-                self._fault(error)
-                continue
-            self._retire(batch, steps)
-            del steps
 
     def _retire(self, batch: Batch, steps: Sequence[Step] = ()) -> None:
         self._running.remove(batch)

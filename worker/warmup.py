@@ -39,6 +39,9 @@ def _run_every_size(runner: Runner, graph_tokens: int, batch_tokens: int) -> Non
     sizes = [(tokens, 2) for tokens in range(max(batch_tokens, GRAPH_TOKENS), graph_tokens - 1, -256)]
     for tokens, questions in [*sizes, *((1, 2**power) for power in range(9))]:
         checks.run(model, ops, checks.sample_prompts(model, tokens, [4] * questions), reading=reading)
+    # Attention has tiles for few rows under a resident.
+    for tokens in range(64, 1025, 64):
+        checks.run(model, ops, checks.sample_prompts(model, 1, [1, tokens]), kept=True)
     # A long pass has kernels of its own, also where its state is resident, and so has one in chunks.
     for chunk in (GRAPH_TOKENS, GRAPH_TOKENS // 3):
         for kept in (False, True):

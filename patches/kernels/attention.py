@@ -38,6 +38,9 @@ _TIGHT = {64: Tiles(64, 64, 64, 4, 2), 128: Tiles(64, 32, 128, 4, 2), 256: Tiles
           512: Tiles(32, 16, 256, 4, 1)}  # fmt: skip
 # Where a tile meets few keys, two small programs on a core hide each other's start and end.
 _FEW_KEYS, _SHORT_PASS = Tiles(64, 64, 256, 4, 1), 2048
+# A few rows under a long resident leave cores idle, so each program gets a deep pipeline and, if there are cores for
+# that, half of the output.
+_LONE, _HALVED, _CORES = Tiles(64, 64, 256, 4, 3), Tiles(64, 64, 128, 4, 3), 132
 
 
 @triton.jit
@@ -161,12 +164,14 @@ def _attention(
     out.store([first_row, head * DIM + part * V], (acc * (1 / total)[:, None]).to(q.dtype))
 
 
-def _tiles(q: Tensor, window: int | None) -> Tiles:
-    tokens, _, dim = q.shape
+def _tiles(q: Tensor, window: int | None, past: bool) -> Tiles:
+    tokens, heads, dim = q.shape
     if dim not in _ROOMY:
         raise ValueError(f"no kernel for heads of size {dim}")
     if not is_roomy(q.device):
         return _TIGHT[dim]
+    if dim == 256 and past and (programs := -(-tokens // _LONE.queries) * heads) <= _CORES:
+        return _HALVED if 2 * programs <= _CORES else _LONE
     return _FEW_KEYS if dim == 256 and (window or tokens <= _SHORT_PASS) else _ROOMY[dim]
 
 
@@ -181,7 +186,7 @@ def attention(
     skip: int = 0,
 ) -> Tensor:
     tokens, heads, dim = q.shape
-    tiles = _tiles(q, window)
+    tiles = _tiles(q, window, layout.reads_past)
     out = q.new_empty(q.shape)
     if layout.keeps:
         keep(own, place, layout)

@@ -1,8 +1,8 @@
 """The gated delta rule over a tree.
 
-What a chunk can work out alone runs once for all segments: `_prepare`, and the inverse of each chunk's
-triangular system, which is fla's kernel in all but short passes. Only `_scan` runs level by level. It reads a parent's final state in place and
-writes one only where a child needs it, whereas fla's own scan copies a state in and out for every segment.
+What a chunk can work out alone runs once for all segments: `_prepare`, and the inverse of each chunk's triangular
+system, which is fla's kernel in all but short passes. Only `_scan` runs level by level. It reads a parent's final
+state in place and writes one only where it is needed, whereas fla's own scan copies one in and out for every segment.
 """
 
 import math

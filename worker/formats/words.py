@@ -12,6 +12,9 @@ import tokenizers
 from ...patches.layout import Tokens
 
 _BOUNDARY = re.compile(r"(?<=[A-Za-z])(?= )")
+_INNER_SPACE = re.compile(r" (?<![A-Za-z] )")
+# Lone surrogates, which no valid request holds: for a text's start, and for a space that is no boundary.
+_START, _INNER = "\ud802", "\ud803"
 # A letter before a space, as byte-level and SentencePiece vocabularies spell one.
 _SPANNING = re.compile("[A-Za-z][ Ġ▁]")
 _SAMPLE = "An order  of 12 trays\n was late , wasn't it \n\nSo é it is. "
@@ -42,15 +45,28 @@ class Words:
         return found.start() if found else len(text)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        split = [_BOUNDARY.split(text) if self._splits else [text] for text in texts]
+        split = [self._words(text) for text in texts]
+        try:
+            return self._joined(split)
+        except KeyError:
+            pass
         if len(self._known) > _WORDS:
             self._known = {}
-        known = self._known
-        if new := list(set().union(*split).difference(known)):
-            encodings = self._tokenizer.encode_batch_fast(new, add_special_tokens=False)
-            known.update(zip(new, (self._ids[encoding.ids].tobytes() for encoding in encodings), strict=True))
-        encoded = [np.frombuffer(bytearray().join(map(known.__getitem__, words)), np.int32) for words in split]
+        new = list(set().union(*split).difference(self._known))
+        spelt = [f" {word}".removeprefix(f" {_START}").replace(_INNER, " ") for word in new]
+        encodings = self._tokenizer.encode_batch_fast(spelt, add_special_tokens=False)
+        self._known.update(zip(new, (self._ids[encoding.ids].tobytes() for encoding in encodings), strict=True))
+        encoded = self._joined(split)
         for word in new:
             if len(word) > _CHARACTERS:
-                del known[word]
+                del self._known[word]
         return encoded
+
+    def _words(self, text: str) -> list[str]:
+        """Each without the space before it. `str.split` is much faster than a pattern."""
+        if not self._splits:
+            return [_START + text]
+        return (_START + _INNER_SPACE.sub(_INNER, text)).split(" ")
+
+    def _joined(self, split: Sequence[Sequence[str]]) -> list[Tokens]:
+        return [np.frombuffer(bytearray().join(map(self._known.__getitem__, words)), np.int32) for words in split]
