@@ -24,10 +24,12 @@ class _Tiles:
     values: int
     warps: int
     stages: int
+    # A cap that lets two programs share a core, so that one's softmax overlaps the other's products.
+    registers: int | None = None
 
 
 # By head size. The first are tuned on an H100; the second fit the 99 KiB of shared memory of smaller cards.
-_ROOMY = {64: _Tiles(128, 64, 64, 4, 3), 128: _Tiles(128, 128, 128, 8, 3), 256: _Tiles(128, 64, 256, 8, 2),
+_ROOMY = {64: _Tiles(64, 128, 64, 4, 2), 128: _Tiles(128, 64, 128, 8, 2, 128), 256: _Tiles(128, 64, 256, 8, 2),
           512: _Tiles(128, 32, 256, 8, 2)}  # fmt: skip
 _TIGHT = {64: _Tiles(64, 64, 64, 4, 2), 128: _Tiles(64, 32, 128, 4, 2), 256: _Tiles(64, 16, 256, 4, 2),
           512: _Tiles(32, 16, 256, 4, 1)}  # fmt: skip
@@ -63,7 +65,8 @@ def _sparse(
     peak = tl.full((M,), -1e30, tl.float32)
     total = tl.zeros((M,), tl.float32)
 
-    # Only the last of the list can be the causal diagonal, or reach past the end.
+    # Only the last of the list can be the causal diagonal, or reach past the end. It goes first, because in
+    # the other order ptxas serializes the products of large heads.
     last_seen = tl.where(causal != 0, first_row + tl.arange(0, M), tokens - 1)
     start = tl.load(kept + others).to(tl.int32) * _BLOCK
     for first in range(start, tl.minimum(start + _BLOCK, tokens), N):
@@ -89,7 +92,7 @@ def attend(q: Tensor, own: KeysValues, out: Tensor, scale: float, causal: bool, 
         blocks(q, tiles.queries, dim), blocks(own.keys, tiles.keys, dim), blocks(own.values, tiles.keys, tiles.values),
         blocks(out, tiles.queries, tiles.values), kept.blocks, kept.counts, kept.blocks.shape[2], tokens, int(causal),
         scale * math.log2(math.e), heads // kv_heads, dim, tiles.queries, tiles.keys, tiles.values,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
 
 
