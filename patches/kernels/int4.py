@@ -40,8 +40,10 @@ _TILES = {
     16: _Tile(16, 128, 4, 4, 2),
     32: _Tile(32, 128, 4, 4, 2),
     64: _Tile(64, 128, 4, 4, 2),
-    384: _Tile(128, 128, 4, 3, 2),
+    512: _Tile(128, 128, 4, 3, 2),
 }
+# The taller tiles do not fit in a smaller card's shared memory.
+_SMALL_TILES = {16: _TILES[16], 128: _TILES[32]}
 _MOST_SPLITS = 16
 # For cuBLAS, so many weights are unpacked, and under activation order so many tokens are reordered, at a time.
 _SLAB_WEIGHTS, _SLAB_TOKENS = 96 << 20, 4096
@@ -147,8 +149,8 @@ def _many(x: Tensor, weight: Packed, out: Tensor) -> None:
 
 def product(x: Tensor, weight: Packed, out: Tensor) -> None:
     """Writes `x @ weight.T` to `out`, `[tokens, outputs]`."""
-    tile = next((tile for most, tile in _TILES.items() if len(x) <= most), None)
-    if tile and (tile.rows <= 64 or is_roomy(x.device)):
+    tiles = _TILES if is_roomy(x.device) else _SMALL_TILES
+    if tile := next((tile for most, tile in tiles.items() if len(x) <= most), None):
         _few(x, weight, out, tile)
     elif weight.order is None:
         _many(x, weight, out)
