@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from typing import cast
 
 from ..protocol.errors import StartupError
 from ..protocol.link import PING, Pong, error_of
@@ -91,8 +92,9 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             self._on_reply(tag, body)
 
     def _write(self, data: bytes) -> None:
-        stdin = self._process and self._process.get_pipe_transport(0)
-        if isinstance(stdin, asyncio.WriteTransport) and not stdin.is_closing():
+        # Cast, since uvloop's transports are no instances of asyncio's.
+        stdin = cast(asyncio.WriteTransport | None, self._process and self._process.get_pipe_transport(0))
+        if stdin and not stdin.is_closing():
             stdin.write(data)
 
     def _kill_group(self) -> None:
@@ -103,8 +105,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
     # What asyncio calls.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.SubprocessTransport)
-        self._process = transport
+        self._process = cast(asyncio.SubprocessTransport, transport)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if self._first_line.done():

@@ -86,9 +86,7 @@ class Placement:
     num_gpus: int
 
     def actor_options(self) -> dict[str, Any]:
-        # The supervisor needs asyncio's own subprocess transports, which Ray would replace with uvloop's.
-        environment = {"env_vars": {"RAY_USE_UVLOOP": "0"}}
-        return {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, "runtime_env": environment}
+        return {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus}
 
     @classmethod
     def on(cls, nodes: list[dict[str, float]], device: str | None, workers: int | None) -> "Placement":

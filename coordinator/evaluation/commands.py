@@ -88,7 +88,7 @@ def calibrate(
     messages = Console(stderr=True, highlight=False)
     source = sources.Input(file, questions, state or (), save)
     run = sources.load(source, settings, messages)
-    gain = fit.calibrate(run, origins.uncalibrated(run, source.name, messages), tolerance)
+    gain = fit.calibrate(run, origins.uncalibrated(run, source.name), tolerance)
     _write(out, gain.calibration.model_dump_json(indent=2))
     _write(json, gain.model_dump_json(indent=2))
     if not _takes_stdout(out, json):

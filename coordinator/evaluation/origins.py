@@ -4,13 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
-from rich.console import Console
 
 from ...protocol.calibration import Model, fingerprint
 from ...protocol.errors import StartupError
-from ..display import plain
 from ..files import runs
 from .results import Origin
 from .run import Run
@@ -44,19 +41,17 @@ def recorded(path: Path) -> Origin | None:
     return k and Origin(K=k, U=model("U"), calibrated=bool(facts.get("the calibration")))
 
 
-def guessed(run: Run, joined: str | None, names: Sequence[str]) -> Origin | None:
+def guessed(run: Run, joined: str | None, names: Sequence[str], calibrated: bool) -> Origin | None:
     """From Duo's name, which joins the models' with a plus, or else from the user's `names`."""
     count = 2 if "U" in run.p else 1
     told = [] if not joined else joined.split("+") if count == 2 else [joined]
     if len(names := told if len(told) == count else names) != count:
         return None
     k, *u = (Model(name=name, fingerprint=fingerprint(name)) for name in names)
-    # A fitted weight gives a calibration away. Temperatures alone leave no trace.
-    weighted = run.paired and not np.allclose(run.p["Duo"], (run.p["K"] + run.p["U"]) / 2, rtol=0, atol=1e-9)
-    return Origin(K=k, U=u[0] if u else None, calibrated=weighted or None)
+    return Origin(K=k, U=u[0] if u else None, calibrated=calibrated)
 
 
-def uncalibrated(run: Run, name: str, messages: Console) -> Origin:
+def uncalibrated(run: Run, name: str) -> Origin:
     """The origin of a run that a calibration can be fitted on, or applied to."""
     if run.escalated is not None or "K" not in run.p:
         raise StartupError(f"{name} lacks some of K's answers, as a cascade's results do; use its requests instead")
@@ -64,8 +59,5 @@ def uncalibrated(run: Run, name: str, messages: Console) -> Origin:
         raise StartupError(f"{name} does not tell its models' names; give them with --target and --scorer")
     if run.origin.calibrated:
         raise StartupError(f"{name} is calibrated already; use its requests, or results made without --calibration")
-    if run.origin.calibrated is None:
-        doubt = f"{name} does not say how it was made, so it is taken to be made without --calibration."
-        messages.print(plain(doubt, "yellow"), soft_wrap=True)
     # Results of `single_k` hold nothing of the U that was loaded.
     return run.origin if run.paired else run.origin.model_copy(update={"U": None})

@@ -20,8 +20,7 @@ class Origin(Record):
     saved: Literal[1] = 1
     K: Model
     U: Model | None
-    # None where it is not known.
-    calibrated: bool | None
+    calibrated: bool
     threshold: float | None = None
 
 
@@ -66,6 +65,7 @@ class Result(Opinions):
     gold: Any = None
     state: Any = None
     escalated: list[str] | None = None
+    calibrated: bool = False
     timings_ms: _Timings = _Timings()
     optimization: _Optimization = _Optimization()
     # The answers with every choice's options in reverse order.

@@ -58,7 +58,7 @@ def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run
     if source.flips and np.isnan(list(run.flipped.values())).all():
         raise StartupError(f"--flips: {source.name} holds no answers to reversed options; evaluate its requests")
     if calibration:
-        origin = origins.uncalibrated(run, source.name, messages)
+        origin = origins.uncalibrated(run, source.name)
         calibration.check_models(origin.K, origin.U)
         return run.calibrated(calibration)
     return run
@@ -129,7 +129,7 @@ def _saving(path: Path, origin: Origin, replies: Iterator[Fields]) -> Iterator[F
 
 def _read(source: Input, rows: Iterator[Row], names: list[str]) -> Run:
     """`names` stand in where the results do not tell their models."""
-    omissions, origin, joined = Omissions(), None, None
+    omissions, origin, joined, calibrated = Omissions(), None, None, False
     collector = Collector(omissions, source.keep_states)
     for row in rows:
         try:
@@ -141,12 +141,12 @@ def _read(source: Input, rows: Iterator[Row], names: list[str]) -> Run:
             continue
         if "saved" in fields:
             origin = origins.stated(fields, origin, f"{source.name}, line {row.number},")
-        elif (result := _add(collector, omissions, fields, row.number)) and result.Duo:
-            joined = joined or result.Duo.model
+        elif result := _add(collector, omissions, fields, row.number):
+            joined, calibrated = joined or (result.Duo and result.Duo.model), calibrated or result.calibrated
     if not collector:
         raise _nothing(source, omissions)
     run = collector.run(origin or origins.recorded(source.path))
-    return run if run.origin else replace(run, origin=origins.guessed(run, joined, names))
+    return run if run.origin else replace(run, origin=origins.guessed(run, joined, names, calibrated))
 
 
 def _add(collector: Collector, omissions: Omissions, fields: dict[str, Any], number: int) -> Result | None:

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import uvloop
 from duoscore.coordinator import (
     Choice,
     Client,
@@ -224,3 +225,11 @@ def test_the_coordinator_loads_no_torch_and_help_loads_no_server():
     loaded = [subprocess.check_output([sys.executable, "-c", code.format(name)]).strip() for name in ("cli", "serve")]
     assert loaded == [b"", b"fastapi"]
     assert b"--bind" in run("worker", "--help").stdout
+
+
+@pytest.mark.parametrize("transport", ["pipes", "zmq"])
+def test_a_program_that_runs_on_uvloop_can_start_a_coordinator(tmp_path, monkeypatch, transport):
+    monkeypatch.setattr(asyncio, "new_event_loop", uvloop.new_event_loop)
+    monkeypatch.setenv("PYTHONPATH", Stage(tmp_path).environment["PYTHONPATH"])
+    with Coordinator(tmp_path, transport=transport) as duo:
+        assert duo.score("s", QUESTIONS, id=1).id == 1

@@ -52,19 +52,19 @@ def test_a_table_is_evaluated_and_so_are_the_results_of_score(stage):
     assert done.returncode == 0 and b"Is the second model worth it?" in done.stdout
     assert b"30 labels in 12 requests" in done.stdout and b"Answers changed" in done.stdout
     done = run("calibrate", out, "-o", "-")
-    assert figures(done)["K"]["format"] == "chat" and b"does not say" not in done.stderr
+    assert figures(done)["K"]["format"] == "chat"
 
 
 def test_calibrations_never_stack(tmp_path):
     rows, out = results(40, temperatures=(3, 1)), tmp_path / "calibration.json"
     saved = write(tmp_path / "saved.jsonl", rows)
     done = run("calibrate", saved, "-o", out)
-    assert done.returncode == 0 and b"held-out" in done.stdout and b"does not say how it was made" in done.stderr
+    assert done.returncode == 0 and b"held-out" in done.stdout
     assert figures(run("eval", saved, "--calibration", out, "--json", "-"))["calibrated"]
     assert b"leave out --calibration" in run("calibrate", saved, "-o", "-", "--calibration", out).stderr
     write(saved, [ORIGIN | {"calibrated": True}, *rows])
     assert b"calibrated already" in run("eval", saved, "--calibration", out).stderr
-    write(saved, [row | {"Duo": row["Duo"] | row["K"]} for row in rows])
+    write(saved, [row | {"calibrated": True} for row in rows])
     assert b"calibrated already" in run("calibrate", saved, "-o", "-").stderr
 
 
