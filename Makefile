@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Test processes. Some of the GPU tests need the card to themselves.
+JOBS ?= $(if $(shell command -v nvidia-smi),0,2)
 INSTALL = -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test lint
@@ -7,7 +9,7 @@ demo: .venv/installed
 	.venv/bin/duoscore score examples/requests.jsonl
 
 test: .venv-dev/installed
-	.venv-dev/bin/pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv-dev/bin/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .
