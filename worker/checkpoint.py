@@ -69,7 +69,7 @@ class Checkpoint:
         """Those at which transformers would stop generating."""
         own = self.read(GENERATION, TypeAdapter(dict[str, Any])) if self.has(GENERATION) else {}
         ends = own.get("eos_token_id", getattr(self.config, "eos_token_id", None))
-        return set(ends) if isinstance(ends, list) else {ends} - {None}
+        return set(ends) if isinstance(ends, list) else set() if ends is None else {ends}
 
     def has(self, file: str) -> bool:
         return self.folder is not None and (self.folder / file).is_file()
