@@ -5,7 +5,7 @@ each eviction, so that old merits fade. A state that has come only once never di
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -48,6 +48,10 @@ class Entry:
     @property
     def rank(self) -> tuple[bool, float]:
         return self.uses > 1, self.priority
+
+
+def _least(tier: dict[Key, Entry], sparing: Collection[Entry]) -> Entry | None:
+    return min((entry for entry in tier.values() if entry not in sparing), key=lambda entry: entry.rank, default=None)
 
 
 class Cache:
@@ -114,10 +118,12 @@ class Cache:
             self.evict()
         self._protected = sum(entry.bytes for entry in self._on_device.values() if entry.uses > 1)
 
-    def evict(self, sparing: Iterable[Entry] = ()) -> bool:
-        """Moves the least useful state to the host, or drops it. False if there is none."""
-        candidates = self._on_device.values() if not sparing else set(self._on_device.values()).difference(sparing)
-        if not (entry := min(candidates, key=lambda entry: entry.rank, default=None)):
+    def evict(self, sparing: Collection[Entry] = ()) -> bool:
+        """Moves the least useful state to the host, or drops it. False if there is none.
+
+        `sparing` holds the entries of either tier that a pass is about to read.
+        """
+        if not (entry := _least(self._on_device, sparing)):
             return False
         self._floor = max(self._floor, entry.priority)
         self._counts["device evictions"] += 1
@@ -125,16 +131,16 @@ class Cache:
         if copy := self._on_host.get(entry.key):
             copy.uses, copy.priority = entry.uses, entry.priority
         elif entry.uses > 1 or not self._gpu or len(entry.key.tokens) >= _WORTH_MOVING * _TOKEN_BYTES:
-            self._spill(entry)
+            self._spill(entry, sparing)
         del self._on_device[entry.key]
         self._own(entry.resident, -1)
         return True
 
-    def _spill(self, entry: Entry) -> None:
+    def _spill(self, entry: Entry, sparing: Collection[Entry]) -> None:
         if entry.bytes > self._host.budget:
             return
         while len(self._on_host) >= _MOST_STATES or not (copy := self._host.put(entry.resident, entry.stream)):
-            least = min(self._on_host.values(), key=lambda entry: entry.rank, default=None)
+            least = _least(self._on_host, sparing)
             if not least or least.rank > entry.rank:
                 return
             self._counts["host evictions"] += 1

@@ -119,3 +119,17 @@ def test_sparse_keeps_fewer_blocks_and_at_a_threshold_of_one_is_dense(checkpoint
             assert (route(sparse)["sparse_share"] == 1) == (threshold == 1)
             assert (shares(sparse["K"]) == pytest.approx(shares(dense["K"]), abs=1e-4)) == (threshold == 1)
             assert "sparse" not in worker.score(REQUEST, _opt="sparse")["optimization"]["patches"]
+
+
+def test_making_room_for_a_state_on_the_host_does_not_overwrite_it(checkpoints, monkeypatch):
+    first, second = (REQUEST | {"state": f"{word} " * 150} for word in ("late", "early"))
+    with Worker(checkpoints("llama"), target_format="chat", cache_bytes=500_000, host_cache_bytes=500_000) as worker:
+        memory, expected = worker.service.memory, worker.score(first)
+        memory.release()
+        need = route(worker.score(first))["predicted_bytes"]
+        for _ in range(5):
+            worker.score(second)
+        monkeypatch.setattr(memory, "_limit", memory.stats().resident_bytes + need)
+        reply = worker.score(first)
+        assert route(reply)["cache_tier"] == "host"
+        assert shares(reply["K"]) == pytest.approx(shares(expected["K"]), abs=1e-5)
