@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # Test processes. Some of the GPU tests need the card to themselves.
 JOBS ?= $(if $(shell command -v nvidia-smi),0,2)
-INSTALL = -m pip install --quiet --constraint constraints.txt --editable
+INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: demo test lint
 

@@ -11,6 +11,8 @@ from .questions import Choice, Noul, Question
 # Probabilities are always in the order of `Question.options`.
 Probabilities = Sequence[float]
 Confidence = Callable[[Probabilities], float]
+# A cascade's threshold, unless a request or a calibration gives another.
+THRESHOLD = 0.5
 
 
 def omitted_if_null() -> Any:

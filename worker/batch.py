@@ -17,6 +17,7 @@ class Batch:
         self.jobs = jobs
         # When it last moved on, for whoever watches for a hung device.
         self.progressed = time.perf_counter()
+        self.launched = False
         self._running: list[Running] = []
         self._peaks: tuple[int | None, int | None] = (None, None)
 
@@ -44,6 +45,7 @@ class Batch:
             stats = torch.cuda.memory_stats_as_nested_dict()
             self._peaks = stats["allocated_bytes"]["all"]["peak"], stats["reserved_bytes"]["all"]["peak"]
         memory.cache.trim()
+        self.launched = True
 
     def _between(self) -> None:
         self.progressed = time.perf_counter()

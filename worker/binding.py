@@ -37,8 +37,9 @@ class Binding:
         """Several works must each be one pass, and become one forest."""
         self.runner, self._cache = works[0].runner, cache
         self._hits: list[tuple[Entry, int]] = []
-        self._misses: list[Key] = []
+        self._misses = 0
         self._added: list[Entry] = []
+        self._refused: list[Entry] = []
         # Each entry on the host, with its copy on the device.
         self._restored: dict[Entry, Entry] = {}
         self._parts = [self._bind(work, use if work.cache and cache.budget else "none") for work in works]
@@ -48,10 +49,12 @@ class Binding:
 
         residents = {resident for each in self._passes for resident in each.shape.residents.values()}
         residents.update(entry.resident for entry in self._restored.values())
+        self.blocks = {block for resident in residents for block in resident}
         # What outlasts the launch, and what only its passes need.
-        self.resident_bytes = sum(b.data.nbytes for b in {b for each in residents for b in each} if b.data.is_meta)
+        self.resident_bytes = sum(block.data.nbytes for block in self.blocks if block.data.is_meta)
         self.pass_bytes = max((each.bytes or 0 for each in self._passes), default=0)
         self.entries = [entry for entry, _ in self._hits]
+        self.adds_useful = any(entry.uses > 1 for entry in self._added)
 
     def _bind(self, work: Work, use: CacheUse) -> _Part:
         part = _Part(work, list(work.passes))
@@ -82,7 +85,7 @@ class Binding:
             resident = self._on_device(entry).resident
             resident = resident if entry.key == key else resident.at_cut(runner.model.kinds)
         elif use != "none":
-            self._misses.append(key)
+            self._misses += 1
         if cached == length or not (needed or use == "fill"):
             return Start(resident, cached)
         # A state that grows loses its last few tokens, which close it.
@@ -98,6 +101,8 @@ class Binding:
             if cache.admits(new):
                 self._added.append(new)
                 needed = True
+            else:
+                self._refused.append(new)
         return Start(resident, cached, keep if needed else None)
 
     def _on_device(self, entry: Entry) -> Entry:
@@ -115,8 +120,7 @@ class Binding:
             launched = runner.launch(self._passes, between, lambda: self._arrivals)
         for entry, tokens in self._hits:
             cache.hit(entry, tokens)
-        for key in self._misses:
-            cache.miss(key)
+        cache.miss(self._misses, self._refused)
         for entry in (*self._restored.values(), *self._added):
             cache.add(entry)
         predicted = self.resident_bytes + self.pass_bytes if runner.footprint else None

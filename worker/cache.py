@@ -20,6 +20,8 @@ _MOST_STATES, _REMEMBERED = 1024, 8192
 # On a GPU, a shorter state that has come only once is not worth the bus.
 _WORTH_MOVING = 1024
 _TOKEN_BYTES = 4
+# A state counts as come again if this share of it has, which is looked for among its last pages.
+_MOSTLY, _PAGES_BACK = 0.75, 16
 
 
 class Key(NamedTuple):
@@ -86,15 +88,25 @@ class Cache:
         return entry, len(entry.stem) // _TOKEN_BYTES if entry else 0
 
     def uses(self, key: Key, cached: int) -> int:
-        """Whether a state that is not held has come before, itself or most of it, as 2, or else 1."""
-        return 2 if cached * _TOKEN_BYTES > 0.75 * len(key.tokens) or hash(key) in self._seen else 1
+        """2 if a state that is not held has come before, itself or most of it; else 1."""
+        size, page = len(key.tokens), self.page * _TOKEN_BYTES
+        if cached * _TOKEN_BYTES > _MOSTLY * size or hash(key) in self._seen:
+            return 2
+        # A chat that was refused at its last turn.
+        ends = range(size // page * page, int(_MOSTLY * size), -page)[:_PAGES_BACK] if self._seen else ()
+        return 2 if any(hash(key._replace(tokens=key.tokens[:end])) in self._seen for end in ends) else 1
+
+    def useful(self) -> list[Entry]:
+        """The states on the device that have come again."""
+        return [entry for entry in self._on_device.values() if entry.uses > 1]
 
     def admits(self, entry: Entry) -> bool:
         return entry.bytes + (0 if entry.uses > 1 else min(self._protected, self.bytes)) <= self.budget
 
-    def miss(self, key: Key) -> None:
-        self._counts["misses"] += 1
-        self._remember(key)
+    def miss(self, count: int, refused: Iterable[Entry]) -> None:
+        self._counts["misses"] += count
+        for entry in refused:
+            self._remember(entry)
 
     def hit(self, entry: Entry, tokens: int) -> None:
         self._counts.update({"host hits" if entry.on_host else "device hits": 1, "tokens": tokens})
@@ -116,7 +128,7 @@ class Cache:
         """Call after each launch, when the device has work and the host has time."""
         while self.bytes > self.budget or len(self._on_device) > _MOST_STATES:
             self.evict()
-        self._protected = sum(entry.bytes for entry in self._on_device.values() if entry.uses > 1)
+        self._protected = sum(entry.bytes for entry in self.useful())
 
     def evict(self, sparing: Collection[Entry] = ()) -> bool:
         """Moves the least useful state to the host, or drops it. False if there is none.
@@ -127,7 +139,7 @@ class Cache:
             return False
         self._floor = max(self._floor, entry.priority)
         self._counts["device evictions"] += 1
-        self._remember(entry.key)
+        self._remember(entry)
         if copy := self._on_host.get(entry.key):
             copy.uses, copy.priority = entry.uses, entry.priority
         elif entry.uses > 1 or not self._gpu or len(entry.key.tokens) >= _WORTH_MOVING * _TOKEN_BYTES:
@@ -150,9 +162,9 @@ class Cache:
     def _rate(self, entry: Entry) -> None:
         entry.priority = self._floor + entry.uses * entry.flops / entry.bytes
 
-    def _remember(self, key: Key) -> None:
-        self._seen[hash(key)] = None
-        if len(self._seen) > _REMEMBERED:
+    def _remember(self, entry: Entry) -> None:
+        self._seen[hash(entry.key)] = self._seen[hash(entry.key._replace(tokens=entry.stem))] = None
+        while len(self._seen) > _REMEMBERED:
             self._seen.popitem(last=False)
 
     def _own(self, resident: Resident, change: int) -> None:

@@ -56,7 +56,7 @@ class _Model:
                 self.runner, job.patches, "tops", cache=request.cache, hold=True, prompts=[prompt], draws=draws
             )
             (outcome,) = yield [work]
-            self.resident, self.length = outcome.held, len(prompt.state)
+            self._hold(outcome.held, len(prompt.state))
             return [int(outcome.checked()[0, 1])]
 
         segments, keep = [Segment(tokens[: self.length], resident=self.resident)] if self.length else [], self.resident
@@ -71,8 +71,13 @@ class _Model:
         tree = Tree(segments, rows + len(tokens) - 1 - self.length, np.zeros_like(rows), rows, draws)
         job.queued = time.perf_counter()
         (outcome,) = yield [Work(self.runner, job.patches, "tops", [tree])]
-        self.resident, self.length = keep, settled
+        self._hold(keep, settled)
         return outcome.checked()[:, 1].astype(int).tolist()
+
+    def _hold(self, resident: Resident | None, length: int) -> None:
+        self.resident, self.length = resident, length
+        if resident:
+            self.runner.held[id(self)] = resident
 
 
 def generate(job: Job, target: Runner, drafter: Runner | None, draft_tokens: int, page: int) -> Steps:

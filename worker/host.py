@@ -25,7 +25,7 @@ class Host:
             raise StartupError(f"--host-cache-bytes: cannot pin {budget:,} bytes of memory; ask for less") from None
         self._out, self._in = (torch.cuda.Stream(device) if gpu else None for _ in range(2))
         self._taken: dict[Resident, tuple[int, int]] = {}
-        self._written: dict[Resident, torch.cuda.Event] = {}
+        self._written: dict[Resident, Any] = {}
 
     def put(self, resident: Resident, writer: torch.cuda.Stream | None) -> Resident | None:
         """Starts to copy a resident here, after the work queued on `writer`. None if no gap is large enough."""

@@ -14,6 +14,7 @@ from ..protocol import presets
 from ..protocol.errors import DeadlineExceeded
 from ..protocol.replies import ErrorReply, Optimization, Partial, Reply, Route, Timings
 from ..protocol.requests import BLANK, Request
+from .models.blocks import SPARSE_TOKENS
 from .probe import SCOPE
 from .runner import Runner
 from .work import Outcome, Work
@@ -47,6 +48,8 @@ class Job:
     # Set once a batch that held it has failed, and once it has run out of memory by itself.
     alone: bool = False
     lean: bool = False
+    # Whether it may wait for memory that other jobs hold.
+    patient: bool = True
     peaks: tuple[int | None, int | None] = (None, None)
 
     def __post_init__(self) -> None:
@@ -60,13 +63,17 @@ class Job:
         """It will get no reply, and is dropped unless it is already running."""
         self._cancelled = True
 
+    @property
+    def wanted(self) -> bool:
+        deadline = self.request.deadline_ms
+        return not (self._cancelled or (deadline and 1e3 * (time.perf_counter() - self.arrived) > deadline))
+
     def check(self) -> None:
         """Raises if nobody waits for its answer any more."""
         if self._cancelled:
             raise Cancelled
-        deadline = self.request.deadline_ms
-        if deadline and 1e3 * (time.perf_counter() - self.arrived) > deadline:
-            raise DeadlineExceeded(f"_deadline_ms: no answer within {deadline:g} ms")
+        if not self.wanted:
+            raise DeadlineExceeded(f"_deadline_ms: no answer within {self.request.deadline_ms:g} ms")
 
     @cached_property
     def patches(self) -> frozenset[str]:
@@ -95,7 +102,7 @@ class Job:
         except StopIteration as end:
             self.send(end.value)
             return False
-        self.alone = self.lean = False
+        self.alone, self.lean, self.patient = False, False, True
         return True
 
     def send(self, reply: Reply | ErrorReply) -> None:
@@ -127,7 +134,8 @@ class Job:
     def optimization(self) -> Optimization:
         ran, opt = {}, self.request.opt
         for runner, route in self._routes.items():
-            used = {"graph": route.graph, "sparse": route.sparse_share is not None}
+            # A cached state was computed under the same patches.
+            used = {"graph": route.graph, "sparse": bool(route.sparse_share) or route.cached_tokens > SPARSE_TOKENS}
             used |= dict.fromkeys(("state_once", "longcache"), route.state_once)
             ran[runner] = {patch for patch in runner.usable(self.patches) if route.passes and used.get(patch, True)}
         routes = {runner.role: route for runner, route in self._routes.items()}

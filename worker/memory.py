@@ -1,11 +1,13 @@
 """The worker's memory: its limit, and the route by which a batch fits in it."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from ..patches.resident import Block
 from ..protocol.errors import OutOfMemory, StartupError
 from ..protocol.replies import MemoryStats
 from ..protocol.settings import Settings
@@ -18,9 +20,27 @@ from .work import Work
 _GIB = 2**30
 # For what CUDA itself takes after the limit is set: kernels, graphs and library handles.
 _DRIVER_BYTES = 3 * _GIB // 2
-# Ever smaller pieces: the rows of a chunk, and the tokens of a pass beside its state. More passes must keep their
-# state's keys for every layer, so smaller chunks come first.
-_PIECES = [(CHUNK_ROWS, None), (512, None), (64, None), (512, 2048), (64, 256), (16, 16)]
+# Ways to run, from the best: the rows of a chunk; the tokens of a pass beside its state; the use of the cache; and
+# whether states that have come again may be evicted. Chunks of 512 cost little time, and smaller ones much. More
+# passes must keep their state's keys for every layer, so they come last.
+_Attempt = tuple[int, int | None, CacheUse, bool]
+_PIECES = [(512, None), (64, None), (512, 2048), (64, 256), (16, 16)]
+_LEAN: list[_Attempt] = [(*pieces, use, True) for use in ("read", "none") for pieces in _PIECES]
+_ATTEMPTS: list[_Attempt] = [
+    *((chunk, None, use, False) for use in ("fill", "read") for chunk in (CHUNK_ROWS, 512)),
+    (CHUNK_ROWS, None, "read", True),
+    _LEAN[0],
+    (64, None, "fill", False),
+    *_LEAN[1:],
+]
+
+
+class Crowded(OutOfMemory):
+    """The request would fit, were it not for what other jobs hold."""
+
+
+def _bytes(blocks: Iterable[Block]) -> int:
+    return sum(block.data.nbytes for block in blocks if not block.data.is_meta)
 
 
 def size_text(size: float) -> str:
@@ -76,40 +96,42 @@ class Memory:
     def _free(self) -> int:
         return self._limit - self._fixed - sum(runner.resident_bytes for runner in self._runners)
 
+    @property
+    def holders(self) -> int:
+        """How many residents jobs hold between their steps."""
+        return sum(len(runner.held) for runner in self._runners)
+
     def fit(self, works: Sequence[Sequence[Work]], in_turn: bool, lean: bool) -> Course:
         """`works` has each model's. Evicts states if need be, and raises if nothing helps.
 
         The models run together if they fit; else in turn, in one stream's memory; else in smaller pieces.
         """
-        free, least = self._free, None
-        for chunk, budget, use in self._attempts(lean, alone=len(works[0]) == 1):
+        room, least = self._limit - self._fixed, math.inf
+        # A batch that does not fit is better split into its jobs.
+        for chunk, budget, use, ruthless in _LEAN if lean else _ATTEMPTS if len(works[0]) == 1 else _ATTEMPTS[:1]:
             pieces = [[work.within(budget) for work in own] for own in works] if budget else works
             bindings = [Binding(own, self.cache, use, chunk) for own in pieces]
             kept, passes = sum(each.resident_bytes for each in bindings), [each.pass_bytes for each in bindings]
-            if not (in_turn or lean) and kept + sum(passes) <= free:
+            if not (in_turn or lean) and kept + sum(passes) <= self._free:
                 return Course(bindings, False, chunk < CHUNK_ROWS)
-            need, used = kept + max(passes), {entry for each in bindings for entry in each.entries}
-            if need <= free + self.cache.bytes - sum(entry.bytes for entry in used if not entry.on_host):
-                while need > self._free and self.cache.evict(sparing=used):
+            need, own = kept + max(passes), {block for each in bindings for block in each.blocks}
+            spared = {entry for each in bindings for entry in each.entries}
+            if not (ruthless or any(each.adds_useful for each in bindings)):
+                spared.update(self.cache.useful())
+            staying = own.union(*(entry.resident for entry in spared if not entry.on_host))
+            staying.update(block for runner in self._runners for block in runner.held_blocks())
+            if need + _bytes(staying) <= room:
+                while need > self._free and self.cache.evict(spared):
                     pass
                 if need <= (free := self._free):
                     serialized = len(bindings) > 1 and (lean or kept + sum(passes) > free)
                     return Course(bindings, serialized, chunk < CHUNK_ROWS)
-            least = min(need, least or need)
-        raise OutOfMemory(
-            f"the request needs {size_text(least or 0)} even in its smallest pieces, and "
-            f"{size_text(free + self.cache.bytes)} of the {size_text(self._limit)} limit is free (--memory-limit); "
-            "send a shorter state"
-        )
-
-    @staticmethod
-    def _attempts(lean: bool, alone: bool) -> Iterator[tuple[int, int | None, CacheUse]]:
-        """Keeping a state takes far more memory than computing it, so that is the first thing to be given up."""
-        if not lean:
-            yield *_PIECES[0], "fill"
-        # A batch that does not fit is better split into its jobs.
-        for use in ("read", "none") if alone else ():
-            yield from ((*pieces, use) for pieces in _PIECES[lean:])
+            least = min(least, need + _bytes(own))
+        sizes = f"{size_text(least)} even in its smallest pieces, and the models leave {size_text(room)}"
+        sizes += f" of the {size_text(self._limit)} limit (--memory-limit)"
+        if least <= room:
+            raise Crowded(f"the request needs {sizes}, but running generations hold too much of that; try again")
+        raise OutOfMemory(f"the request needs {sizes}; send a shorter state")
 
     def release(self) -> None:
         """After an out-of-memory error: gives up the cache, and what each stream's pool has set aside."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..patches.layout import Layout, Shape
 from ..patches.ops import PATCHES, Ops, row_alignment
-from ..patches.resident import Resident
+from ..patches.resident import Block, Resident
 from ..patches.sparse import Sparsity
 from ..protocol import presets
 from ..protocol.errors import InvalidRequest, StartupError
@@ -102,13 +102,16 @@ def loading(name: str) -> Iterator[None]:
 class Runner:
     def __init__(self, spec: ModelSpec, settings: Settings, device: torch.device) -> None:
         """Opens the checkpoint, so that a mistake in it shows before any model's weights are read."""
-        self.role, self.name, self.device = spec.role, spec.name, device
+        self.role: Literal["K", "U"] = spec.role
+        self.name, self.device = spec.name, device
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._current = self.stream
         self._stock = settings.backend == "stock"
         self._sparsity = Sparsity(settings.sparse_threshold, settings.sparse_stride)
         self._tables: dict[frozenset[str], Ops] = {}
         self._blocks: dict[object, int] = {}
+        # The residents that jobs keep between their steps.
+        self.held = weakref.WeakValueDictionary[int, Resident]()
         # Warming up sets these.
         self.versions: dict[str, Callable[..., Any]] = {}
         self.skipped: dict[str, str] = {}
@@ -200,6 +203,9 @@ class Runner:
     def resident_bytes(self) -> int:
         """Of all its residents that are alive, in the cache or held by a job."""
         return sum(self._blocks.values())
+
+    def held_blocks(self) -> list[Block]:
+        return [block for reference in self.held.valuerefs() for block in reference() or ()]
 
     def allocate(self, resident: Resident) -> None:
         """Readies a resident for a pass on the current stream."""

@@ -20,6 +20,7 @@ class Scheduler:
         """A batch holds at most `budget` tokens for each model, unless it is one job."""
         self._budget, self._cache = budget, cache
         self._waiting: list[tuple[float, Job]] = []
+        self._parked: dict[Job, int] = {}
         self._changed = threading.Condition()
         self._closed = False
         # Batches that were taken and are not done, whose jobs may come back for another step.
@@ -39,10 +40,23 @@ class Scheduler:
             self._closed = True
             self._changed.notify()
 
-    def done(self) -> None:
+    def park(self, job: Job, holders: int) -> None:
+        """For a job that lacks the memory which so many `holders` have."""
+        with self._changed:
+            self._parked[job] = holders
+
+    def done(self, holders: int) -> None:
         """Call for each batch, once those of its jobs that go on have been added again."""
         with self._changed:
             self._out -= 1
+            due = [job for job, then in self._parked.items() if holders < then or not job.wanted]
+            if self._parked and not (due or self._waiting or self._out):
+                # The holders wait for each other, so the latest has its last try.
+                due = [max(self._parked, key=lambda job: job.queued)]
+                due[0].patient = False
+            for job in due:
+                del self._parked[job]
+                self.add(job)
             if self._closed:
                 self._changed.notify()
 

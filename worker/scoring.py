@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..protocol.answers import Answer, mix, sureness
+from ..protocol.answers import THRESHOLD, Answer, mix, sureness
 from ..protocol.calibration import Calibration
 from ..protocol.errors import InvalidRequest
 from ..protocol.replies import Mix, Opinion, Scored
@@ -13,8 +13,6 @@ from .formats.base import Asked
 from .jobs import Job, Steps
 from .runner import Runner
 from .work import Outcome, Prompted
-
-_THRESHOLD = 0.5
 
 
 @dataclass(eq=False)
@@ -62,7 +60,7 @@ class Scoring:
             logging.warning("the drafter failed, so the target answers: %s", error)
         else:
             fitted = self._calibration and self._calibration.threshold
-            threshold = next(each for each in (request.threshold, fitted, _THRESHOLD) if each is not None)
+            threshold = next(each for each in (request.threshold, fitted, THRESHOLD) if each is not None)
             escalated = [name for name, given in opinions["U"].answers.items() if sureness(given) < threshold]
         if names := set(escalated):
             (outcome,) = yield [self._work(job, target, [each for each in asked if each.prompt.question in names])]

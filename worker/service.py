@@ -24,6 +24,7 @@ from . import startup
 from .batch import Batch
 from .intake import Intake
 from .jobs import Cancelled, Job, Step
+from .memory import Crowded
 from .probe import probe
 from .scheduler import Scheduler
 
@@ -46,11 +47,22 @@ class Service:
         # The thread that feeds the device must not wait out another's whole turn with the interpreter.
         sys.setswitchinterval(5e-4)
         started: Future[Ready] = Future()
-        threading.Thread(target=self._launch_all, args=[started], daemon=True).start()
+        self._start(lambda: self._launch_all(started))
         self.ready = started.result()
-        threading.Thread(target=self._prepare_all, daemon=True).start()
-        self._finisher = threading.Thread(target=self._finish_all, daemon=True)
-        self._finisher.start()
+        self._start(self._prepare_all)
+        self._finisher = self._start(self._finish_all)
+
+    def _start(self, loop: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                loop()
+            except Exception as error:  # Without one of its threads the worker would hang.
+                logging.exception("the worker cannot go on")
+                self._fault(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        return thread
 
     def submit(
         self, line: bytes, reply: Callable[[bytes], None], partial: Callable[[bytes], None] | None = None
@@ -112,7 +124,7 @@ class Service:
             else:
                 self._prepare(jobs[0])
                 self._room.release()
-                self._scheduler.done()
+                self._scheduler.done(self.memory.holders)
         self._launched.put(None)
 
     def _launch(self, batch: Batch) -> None:
@@ -122,15 +134,16 @@ class Service:
                 batch.jobs[0].send(probe(self.runners, batch.jobs[0].request))
             elif batch.jobs:
                 batch.launch(self.memory)
-                while len(self._running) == 1 and not (self._unread or len(self._scheduler)) and batch.is_brief:
-                    if batch.is_done():
-                        return self._finish(batch)
-                return self._launched.put(batch)
         except Exception as error:
             # Its frames hold the failed pass's tensors.
             traceback.clear_frames(error.__traceback__)
             self._recover(batch, error)
-        self._retire(batch)
+        if not batch.launched:
+            return self._retire(batch)
+        while len(self._running) == 1 and not (self._unread or len(self._scheduler)) and batch.is_brief:
+            if batch.is_done():
+                return self._finish(batch)
+        self._launched.put(batch)
 
     def _finish_all(self) -> None:
         if (device := self.runners[0].device).type == "cuda":
@@ -160,7 +173,7 @@ class Service:
         self._room.release()
         for job, step in zip(batch.jobs, steps, strict=False):
             self._advance(job, step)
-        self._scheduler.done()
+        self._scheduler.done(self.memory.holders)
 
     def _is_wanted(self, job: Job) -> bool:
         try:
@@ -175,7 +188,7 @@ class Service:
 
         One that runs out of memory by itself gets one more try, in the leanest way.
         """
-        if self.runners[0].stream:
+        if self.runners[0].stream and not isinstance(error, Cancelled | DuoscoreError):
             try:
                 torch.cuda.synchronize()
             except RuntimeError:
@@ -184,6 +197,8 @@ class Service:
         if len(batch.jobs) == 1 and not first.steps:
             return self._refuse(first, error)
         if len(batch.jobs) == 1:
+            if isinstance(error, Crowded) and first.patient:
+                return self._scheduler.park(first, self.memory.holders)
             if not _is_out_of_memory(error):
                 return self._advance(first, error)
             self.memory.release()

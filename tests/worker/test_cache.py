@@ -118,6 +118,7 @@ def test_sparse_keeps_fewer_blocks_and_at_a_threshold_of_one_is_dense(checkpoint
             assert ("sparse" in sparse["optimization"]["patches"], route(dense)["cached_tokens"]) == (True, 0)
             assert (route(sparse)["sparse_share"] == 1) == (threshold == 1)
             assert (shares(sparse["K"]) == pytest.approx(shares(dense["K"]), abs=1e-4)) == (threshold == 1)
+            assert "sparse" in worker.score(request, _opt="sparse")["optimization"]["patches"]
             assert "sparse" not in worker.score(REQUEST, _opt="sparse")["optimization"]["patches"]
 
 
@@ -133,3 +134,11 @@ def test_making_room_for_a_state_on_the_host_does_not_overwrite_it(checkpoints, 
         reply = worker.score(first)
         assert route(reply)["cache_tier"] == "host"
         assert shares(reply["K"]) == pytest.approx(shares(expected["K"]), abs=1e-5)
+
+
+def test_a_growing_chat_gets_into_a_cache_that_is_full_of_useful_states(checkpoints):
+    with Worker(checkpoints("llama"), target_format="d3", cache_bytes=1_600_000) as worker:
+        for closing in (1, 1, 2, 2, 3, 3):
+            worker.reads([prompts(1, 200, closing)], EXACT, use="fill")
+        turns = [worker.reads([prompts(0, length)], EXACT, use="fill")[0] for length in (350, 380, 410)]
+        assert [turn.route.cached_tokens for turn in turns] == [0, 0, 320]

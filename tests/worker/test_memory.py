@@ -59,7 +59,7 @@ def test_the_cache_gives_way_to_a_pass(pair, monkeypatch):
     leave(pair, monkeypatch, need)
     pair.score(REQUEST)
     assert pair.score({"_kind": "stats"})["cache"]["device"]["states"] == 2
-    assert "split_for_memory" not in flags(pair.score(LONG))
+    assert "split_for_memory" not in flags(pair.score(LONG, _cache=False))
     assert pair.score({"_kind": "stats"})["cache"]["device"]["states"] == 0
 
 
@@ -105,3 +105,24 @@ def test_limits_that_cannot_hold_are_refused_at_the_start(checkpoints):
         Worker(checkpoints("llama"), memory_limit="10MiB")
     with pytest.raises(StartupError, match="--cache-bytes: the models leave only"):
         Worker(checkpoints("llama"), memory_limit="200MiB", cache_bytes="1GiB")
+
+
+@pytest.mark.skipif(GPU, reason="the sizes are the CPU's")
+def test_requests_wait_for_the_memory_that_generations_hold(checkpoints):
+    with Worker(checkpoints("llama"), target_format="d3", memory_limit="96MiB", cache_bytes="8MiB") as worker:
+        prompts = [f"{n} " + "late trays " * 250 for n in range(14)]
+        requests = [{"_kind": "generate", "prompt": prompt, "max_tokens": 6} for prompt in prompts]
+        replies = [reply.result(120) for reply in [*map(worker.submit, [*requests, REQUEST])]]
+        assert [reply.get("error") for reply in replies] == [None] * 15
+        assert any(flags(reply) for reply in replies)
+
+
+@pytest.mark.skipif(GPU, reason="the sizes are the CPU's")
+def test_a_state_that_needs_smaller_chunks_is_cached_and_a_one_off_spares_it(pair, monkeypatch):
+    request = LONG | {"_kind": "single_k"}
+    leave(pair, monkeypatch, 10**10)
+    leave(pair, monkeypatch, pair.score(request, _cache=False)["optimization"]["k_route"]["predicted_bytes"])
+    assert flags(pair.score(request)) == {"split_for_memory"}
+    for state in (request["state"], "other " + request["state"], request["state"]):
+        cached = pair.score(request, state=state)["optimization"]["k_route"]["cached_tokens"]
+        assert bool(cached) == (state == request["state"])

@@ -16,7 +16,7 @@ def batches(*jobs, budget=100):
     for job in jobs:
         scheduler.add(Job(*job))
     scheduler.close()
-    return [("".join(job.name for job in batch), scheduler.done())[0] for batch in iter(scheduler.take, [])]
+    return [("".join(job.name for job in batch), scheduler.done(0))[0] for batch in iter(scheduler.take, [])]
 
 
 def test_two_jobs_with_the_same_new_state_do_not_join():

@@ -18,7 +18,7 @@ from .base import Unsupported
 from .passes import Pass, Rotary
 
 # A shorter state has no block that `sparse` could drop.
-_SPARSE_TOKENS = 384
+SPARSE_TOKENS = 384
 
 
 def rotary_of(config: Any, dim: int, device: torch.device, layer_type: str | None = None) -> Rotary:
@@ -127,7 +127,7 @@ class Attention:
 
     def mix(self, inputs: Sequence[Tensor], run: Pass, place: Place, last: bool) -> Sequence[Tensor]:
         (q, k, v, *gates), state = inputs, run.layout.shape.segments[0]
-        long = state.state and state.rows > _SPARSE_TOKENS
+        long = state.state and state.rows > SPARSE_TOKENS
         skip = state.rows if run.ops.sparse and long and not (self.window or last) else 0
         y = run.ops.attention(q, KeysValues(k, v), place, run.layout, self.scale, self.window, last, skip)
         if run.ops.sparse and skip:
