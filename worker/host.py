@@ -20,7 +20,8 @@ class Host:
         try:
             self._arena = torch.empty(budget, dtype=torch.uint8)
             if gpu and budget:  # Not `pin_memory`, which rounds up to a power of two.
-                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._arena.data_ptr(), budget, 0))
+                runtime: Any = torch.cuda.cudart()
+                torch.cuda.check_error(runtime.cudaHostRegister(self._arena.data_ptr(), budget, 0))
         except RuntimeError:
             raise StartupError(f"--host-cache-bytes: cannot pin {budget:,} bytes of memory; ask for less") from None
         self._out, self._in = (torch.cuda.Stream(device) if gpu else None for _ in range(2))
