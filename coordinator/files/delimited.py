@@ -4,11 +4,11 @@ import csv
 import io
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Self
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
-from .columns import listed
+from .columns import folded, listed
 from .header import HEAD_ROWS, Hints, find_header
 
 # Bytes that are not UTF-8, as `surrogateescape` keeps them.
@@ -41,7 +41,7 @@ class _Lines:
         line = rest = self._text.readline(self._limit + 1)
         while rest and not rest.endswith("\n"):
             rest = self._text.readline(2**20)
-        return line
+        return line.removeprefix("\ufeff")  # Each of several joined files may have its byte-order mark.
 
 
 def delimited_rows(
@@ -54,23 +54,38 @@ def delimited_rows(
     while size < _HEAD_CHARACTERS and len(lines.ahead) < 10 * HEAD_ROWS and (line := lines.read()):
         lines.ahead.append(line)
         size += len(line)
-    separator, start = find_header(list(lines.ahead), name, hints)
-    header: list[str] = []
-    for number, cells in _records(lines, separator):
-        if number < start or cells == header:  # Files that were joined repeat their header.
-            continue
-        if not header:
-            header = _checked(cells, f"{name}, line {number}")
-        elif isinstance(cells, DuoscoreError):
+    separator, start, width = find_header(list(lines.ahead), name, hints)
+    records = (record for record in _records(lines, separator, width) if record[0] >= start)
+    if not (first := next(records, None)):
+        return
+    header = _checked(first[1], f"{name}, line {first[0]}")
+    columns = [column for column in header if column]
+    by_name = {folded(column): column for column in header}
+    for number, cells in records:
+        if isinstance(cells, DuoscoreError):
             yield number, cells
+        elif cells == header:  # Files that were joined repeat their header, perhaps in another order.
+            continue
+        elif len(cells) == len(by_name) > 1 and _names_all(cells, by_name):
+            header = [by_name[folded(cell)] for cell in cells]
         elif any(cells[len(header) :]) or any(header[len(cells) :]):
             advice = f"; put text that holds {separator!r} in quotes" if len(cells) > len(header) else ""
             yield number, InvalidRequest(f"the header has {len(header)} cells and this row {len(cells)}{advice}")
         else:
-            yield number, {column: cell for column, cell in zip(header, cells, strict=False) if column}
+            row = dict(zip(header, cells, strict=False))
+            yield number, {column: row[column] for column in columns}
 
 
-def _records(lines: _Lines, separator: str) -> Iterator[tuple[int, list[str] | DuoscoreError]]:
+def _names_all(cells: list[str], names: Collection[str]) -> bool:
+    return folded(cells[0][:256]) in names and set(map(folded, cells)) == set(names)
+
+
+def _is_tsv_row(line: str, width: int) -> bool:
+    """Whether a line is a whole row if quotes mean nothing. One that starts with a tab is rather indented text."""
+    return line.count("\t") + 1 == width > 1 and not (width == 2 and line.startswith("\t"))
+
+
+def _records(lines: _Lines, separator: str, width: int) -> Iterator[tuple[int, list[str] | DuoscoreError]]:
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
     number = 1
     while True:
@@ -78,6 +93,8 @@ def _records(lines: _Lines, separator: str) -> Iterator[tuple[int, list[str] | D
         lines.record.clear()
         try:
             cells = next(reader)
+            if separator == "\t" and lines.record[1:] and all(_is_tsv_row(lines.record[i], width) for i in (0, -1)):
+                raise csv.Error("two rows' bare quotes only look like a pair")
         except StopIteration:
             return
         except (csv.Error, TooLarge) as error:

@@ -12,6 +12,10 @@ from .columns import folded, label_names
 
 HEAD_ROWS = 50
 _SEPARATORS = ",;\t|"
+# No text holds this, so each row is one cell.
+_NO_SEPARATOR = "\x1f"
+# How far down a header is looked for, below rows that are as wide as it.
+_TITLE_ROWS = 4
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -35,6 +39,8 @@ class _Row:
     width: int
     filled: frozenset[int]
     after_blank: bool
+    # Whether a space follows a separator, as in a sentence.
+    spaced: bool
 
     @property
     def extent(self) -> int:
@@ -42,21 +48,26 @@ class _Row:
         return max(self.filled) + 1
 
 
-def find_header(lines: list[str], name: str, hints: Hints) -> tuple[str, int]:
-    """The separator and the header's line number, from a file's first lines."""
-    separators = "\t,;|" if name.lower().endswith(".tsv") else _SEPARATORS
+def find_header(lines: list[str], name: str, hints: Hints) -> tuple[str, int, int]:
+    """The separator, and the header's line number and width, from a file's first lines."""
+    is_tsv = name.lower().endswith(".tsv")
+    separators = "\t,;|" if is_tsv else _SEPARATORS
     if lines and (declared := _DECLARED.fullmatch(lines[0])):
         separators, lines = declared[1], ["\n", *lines[1:]]
     tables = {separator: list(itertools.islice(_rows(lines, separator), HEAD_ROWS)) for separator in separators}
     ranked = sorted(tables, key=lambda separator: _regularity(tables[separator]), reverse=True)
-    if hints.required:
-        named = [(s, row.line) for s in ranked for row in tables[s] if hints.required <= row.names]
-        if named:
-            return min(named, key=lambda found: found[1])
-    if not (rows := tables[ranked[0]]):
-        return ranked[0], 1
-    header = _below_title(rows, name, hints)
-    return ranked[0], _below_groups([row for row in rows if row.line >= header.line], name, hints).line
+    separator, rows = ranked[0], tables[ranked[0]]
+    if not rows:
+        return separator, 1, 0
+    if named := [(s, row) for s in ranked for row in tables[s] if hints.required and hints.required <= row.names]:
+        separator, header = min(named, key=lambda found: (-len(found[1].names & hints.likely), found[1].line))
+    else:
+        header = rows[0]
+        for step in (_below_title, _below_groups, _below_wide_title):
+            header = step(rows[rows.index(header) :], name, hints)
+    if header.width == 1:
+        separator = "\t" if is_tsv else _NO_SEPARATOR
+    return separator, header.line, header.width
 
 
 def _rows(lines: list[str], separator: str) -> Iterator[_Row]:
@@ -64,7 +75,8 @@ def _rows(lines: list[str], separator: str) -> Iterator[_Row]:
     line, after_blank = 1, False
     for cells in reader:
         if filled := frozenset(index for index, cell in enumerate(cells) if cell.strip()):
-            yield _Row(line, frozenset(folded(cell[:256]) for cell in cells), len(cells), filled, after_blank)
+            names, spaced = frozenset(folded(cell[:256]) for cell in cells), f"{separator} " in lines[line - 1]
+            yield _Row(line, names, len(cells), filled, after_blank, spaced)
         line, after_blank = reader.line_num + 1, not filled
 
 
@@ -88,11 +100,34 @@ def _below_title(rows: list[_Row], name: str, hints: Hints) -> _Row:
     if header is first or (first.extent > 1 and first.names & hints.likely):
         return first
     # With --state there is a wrong name to report, beside the likeliest header's.
-    if hints.required or header.names & hints.likely or header.after_blank or first.width == header.width:
+    if hints.required or header.names & hints.likely or first.width == header.width:
         return header
-    raise StartupError(
-        f"{name}: the header is either line {first.line}, with {first.extent} cells, or line {header.line}, with "
-        f"{header.extent}; name a column with --state, or remove what stands above the header"
+    if header.after_blank and not header.spaced:
+        return header
+    raise _in_doubt(name, first, header)
+
+
+def _below_wide_title(rows: list[_Row], name: str, hints: Hints) -> _Row:
+    """A title may be as wide as the table. The signs are an empty row below it, and known names further down."""
+    first, known = rows[0], len(rows[0].names & hints.likely)
+    doubts = []
+    for row, following in itertools.pairwise(rows[1 : _TITLE_ROWS + 2]):
+        gain = len(row.names & hints.likely) - known
+        set_off = row.after_blank and not following.after_blank
+        if (gain > 0 and set_off) or (gain > 1 and "id" in row.names):
+            return row
+        # A known name may be a cell's value, and an empty row may be only that.
+        if gain > 0 or (gain == 0 and set_off and row.names != first.names):
+            doubts.append(row)
+    if doubts and not hints.required:
+        raise _in_doubt(name, first, doubts[-1])
+    return first
+
+
+def _in_doubt(name: str, first: _Row, second: _Row) -> StartupError:
+    return StartupError(
+        f"{name}: the header is either line {first.line}, or line {second.line} below a title; "
+        "name the state's column with --state"
     )
 
 
