@@ -18,8 +18,8 @@ from ..protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES, read_ahead
 from .display import plain, show_models, show_reply
 from .files import Row, Source
 from .files.progress import progress
-from .files.results import Results, Tally, result_line
-from .files.runs import Facts, loaded_facts
+from .files.results import Results, result_line
+from .files.runs import Loaded, Tally
 from .isolation import fetch_models
 from .local import Coordinator
 from .settings import CoordinatorSettings
@@ -27,7 +27,7 @@ from .settings import CoordinatorSettings
 Replies = Iterator[tuple[Row, bytes]]
 # Starts the models and answers rows: those that are left after so many of the source's.
 Engine = Callable[
-    [CoordinatorSettings, Source, Iterator[Row], int, Console], AbstractContextManager[tuple[Facts, Replies]]
+    [CoordinatorSettings, Source, Iterator[Row], int, Console], AbstractContextManager[tuple[Loaded, Replies]]
 ]
 
 
@@ -44,8 +44,8 @@ class RowScorer(Coordinator):
         assert self._supervisor.worker
         self._first_ready = self._supervisor.worker
 
-    def facts(self) -> Facts:
-        return loaded_facts(self._settings, self._first_ready)
+    def loaded(self) -> Loaded:
+        return Loaded.of(self._settings, self._first_ready)
 
     def replies(self, rows: Iterable[Row]) -> Replies:
         """Each row with its reply line, in order. Raises `StartupError` once no worker can be had."""
@@ -79,9 +79,9 @@ def start(settings: CoordinatorSettings, messages: Console) -> RowScorer:
 @contextmanager
 def one_worker(
     settings: CoordinatorSettings, source: Source, rows: Iterator[Row], skipped: int, messages: Console
-) -> Iterator[tuple[Facts, Replies]]:
+) -> Iterator[tuple[Loaded, Replies]]:
     with start(settings, messages) as duo:
-        yield duo.facts(), duo.replies(rows)
+        yield duo.loaded(), duo.replies(rows)
 
 
 def score_file(
@@ -90,22 +90,23 @@ def score_file(
     """Returns the exit status: 0, or 1 if any row failed."""
     if resume and not out:
         raise StartupError("--resume needs -o OUT")
-    messages, tally = Console(stderr=True, highlight=False), Tally()
+    messages = Console(stderr=True, highlight=False)
 
     def say(text: str, style: str = "") -> None:
         messages.print(plain(text, style), soft_wrap=True)
 
     rows = source.rows(settings, note=partial(say, style="dim"))
     if results := out and Results(out, source, settings, overwrite, resume):
-        results.skip_done(rows, tally)
+        results.skip_done(rows)
+    tally = results.tally if results else Tally()
     if before := tally.rows:
         say(f"Resuming after {before:,} rows.")
     count = partial(source.count, settings) if source.is_file else None
     stdout = nullcontext(None if sys.stdout.isatty() else sys.stdout.buffer)
     try:
-        with engine(settings, source, rows, before, messages) as (facts, replies):
+        with engine(settings, source, rows, before, messages) as (loaded, replies):
             since = time.monotonic()
-            with results.open(facts) if results else stdout as lines:
+            with results.open(loaded) if results else stdout as lines:
                 _write(replies, lines, tally, count, messages)
             seconds = time.monotonic() - since
     except BrokenPipeError:

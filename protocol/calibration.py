@@ -2,8 +2,9 @@
 
 import logging
 import math
-from contextlib import suppress
-from hashlib import blake2b
+import os
+from collections.abc import Iterable
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -17,7 +18,7 @@ from .replies import ModelInfo
 QuestionType = Literal["noul", "choice", "score"]
 
 _MOST_BYTES = 2**20
-_SAMPLES, _SAMPLE_BYTES = 64, 1024
+_SAMPLES, _SAMPLE_BYTES = 1024, 2**16
 
 
 class _Strict(BaseModel):
@@ -108,34 +109,43 @@ def fingerprint(name: str) -> str | None:
     None where the weights are not on this machine.
     """
     folder = Path(name).expanduser()
-    # The hub client refuses, with errors of its own, what is no hub name.
-    with suppress(Exception):
-        if not folder.is_dir():
-            from huggingface_hub import try_to_load_from_cache
+    if not os.path.isdir(folder):
+        from huggingface_hub import try_to_load_from_cache
 
-            if not isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-                return None
-            folder = Path(config).parent
-        digest, files = blake2b(digest_size=8), sorted(folder.glob("*.safetensors"))
-        for path in files:
+        try:
+            config = try_to_load_from_cache(name, "config.json")
+        except ValueError:  # It is no hub name either.
+            return None
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+    return sampled(folder.glob("*.safetensors"))
+
+
+def sampled(paths: Iterable[Path]) -> str | None:
+    """A digest of files, if there are any. Of one over 64 MiB it reads that much, evenly spread."""
+    digest, paths = sha256(), sorted(paths)
+    for path in paths:
+        try:
             size = path.stat().st_size
             digest.update(b"%d" % size)
             with path.open("rb") as file:
-                for sample in range(_SAMPLES):
-                    file.seek(sample * size // _SAMPLES)
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(offset)
                     digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest() if files else None
-    return None
+        except OSError as error:
+            raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    return digest.hexdigest()[:16] if paths else None
 
 
 def _check(role: str, fitted: Model, running: Model) -> None:
-    if fitted.fingerprint and running.fingerprint:
-        same = fitted.fingerprint == running.fingerprint
-    else:
-        same = Path(fitted.name).expanduser().resolve() == Path(running.name).expanduser().resolve()
-    if not same:
-        other = "the weights that it has now" if fitted.name == running.name else running.name
-        raise StartupError(f"--calibration is for {fitted.name} as {role}, not for {other}; calibrate again")
+    same_place = Path(fitted.name).expanduser().resolve() == Path(running.name).expanduser().resolve()
+    if not (fitted.fingerprint == running.fingerprint if fitted.fingerprint and running.fingerprint else same_place):
+        if same_place:
+            raise StartupError(
+                f"--calibration: the weights of {running.name} have changed since the fit; calibrate again"
+            )
+        raise StartupError(f"--calibration is for {fitted.name} as {role}, not for {running.name}; calibrate again")
     if fitted.format and running.format and fitted.format != running.format:
         raise StartupError(
             f"--calibration is for {role} in the {fitted.format} format, not {running.format}; calibrate again"

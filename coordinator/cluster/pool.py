@@ -5,7 +5,6 @@ the caller's machine with the usual readers. So no other node needs the file, an
 """
 
 import itertools
-import json
 import logging
 import math
 import os
@@ -26,7 +25,7 @@ from ...protocol.errors import StartupError
 from ...protocol.read_ahead import WINDOW_LINES
 from ..display import plain
 from ..files import Row, Source
-from ..files.runs import Facts, differences
+from ..files.runs import Loaded, differences
 from ..score import Replies, RowScorer
 from ..settings import CoordinatorSettings
 from .connection import Placement, connected, portable
@@ -69,10 +68,10 @@ class Scoring:
     """A `StartupError` is sent back as data, so that the caller reads its sentence and not Ray's traceback."""
 
     def __init__(self, settings: CoordinatorSettings, feed: Any) -> None:
-        self._feed, self._facts, self._fault = feed, "", ""
+        self._feed, self._loaded, self._fault = feed, "", ""
         try:
             self._duo = RowScorer(settings)
-            self._facts = json.dumps(self._duo.facts())
+            self._loaded = self._duo.loaded().model_dump_json()
         except StartupError as error:
             self._fault = str(error)
 
@@ -84,7 +83,7 @@ class Scoring:
                 replies = b"\n".join(reply for _, reply in self._duo.replies(rows))
         except StartupError as error:
             fault = str(getattr(error, "cause", error))  # Ray wraps the feed's.
-        return pa.table({"number": [number], "replies": [replies], "facts": [self._facts], "fault": [fault]})
+        return pa.table({"number": [number], "replies": [replies], "loaded": [self._loaded], "fault": [fault]})
 
     def __del__(self) -> None:
         """Else Ray kills the worker of an actor that is done, and the supervisor starts another."""
@@ -101,7 +100,7 @@ def many_workers(
     rows: Iterator[Row],
     skipped: int,
     messages: Console,
-) -> Iterator[tuple[Facts, Replies]]:
+) -> Iterator[tuple[Loaded, Replies]]:
     """An engine for `score_file`."""
     if not source.is_file:
         raise StartupError("--ray needs a regular file as its input, not a pipe")
@@ -121,7 +120,7 @@ def many_workers(
             with messages.status("Loading the models"):
                 first = next(batches)
             replies = (reply for batch in itertools.chain([first], batches) for reply in batch["replies"].splitlines())
-            yield json.loads(first["facts"]), _paired(rows, replies)
+            yield Loaded.model_validate_json(first["loaded"]), _paired(rows, replies)
 
 
 def _run(
@@ -150,8 +149,8 @@ def _run(
             for outcome in (row for block in ray.get(blocks) for row in block.to_pylist()):
                 if outcome["fault"]:
                     raise StartupError(outcome["fault"])
-                facts = facts or json.loads(outcome["facts"])
-                if other := differences(facts, json.loads(outcome["facts"])):
+                theirs = Loaded.model_validate_json(outcome["loaded"]).facts
+                if other := differences(facts := facts or theirs, theirs):
                     raise StartupError(f"the nodes do not run the same models; they differ in {other}")
                 yield outcome
                 feed.release.remote(outcome["number"])

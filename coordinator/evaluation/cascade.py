@@ -8,7 +8,6 @@ from . import intervals
 from .intervals import Difference, Estimate
 from .run import TYPES, Flags, Floats, Run
 
-DEFAULT_THRESHOLD = 0.5
 # Above every confidence.
 _ALWAYS = 1.01
 

@@ -4,7 +4,6 @@ import json
 import math
 from array import array
 from collections import defaultdict
-from hashlib import blake2b
 
 import numpy as np
 
@@ -12,8 +11,10 @@ from ...protocol import answers
 from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
 from ...protocol.calibration import QuestionType
 from ...protocol.questions import Question
+from ..files.rows import state_digest
+from ..files.runs import Origin
 from . import gold
-from .results import Omissions, Origin, Result, Role
+from .results import Omissions, Result, Role
 from .run import Case, Costs, Run
 
 _STATE_CHARACTERS = 400
@@ -108,11 +109,10 @@ class Collector:
 
     def _case(self, result: Result) -> Case:
         if result.state is None:
-            return Case(result.line, result.id, None, b"%d" % len(self._cases))
+            return Case(result.line, result.id, None, result.state_digest or f"line {result.line}")
         text = result.state if isinstance(result.state, str) else json.dumps(result.state, ensure_ascii=False)
         shown = text if len(text) <= _STATE_CHARACTERS else text[:_STATE_CHARACTERS] + "…"
-        digest = blake2b(text.encode(errors="replace"), digest_size=8).digest()
-        return Case(result.line, result.id, shown if self._keep_states else None, digest)
+        return Case(result.line, result.id, shown if self._keep_states else None, state_digest(result.state))
 
 
 def _options(given: Answer) -> list[str]:

@@ -1,7 +1,7 @@
 """Two runs over the same requests, label by label."""
 
-import json
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Drift(Record):
 
 
 class Comparison(Record):
-    """`unmatched` counts the labels of either run that the other lacks, or has with other options or gold."""
+    """`unmatched` counts the labels of either run that the other lacks, or has with another state, options or gold."""
 
     file: str
     labels: int
@@ -32,10 +32,10 @@ class Comparison(Record):
 
 
 def compare(run: Run, other: Run, file: str) -> Comparison:
-    key = _by_id if all(_has_ids(each) for each in (run, other)) else _by_line
-    theirs = {name: label for label, name in enumerate(_names(other, key))}
+    by_id = _has_ids(run) and _has_ids(other)
+    theirs = {name: label for label, name in enumerate(_names(other, by_id))}
     pairs, slots = [], []
-    for label, name in enumerate(_names(run, key)):
+    for label, name in enumerate(_names(run, by_id)):
         if (match := theirs.get(name)) is not None:
             # The other run may list the options in another order.
             by_option = {other.option(slot): slot for slot in other.slots(match)}
@@ -68,19 +68,20 @@ def compare(run: Run, other: Run, file: str) -> Comparison:
     return Comparison(file=file, labels=len(pairs), unmatched=unmatched, models=models)
 
 
-def _by_id(case: Case) -> Hashable:
-    return json.dumps(case.id)
-
-
-def _by_line(case: Case) -> Hashable:
-    return case.line
+def _id(case: Case) -> str:
+    """As CSV would hold it."""
+    return str(int(case.id) if isinstance(case.id, float) and case.id.is_integer() else case.id)
 
 
 def _has_ids(run: Run) -> bool:
-    return len({_by_id(case) for case in run.cases if case.id is not None}) == len(run.cases)
+    return len({_id(case) for case in run.cases if case.id is not None}) == len(run.cases)
 
 
-def _names(run: Run, key: Callable[[Case], Hashable]) -> list[Hashable]:
-    cases = [key(case) for case in run.cases]
+def _names(run: Run, by_id: bool) -> list[Hashable]:
+    """A request is known by its state. Equal states are told apart by their ids, or else by their order."""
+    cases, seen = [], Counter[str]()
+    for case in run.cases:
+        seen[case.digest] += 1
+        cases.append((case.digest, _id(case) if by_id else seen[case.digest]))
     labels = zip(run.request, run.question, run.gold, strict=True)
     return [(cases[request], run.questions[question], run.option(gold)) for request, question, gold in labels]

@@ -10,10 +10,11 @@ import numpy as np
 from ...protocol.calibration import Calibration, Model, QuestionType, Tempered
 from ...protocol.errors import StartupError
 from ...protocol.replies import Record
+from ..files.runs import Origin
 from . import summary
 from .cascade import Cascade, Point
 from .metrics import Change
-from .results import Origin, Problem, Role
+from .results import Problem, Role
 from .run import TYPES, Flags, Floats, Ints, Run, log_tempered
 from .summary import Group
 from .verdict import Verdict, judge

@@ -12,9 +12,11 @@ from .run import Floats, Ints
 # From sums `[..., columns]` to a metric `[...]`.
 Statistic = Callable[[Floats], Floats]
 
+_ROUNDING = 1e-12
+
 
 class Estimate(Record):
-    """One request gives no interval."""
+    """One request gives no interval, and nor do requests that do not vary."""
 
     value: float
     low: float | None = None
@@ -40,7 +42,7 @@ def sums(rows: Ints, columns: Ints, width: int, values: Floats | None = None) ->
 def jackknife(statistic: Statistic, table: Floats, most: float = 1) -> Estimate:
     """A metric from 0 to `most`, given its sums in each block of requests, `[blocks, columns]`."""
     value, error = _value_and_error(statistic, table)
-    if len(table) < 2:
+    if error < _ROUNDING:
         return Estimate(value=value)
     reach = _quantile(table) * error
     return Estimate(value=value, low=max(0, value - reach), high=min(most, value + reach))
@@ -56,7 +58,7 @@ def share(hits: Floats, request: Ints) -> Estimate:
     value, error = _value_and_error(_ratio, table)
     if len(table) < 2:
         return Estimate(value=value)
-    size = min(len(hits), value * (1 - value) / error**2) if error > 1e-12 else len(table)
+    size = min(len(hits), value * (1 - value) / error**2) if error > _ROUNDING else len(table)
     z = _quantile(table) ** 2 / size
     middle, reach = (value + z / 2) / (1 + z), math.sqrt(z * value * (1 - value) + z * z / 4) / (1 + z)
     return Estimate(value=value, low=max(0, min(value, middle - reach)), high=min(1, max(value, middle + reach)))
@@ -68,8 +70,9 @@ def difference(changes: Floats, request: Ints) -> Difference:
     value, error = _value_and_error(_ratio, table)
     if len(table) < 2:
         return Difference(value=value)
-    # Rounding alone must not count as a difference.
-    error = max(error, 1e-12)
+    if max(abs(value), error) < _ROUNDING:
+        return Difference(value=value, p=1)
+    error = max(error, _ROUNDING)
     reach = _quantile(table) * error
     p = 2 * float(stdtr(len(table) - 1, -abs(value) / error))
     return Difference(value=value, low=value - reach, high=value + reach, p=p)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
+from scipy.special import gammaln, xlogy
 
 from ...protocol.replies import Record
 from . import intervals
@@ -13,8 +14,14 @@ from .run import Floats, Ints, Run
 
 BINS = 10
 _LEAST = np.finfo(float).eps
-# Macro F1 and the calibration error leave out blocks of requests, not single ones, so that their tables stay small.
+# Macro F1 leaves out blocks of requests, not single ones, so that its table stays small.
 _MOST_BLOCKS, _FEWEST_BLOCKS, _MOST_CELLS = 256, 16, 2**21
+
+
+class CalibrationError(Estimate):
+    """Noise only ever adds to it, so in place of an interval stands what a perfectly calibrated model would show."""
+
+    if_perfect: float
 
 
 class Metrics(Record):
@@ -22,7 +29,7 @@ class Metrics(Record):
     macro_f1: Estimate
     log_loss: Estimate
     brier: Estimate
-    calibration_error: Estimate
+    calibration_error: CalibrationError
 
 
 class Change(Record):
@@ -101,9 +108,13 @@ class Marks:
 
         return intervals.jackknife(macro_f1, np.hstack([hits, seen]))
 
-    def _calibration_error(self) -> Estimate:
+    def _calibration_error(self) -> CalibrationError:
         """The gap between confidence and accuracy in bins of equal width, weighted by their sizes."""
-        blocks = self._blocks(BINS)
-        gaps = intervals.sums(blocks, self.bins(), BINS, self.correct - self.confidence)
-        table = np.column_stack([gaps, np.bincount(blocks).astype(float)])
-        return intervals.jackknife(lambda sums: np.abs(sums[..., :-1]).sum(axis=-1) / sums[..., -1], table)
+        _, bins, n = np.unique(self.bins(), return_inverse=True, return_counts=True)
+        gaps = np.abs(np.bincount(bins, self.correct - self.confidence))
+        # De Moivre's mean absolute deviation of a binomial, at each bin's mean confidence.
+        p = (np.bincount(bins, self.confidence) / n).clip(0, 1)
+        k = np.minimum(np.floor(n * p) + 1, n)
+        ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+        by_chance = 2 * k * np.exp(ways + xlogy(k, p) + xlogy(n - k + 1, 1 - p))
+        return CalibrationError(value=float(gaps.sum() / n.sum()), if_perfect=float(by_chance.sum() / n.sum()))

@@ -6,10 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...protocol.calibration import Model, fingerprint
+from ...protocol.calibration import Model
 from ...protocol.errors import StartupError
-from ..files import runs
-from .results import Origin
+from ..files.runs import Origin, RunRecord
 from .run import Run
 
 
@@ -27,27 +26,18 @@ def stated(fields: Mapping[str, Any], earlier: Origin | None, where: str) -> Ori
 def recorded(path: Path) -> Origin | None:
     """From the record that `duoscore score -o` keeps beside its results."""
     try:
-        facts = runs.load(path.with_name(f"{path.name}.run"))
+        return RunRecord.load(path).origin
     except StartupError:
         return None
 
-    def model(role: str) -> Model | None:
-        if not (name := facts.get(f"the model {role}")):
-            return None
-        format, scheme = facts.get(f"{role}'s format"), facts.get(f"{role}'s scheme")
-        return Model(name=name, format=format, scheme=scheme, fingerprint=fingerprint(name))
-
-    k = model("K")
-    return k and Origin(K=k, U=model("U"), calibrated=bool(facts.get("the calibration")))
-
 
 def guessed(run: Run, joined: str | None, names: Sequence[str], calibrated: bool) -> Origin | None:
-    """From Duo's name, which joins the models' with a plus, or else from the user's `names`."""
+    """From Duo's name, which joins the models' with a plus, or else from `names`. Neither tells the weights."""
     count = 2 if "U" in run.p else 1
     told = [] if not joined else joined.split("+") if count == 2 else [joined]
     if len(names := told if len(told) == count else names) != count:
         return None
-    k, *u = (Model(name=name, fingerprint=fingerprint(name)) for name in names)
+    k, *u = (Model(name=name) for name in names)
     return Origin(K=k, U=u[0] if u else None, calibrated=calibrated)
 
 

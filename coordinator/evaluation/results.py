@@ -6,22 +6,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
-from ...protocol.calibration import Model
 from ...protocol.questions import Choice, Noul, Question, Score
-from ...protocol.replies import Record
 
 Role = Literal["K", "U", "Duo"]
 ROLES: tuple[Role, ...] = ("K", "U", "Duo")
-
-
-class Origin(Record):
-    """The first line of a file that `--save` wrote: what its replies do not say of themselves."""
-
-    saved: Literal[1] = 1
-    K: Model
-    U: Model | None
-    calibrated: bool
-    threshold: float | None = None
 
 
 class _Part(BaseModel):
@@ -64,6 +52,7 @@ class Result(Opinions):
     line: int
     gold: Any = None
     state: Any = None
+    state_digest: str | None = None
     escalated: list[str] | None = None
     calibrated: bool = False
     timings_ms: _Timings = _Timings()

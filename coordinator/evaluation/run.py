@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...protocol.calibration import Calibration, QuestionType
-from .results import Omissions, Origin, Role
+from ..files.runs import Origin
+from .results import Omissions, Role
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -24,7 +25,7 @@ class Case:
     line: int
     id: Any
     state: str | None
-    digest: bytes
+    digest: str
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ import pydantic_core
 from rich.console import Console
 
 from ...protocol import lines, requests
-from ...protocol.calibration import Calibration, Model
 from ...protocol.errors import DuoscoreError, InvalidRequest
 from ...protocol.read_ahead import read_ahead
 from ...protocol.settings import Limits
 from ..calls import encode
 from ..files import Row
+from ..files.runs import Origin
 from ..score import start
 from ..settings import CoordinatorSettings
 from . import gold
-from .results import Omissions, Origin
+from .results import Omissions
 
 Fields = dict[str, Any]
 
@@ -51,7 +51,6 @@ def labelled(rows: Iterator[Row], limits: Limits, omissions: Omissions) -> Itera
 def scored(
     numbered: Iterator[tuple[int, bytes]],
     settings: CoordinatorSettings,
-    calibration: Calibration | None,
     flips: bool,
     messages: Console,
 ) -> Iterator[tuple[Origin, Iterator[Fields]]]:
@@ -71,11 +70,7 @@ def scored(
                 row = reply | {"line": number, "gold": fields["gold"], "state": fields["state"]}
                 yield row | {"reversed": again[0]} if again else row
 
-        ready = duo.ready
-        assert ready
-        threshold = calibration.threshold if calibration else None
-        k, u = Model.of(ready.k), ready.u and Model.of(ready.u)
-        yield Origin(K=k, U=u, calibrated=ready.calibrated, threshold=threshold), rows()
+        yield duo.loaded().origin, rows()
 
 
 def _reversed(request: Fields) -> list[Fields]:

@@ -20,10 +20,11 @@ from ..calls import encode
 from ..display import plain
 from ..files import Row, Source
 from ..files.paths import name_of
+from ..files.runs import Origin
 from ..settings import CoordinatorSettings
 from . import origins, scoring
 from .collect import Collector
-from .results import Omissions, Origin, Result
+from .results import Omissions, Result
 from .run import Run
 from .scoring import Fields
 
@@ -49,7 +50,7 @@ def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run
     calibration = Calibration.load(settings.calibration) if settings.calibration else None
     is_saved, rows = _open(source, settings, messages)
     if not is_saved:
-        return _score(source, rows, settings, calibration, messages)
+        return _score(source, rows, settings, messages)
     if source.save:
         raise StartupError(f"--save: {source.name} holds results already")
     if settings.target:
@@ -89,7 +90,6 @@ def _score(
     source: Input,
     rows: Iterator[Row],
     settings: CoordinatorSettings,
-    calibration: Calibration | None,
     messages: Console,
 ) -> Run:
     omissions = Omissions()
@@ -99,7 +99,7 @@ def _score(
     collector = Collector(omissions, source.keep_states)
     with ExitStack() as stack:
         numbered = itertools.chain([first], numbered)
-        origin, replies = stack.enter_context(scoring.scored(numbered, settings, calibration, source.flips, messages))
+        origin, replies = stack.enter_context(scoring.scored(numbered, settings, source.flips, messages))
         status = stack.enter_context(messages.status("Scoring"))
         if source.save:
             replies = _saving(source.save, origin, replies)

@@ -5,10 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from ...protocol.answers import THRESHOLD
 from ...protocol.calibration import Model, QuestionType
 from ...protocol.replies import Record
 from . import intervals
-from .cascade import DEFAULT_THRESHOLD, Cascade, Point
+from .cascade import Cascade, Point
 from .compare import Comparison
 from .intervals import Estimate
 from .metrics import Marks, Metrics
@@ -114,5 +115,5 @@ def _group(run: Run, marks: Mapping[Role, Marks], labels: Ints, name: str, type:
 
 def _cascade(run: Run) -> CascadeFigures:
     cascade, threshold = Cascade(run), run.origin.threshold if run.origin else None
-    current = cascade.at(DEFAULT_THRESHOLD if threshold is None else threshold)
+    current = cascade.at(THRESHOLD if threshold is None else threshold)
     return CascadeFigures(current=current, curve=cascade.curve())

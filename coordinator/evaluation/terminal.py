@@ -14,7 +14,7 @@ from .compare import Comparison
 from .fit import Gain
 from .intervals import Estimate
 from .summary import Evaluation, Group
-from .verdict import Verdict
+from .verdict import Verdict, in_words
 
 _MOST_QUESTIONS = 12
 _MOST_PROBLEMS = 10
@@ -82,16 +82,23 @@ def _gain(gain: Gain, out: Path) -> Iterator[RenderableType]:
     for key, title in words.METRICS.items():
         pairs = ((getattr(before.models[role], key), getattr(after.models[role], key)) for role in before.models)
         table.add_row(title, *(f"{old.value:.3f} -> {new.value:.3f}" for old, new in pairs))
-    changes = [change.log_loss for change in gain.after_less_before.values()]
-    table.add_row("Change in log loss", *(_cell(change, "+z.3f") for change in changes))
+    changes = gain.after_less_before
+    table.add_row("Change in accuracy", *(_cell(change.accuracy, "+z.3f") for change in changes.values()))
+    table.add_row("Change in log loss", *(_cell(change.log_loss, "+z.3f") for change in changes.values()))
     yield table
-    if worse := [role for role, change in gain.after_less_before.items() if change.log_loss.value > 0]:
+    if worse := [role for role, change in changes.items() if change.log_loss.value > 0]:
         yield Text(f"Log loss did not fall for {' and '.join(worse)}. More labels may help.", "yellow")
     yield from _verdict(gain.second_model)
     if gain.cascade:
         yield from (_heading("As a cascade"), Text(f"The threshold is {calibration.threshold:.3g}."))
         yield Text(f"On held-out requests, each with its own fold's threshold, {words.escalation(gain.cascade)}")
-    yield from ("", plain(f"Apply it with --calibration {out}"))
+    yield ""
+    role, final = list(changes.items())[-1]
+    if final.accuracy.value < 0 or final.log_loss.value > 0:
+        yield Text(f"Calibrated, {role} is not better in every respect. {in_words(final)}", "yellow")
+        yield plain(f"To apply it all the same, pass --calibration {out}")
+    else:
+        yield plain(f"Apply it with --calibration {out}")
 
 
 def _verdict(verdict: Verdict | None) -> Iterator[RenderableType]:

@@ -4,6 +4,7 @@ from ...protocol.calibration import Model
 from .cascade import Point
 from .compare import Comparison
 from .intervals import Estimate
+from .metrics import CalibrationError
 from .summary import Group
 
 METRICS = {
@@ -20,7 +21,11 @@ def count(number: int, noun: str) -> str:
 
 
 def interval(estimate: Estimate, style: str = ".3f") -> str:
-    return "" if estimate.low is None else f"{estimate.low:{style}} to {estimate.high:{style}}"
+    if isinstance(estimate, CalibrationError):
+        return f"{estimate.if_perfect:{style}} if perfect"
+    if estimate.low is None or f"{estimate.low:{style}}" == f"{estimate.high:{style}}":
+        return ""
+    return f"{estimate.low:{style}} to {estimate.high:{style}}"
 
 
 def with_interval(estimate: Estimate, style: str = ".3f") -> str:
@@ -59,6 +64,6 @@ def recorded_cascade(escalated: float) -> str:
 
 def comparison(against: Comparison) -> str:
     if not against.labels:
-        return f"{against.file} has no labelled question in common with this run."
+        return f"{against.file} has nothing in common with this run: states, labels and any ids must be equal."
     unmatched = f", leaving out {against.unmatched:,} that only one of them has" if against.unmatched else ""
     return f"This run less {against.file}, on {count(against.labels, 'label')}{unmatched}."

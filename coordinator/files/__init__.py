@@ -1,6 +1,6 @@
 """Files of requests and of results. Whatever is wrong with one as a whole is found before the models load."""
 
 from .paths import check_output
-from .rows import Row, Source, read_requests
+from .rows import Row, Source
 
-__all__ = ["Row", "Source", "check_output", "read_requests"]
+__all__ = ["Row", "Source", "check_output"]

@@ -1,7 +1,9 @@
 """Which of a row's columns are its id, its labels and its state."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +14,19 @@ _STEERING = {field.alias for field in Request.model_fields.values() if field.ali
 
 
 def folded(name: str) -> str:
-    """A column's name, whatever its letter case and spacing."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    """A name, whatever its letter case, and whether spaces, underscores or hyphens part its words."""
+    return " ".join(re.sub(r"_|(?<=\w)-(?=\w)", " ", name).split()).casefold()
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], most: int = 40) -> str:
     shown = [repr(name[:40]) for name in names]
-    return ", ".join(shown[:40]) + (f" and {len(shown) - 40} more" if shown[40:] else "")
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def label_names(question: str) -> list[str]:
@@ -34,9 +42,11 @@ class Columns:
     labels: dict[str, str]
     gold: str | None
     steering: list[str]
+    # Named like labels, but not read as any.
+    withheld: list[str]
 
     @classmethod
-    def of(cls, names: Sequence[str], questions: Iterable[str], state: Sequence[str]) -> "Columns":
+    def of(cls, names: Sequence[str], questions: Collection[str], state: Sequence[str]) -> "Columns":
         def find(wanted: str, among: Sequence[str]) -> str | None:
             alike = [wanted] if wanted in among else [name for name in among if folded(name) == folded(wanted)]
             if len(alike) > 1:
@@ -54,9 +64,13 @@ class Columns:
         for question in questions:
             if name := next(filter(None, (find(label, free) for label in label_names(question))), None):
                 labels[question] = name
+        withheld = []
         if not state:
-            # Nor may a model read the labels of questions that are not asked this time.
-            rest = [name for name in free if name not in (gold, *labels.values()) and name[:5].lower() != "gold."]
+            # Nor may a model read a second column of labels, or those of questions that are not asked this time.
+            asked = set(map(folded, questions))
+            rest = [name for name in free if name not in (gold, *labels.values())]
+            withheld = [name for name in rest if folded(name) in asked or folded(name).startswith(("gold.", "gold "))]
+            rest = [name for name in rest if name not in withheld]
             if "state" in rest and "questions" in rest:
                 rest = ["state"]  # A whole request, whose other fields are the user's own.
             if not rest:
@@ -64,16 +78,17 @@ class Columns:
             # The keys reach the prompt, so a header's letter case would otherwise move the answers.
             chosen = {name.lower(): name for name in rest}
             chosen = chosen if len(chosen) == len(rest) else {name: name for name in rest}
-        return cls(id, chosen, labels, gold, steering)
+        return cls(id, chosen, labels, gold, steering, withheld)
 
     def describe(self) -> str:
         labels = [*self.labels.values(), *filter(None, [self.gold])]
-        return f"State: {listed(self.state.values())}." + (f" Labels: {listed(labels)}." if labels else "")
+        parts = {"State": self.state.values(), "Labels": labels, "Left out, as named like labels": self.withheld}
+        return " ".join(f"{part}: {listed(names)}." for part, names in parts.items() if names)
 
     def state_of(self, cells: Mapping[str, Any]) -> Any:
         """One column is the state itself, and several make an object."""
         state = {key: cells[name] for key, name in self.state.items()}
-        if all(map(_is_empty, state.values())):
+        if all(map(is_empty, state.values())):
             raise InvalidRequest(f"the state is empty: there is nothing in {listed(self.state.values())}")
         if len(state) > 1:
             return state
@@ -84,12 +99,13 @@ class Columns:
         """The labels as they were written, by question. An empty cell is no label."""
         gold = cells[self.gold] if self.gold else None
         if not isinstance(gold, dict):
-            if len(questions) > 1 and not self.labels and not _is_empty(gold):
+            if len(questions) > 1 and not self.labels and not is_empty(gold):
                 return gold  # Whoever reads the labels says that it fits no one question.
-            gold = dict.fromkeys(questions if len(questions) == 1 else (), gold)
-        labels = [*((question, cells[name]) for question, name in self.labels.items()), *gold.items()]
-        return {question: label for question, label in labels if not _is_empty(label)} or None
+            gold = dict.fromkeys(questions if len(questions) == 1 else (), _as_cell(gold))
+        labels = [*((question, _as_cell(cells[name])) for question, name in self.labels.items()), *gold.items()]
+        return {question: label for question, label in labels if not is_empty(label)} or None
 
 
-def _is_empty(value: Any) -> bool:
-    return value is None or value == ""
+def _as_cell(label: Any) -> Any:
+    """A column means the same in every format, so a number in it is the text that CSV would hold."""
+    return str(label) if type(label) in (int, float) else label

@@ -2,9 +2,9 @@
 
 import fcntl
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +16,7 @@ from ..calls import encode
 from . import runs
 from .paths import check_output
 from .rows import Row, Source
+from .runs import Loaded, RunRecord, Tally
 from .tables import TABLE_SUFFIXES, write_table
 
 _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zst", ".zip")
@@ -24,21 +25,8 @@ _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zst", ".zip")
 def result_line(row: Row, reply: bytes) -> bytes:
     """A reply, with what traces it to the input and lets it be evaluated later."""
     is_scored = row.gold is not None and reply.startswith(b'{"status":"ok"')
-    gold = b"," + encode({"gold": row.gold})[1:-1] if is_scored else b""
+    gold = b"," + encode({"gold": row.gold, "state_digest": row.state_digest})[1:-1] if is_scored else b""
     return b'%s%s,"line":%d}\n' % (reply[:-1], gold, row.number)
-
-
-@dataclass
-class Tally:
-    rows: int = 0
-    failed: int = 0
-    first_failure: str = ""
-
-    def add(self, number: int, error: object) -> None:
-        self.rows += 1
-        if error:
-            self.failed += 1
-            self.first_failure = self.first_failure or f"line {number}: {error}"
 
 
 class Results:
@@ -53,10 +41,10 @@ class Results:
         self._is_table = path.suffix.lower() in TABLE_SUFFIXES
         self._is_stream = path.exists() and not path.is_file()
         self.journal = path.with_name(f"{path.name}.partial") if self._is_table else path
-        self._record = self.journal.with_name(f"{self.journal.name}.run")
         self.resumable = source.is_file and not self._is_stream
         self._resumed = resume and self.journal.is_file() and self.journal.stat().st_size > 0
         self._end = 0
+        self.tally = Tally()
 
         inputs = [source.path, source.questions]
         check_output(path, inputs, overwrite=True)
@@ -67,17 +55,24 @@ class Results:
             raise StartupError("--resume needs regular files as the input and the output, not pipes")
         if self.journal.is_file() and not (overwrite or resume):
             raise StartupError(f"{self.journal} exists; pass --resume to go on with it, or --overwrite")
+        self._stored = RunRecord.load(path) if self._resumed else None
+        self._finished = None
         if self._is_table and path.is_file() and not (overwrite or self._resumed):
-            raise StartupError(f"{path} exists, and no run on it is unfinished; name another file, or pass --overwrite")
+            self._stored = RunRecord.load(path) if resume and runs.record_path(path).exists() else None
+            self._finished = self._stored and self._stored.finished
+            if not self._finished:
+                raise StartupError(f"{path} exists; name another file, or pass --overwrite")
         self._seen = _version_of(self.journal)
         if self._seen:
             _locked(self.journal, "ab").close()
         self._facts = runs.asked_facts(source, settings) if self.resumable else {}
-        self._stored = runs.load(self._record) if self._resumed else {}
         self._check(self._facts)
 
-    def skip_done(self, rows: Iterator[Row], tally: Tally) -> None:
+    def skip_done(self, rows: Iterator[Row]) -> None:
         """Takes from `rows` those that a resumed run has answered already, and counts them."""
+        if self._finished:
+            self.tally = self._finished
+            deque(rows, maxlen=0)
         if not self._resumed:
             return
         with self.journal.open("rb") as journal:
@@ -91,17 +86,17 @@ class Results:
                 row = next(rows, None)
                 if not (row and isinstance(result, dict) and result.get("line") == row.number):
                     raise StartupError(
-                        f"cannot resume: line {tally.rows + 1} of {self.journal} is not as it was written"
+                        f"cannot resume: line {self.tally.rows + 1} of {self.journal} is not as it was written"
                     )
-                tally.add(row.number, result.get("error"))
+                self.tally.add(row.number, result.get("error"))
                 self._end += len(line)
 
     @contextmanager
-    def open(self, loaded: runs.Facts) -> Iterator[IO[bytes]]:
+    def open(self, loaded: Loaded) -> Iterator[IO[bytes]]:
         """The journal, to append to. Called once the models are ready, so that a failed start destroys nothing."""
-        self._check(loaded)
-        if self._is_stream:
-            with self._path.open("wb") as stream:
+        self._check(loaded.facts)
+        if self._is_stream or self._finished:
+            with open(os.devnull if self._finished else self._path, "wb") as stream:
                 yield stream
             return
         if _version_of(self.journal) != self._seen:
@@ -111,20 +106,18 @@ class Results:
             if self._is_table and self._overwrite:
                 self._path.unlink(missing_ok=True)
             journal.truncate(self._end)
-            if not self.resumable:
-                self._record.unlink(missing_ok=True)
-            elif not self._resumed:
-                runs.store(self._record, {**self._facts, **loaded})
+            record = RunRecord(origin=loaded.origin, facts=self._facts | loaded.facts)
+            record.store(self._path)
             yield journal
             journal.flush()
             os.fsync(journal.fileno())
             if self._is_table:
                 write_table(self.journal, self._path)
+                record.model_copy(update={"finished": self.tally}).store(self._path)
                 self.journal.unlink()
-                self._record.unlink(missing_ok=True)
 
     def _check(self, facts: runs.Facts) -> None:
-        if self._resumed and (changed := runs.differences(self._stored, facts)):
+        if self._stored and (changed := runs.differences(self._stored.facts, facts)):
             advice = "restore that, name another file, or start again with --overwrite"
             raise StartupError(f"cannot resume {self._path}, since this has changed: {changed}. Either {advice}")
 

@@ -2,10 +2,13 @@
 
 import codecs
 import functools
+import hashlib
 import io
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ from .header import Hints
 from .json_rows import array_items, json_lines
 from .paths import is_stdin, name_of, open_input
 from .questions import read_questions
+from .tables import is_results
 
 # What a format gives for a row: its JSON, its cells by column, or what is wrong with it.
 Records = Iterator[tuple[int, bytes | dict[str, Any] | DuoscoreError]]
@@ -35,32 +39,13 @@ class Row:
     line: bytes
     error: DuoscoreError | None = None
     gold: Any = None
+    # Of a row with `gold`.
+    state_digest: str | None = None
 
 
-def read_requests(
-    path: Path,
-    limits: Limits,
-    questions: Path | None = None,
-    state: Sequence[str] = (),
-    gold: bool = False,
-    note: Callable[[str], object] = lambda _: None,
-) -> Iterator[Row]:
-    """A file's rows, lazily. What is wrong with the file as a whole raises `StartupError`, mostly at once.
-
-    Label columns are never part of the default state, so every command scores the same one. With `gold` they become
-    the request's `gold`. `note` is told which columns were taken for what.
-    """
-    if state and not questions:
-        raise StartupError("--state needs --questions FILE")
-    asked = read_questions(questions, limits) if questions else None
-    records = _records(path, limits, asked, state)
-    if asked:
-        rows = _Table(name_of(path), limits, asked, state, gold, note).rows(records)
-    else:
-        rows = (_request(number, record, limits) for number, record in records)
-    if not (first := next(rows, None)):
-        raise StartupError(f"{name_of(path)} holds no {'rows' if asked else 'requests'}")
-    return itertools.chain([first], rows)
+def state_digest(state: Any) -> str:
+    """Tells equal states in results that do not hold them."""
+    return hashlib.blake2b(json.dumps(state).encode(), digest_size=8).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -83,7 +68,21 @@ class Source:
         return read_questions(self.questions, limits) if self.questions else None
 
     def rows(self, limits: Limits, note: Callable[[str], object] = lambda _: None) -> Iterator[Row]:
-        return read_requests(self.path, limits, self.questions, self.state, gold=True, note=note)
+        """The rows, lazily. What is wrong with the file as a whole raises `StartupError`, mostly at once.
+
+        Label columns become the request's `gold`. `note` is told which columns were taken for what.
+        """
+        if self.state and not self.questions:
+            raise StartupError("--state needs --questions FILE")
+        asked = self.asked(limits)
+        records = _records(self.path, limits, asked, self.state)
+        if asked:
+            rows = _Table(name_of(self.path), limits, asked, self.state, note).rows(records)
+        else:
+            rows = (_request(number, record, limits) for number, record in records)
+        if not (first := next(rows, None)):
+            raise StartupError(f"{name_of(self.path)} holds no {'rows' if asked else 'requests'}")
+        return itertools.chain([first], rows)
 
     def count(self, limits: Limits) -> int:
         """How many rows there are, found without making requests of them."""
@@ -94,18 +93,31 @@ def _records(path: Path, limits: Limits, questions: dict[str, Any] | None, state
     name = name_of(path)
     with open_input(path) as stream:
         layout = _layout(stream, path)
-        if layout in ("parquet", "delimited") and not questions:
-            raise StartupError(f"{name} is a table, so it needs --questions FILE")
-        if layout == "parquet":
+        if layout == "array":
+            yield from array_items(stream, name, limits)
+        elif layout == "lines":
+            yield from json_lines(stream, name, limits)
+        elif layout == "parquet":
             from .parquet import parquet_rows
 
-            yield from parquet_rows(stream, name)
-        elif layout == "delimited":
-            yield from delimited_rows(stream, name, limits.max_line_bytes, Hints.of(questions or (), state))
-        elif layout == "array":
-            yield from array_items(stream, name, limits)
+            yield from _table(parquet_rows(stream, name), name, bool(questions))
         else:
-            yield from json_lines(stream, name, limits)
+            hints = Hints.of(questions or (), state)
+            yield from _table(delimited_rows(stream, name, limits.max_line_bytes, hints), name, bool(questions))
+
+
+def _table(records: Records, name: str, has_questions: bool) -> Records:
+    head = []
+    with suppress(*(() if has_questions else [StartupError])):
+        head += itertools.islice(records, 1)
+    if any(isinstance(cells, dict) and is_results(list(cells)) for _, cells in head):
+        raise StartupError(
+            f"{name} is a table of results, which holds neither the states nor each model's answers; "
+            "use the file that was scored, or for `eval` and `calibrate` the JSON lines of `score -o OUT.jsonl`"
+        )
+    if not has_questions:
+        raise StartupError(f"{name} is a table, so it needs --questions FILE")
+    return itertools.chain(head, records)
 
 
 def _layout(stream: io.BufferedReader, path: Path) -> str:
@@ -123,9 +135,14 @@ def _layout(stream: io.BufferedReader, path: Path) -> str:
     return "lines" if is_json or b'\n{"' in head else "delimited"
 
 
+def _row(number: int, line: bytes, fields: dict[str, Any]) -> Row:
+    gold = fields.get("gold")
+    return Row(number, line, None, gold, None if gold is None else state_digest(fields.get("state")))
+
+
 def _request(number: int, line: Any, limits: Limits) -> Row:
     try:
-        return Row(number, line, gold=decode(line, limits).get("gold"))
+        return _row(number, line, decode(line, limits))
     except DuoscoreError as error:
         return Row(number, line, error)
 
@@ -139,10 +156,9 @@ class _Table:
         limits: Limits,
         questions: dict[str, Any],
         state: Sequence[str],
-        gold: bool,
         note: Callable[[str], object],
     ) -> None:
-        self._name, self._limits, self._questions, self._gold, self._note = name, limits, questions, gold, note
+        self._name, self._limits, self._questions, self._note = name, limits, questions, note
         self._asked = encode(questions)
         self._begun = False
         # JSON rows need not all have the same keys.
@@ -156,7 +172,7 @@ class _Table:
                 line = b'%s,"questions":%s}' % (encode(fields)[:-1], self._asked)
                 if len(line) > (limit := self._limits.max_line_bytes):
                     raise TooLarge(f"with its questions, the row is over the limit of {limit} bytes (--max-line-bytes)")
-                yield Row(number, line, gold=fields.get("gold"))
+                yield _row(number, line, fields)
             except DuoscoreError as error:
                 yield Row(number, encode({"id": fields.get("id")}), error)
 
@@ -177,7 +193,7 @@ class _Table:
             fields["id"] = cells[columns.id]
         fields["state"] = columns.state_of(cells)
         fields |= {name: cells[name] for name in columns.steering if cells[name] != ""}
-        if self._gold and (gold := columns.gold_of(cells, self._questions)) is not None:
+        if (gold := columns.gold_of(cells, self._questions)) is not None:
             fields["gold"] = gold
         # In a line, a repeated key would be lost without a word. Of a table, columns that are not used may be anything.
         check(cells if isinstance(record, bytes) else fields, self._limits)

@@ -2,24 +2,106 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self
 
+from pydantic import ValidationError
+
+from ...protocol.calibration import Calibration, Model, fingerprint, sampled
 from ...protocol.checkpoints import locate
 from ...protocol.errors import StartupError
-from ...protocol.replies import Ready
+from ...protocol.replies import Ready, Record
 from ...protocol.settings import RANDOM, Settings
 from .paths import open_input, whole
 from .rows import Source
 
-# By the name that a refusal gives each. One that is null is left out.
-Facts = Mapping[str, str | None]
+# By the name that a refusal gives each.
+Facts = dict[str, str | None]
 
-VERSION = 1
 # The options besides the models' own that change an answer by more than rounding.
 _OPTIONS = ("tokenizer", "d3_attention", "d3_layout", "sparse_threshold", "sparse_stride")
-_MODEL_FILES = (".safetensors", ".json", ".jinja", ".model")
-_SAMPLES, _SAMPLE_BYTES = 1024, 2**16
+_CONFIGURATION_FILES = (".json", ".jinja", ".model")
+
+
+class Origin(Record):
+    """What replies do not say of themselves. It is also the first line of a file that `--save` wrote."""
+
+    saved: Literal[1] = 1
+    K: Model
+    U: Model | None
+    calibrated: bool
+    threshold: float | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, ready: Ready) -> Self:
+        threshold = Calibration.load(settings.calibration).threshold if settings.calibration else None
+        k, *u = (
+            Model(name=info.name, format=info.format, scheme=info.scheme, fingerprint=fingerprint(spec.name))
+            for spec, info in zip(settings.models(), filter(None, (ready.k, ready.u)), strict=False)
+        )
+        return cls(K=k, U=u[0] if u else None, calibrated=ready.calibrated, threshold=threshold)
+
+
+class Loaded(Record):
+    """What only the machine that runs the models knows."""
+
+    origin: Origin
+    facts: Facts
+
+    @classmethod
+    def of(cls, settings: Settings, ready: Ready) -> Self:
+        origin = Origin.of(settings, ready)
+        facts: dict[str, str | None] = {}
+        for spec, model in zip(settings.models(), filter(None, (origin.K, origin.U)), strict=False):
+            facts[f"{spec.role}'s scheme"], facts[f"{spec.role}'s format"] = model.scheme, model.format
+            if not spec.name.startswith(RANDOM):
+                files = (path for path in locate(spec.name).iterdir() if path.suffix in _CONFIGURATION_FILES)
+                digests = f"{model.fingerprint} {sampled(filter(Path.is_file, files))}"
+                facts[f"{spec.role}'s weights or configuration"] = _hash(digests.encode())
+        return cls(origin=origin, facts=facts)
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    failed: int = 0
+    first_failure: str = ""
+
+    def add(self, number: int, error: object) -> None:
+        self.rows += 1
+        if error:
+            self.failed += 1
+            self.first_failure = self.first_failure or f"line {number}: {error}"
+
+
+class RunRecord(Record):
+    """The file `OUT.run`. `finished` is set once a table is whole, since its journal is then gone."""
+
+    version: Literal[1] = 1
+    origin: Origin
+    facts: Facts
+    finished: Tally | None = None
+
+    def store(self, results: Path) -> None:
+        with whole(record_path(results)) as draft:
+            draft.write_text(json.dumps(self.model_dump(), indent=1) + "\n")
+
+    @classmethod
+    def load(cls, results: Path) -> Self:
+        path = record_path(results)
+        try:
+            return cls.model_validate(json.loads(path.read_bytes()))
+        except OSError as error:
+            raise StartupError(f"cannot resume without {path}, which describes the run: {error.strerror}") from None
+        except ValueError as error:
+            if isinstance(error, ValidationError) and (fault := error.errors()[0])["loc"] == ("version",):
+                raise StartupError(f"cannot resume: {path} has version {fault['input']}, not 1") from None
+            raise StartupError(f"cannot resume: {path} is damaged; start again with --overwrite") from None
+
+
+def record_path(results: Path) -> Path:
+    return results.with_name(f"{results.name}.run")
 
 
 def asked_facts(source: Source, settings: Settings) -> Facts:
@@ -41,19 +123,6 @@ def asked_facts(source: Source, settings: Settings) -> Facts:
     return facts | {f"--{name.replace('_', '-')}": str(changed[name]) if name in changed else None for name in _OPTIONS}
 
 
-def loaded_facts(settings: Settings, ready: Ready) -> Facts:
-    """What only the machine that runs the models knows."""
-    facts: dict[str, str | None] = {}
-    for model, info in zip(settings.models(), (ready.k, ready.u), strict=False):
-        facts[f"{model.role}'s scheme"] = info and info.scheme
-        facts[f"{model.role}'s format"] = info and info.format
-        if not model.name.startswith(RANDOM):
-            files = sorted(path for path in locate(model.name).iterdir() if path.suffix in _MODEL_FILES)
-            digests = " ".join(f"{path.name}:{_sampled(path)}" for path in files if path.is_file())
-            facts[f"{model.role}'s weights or configuration"] = _hash(digests.encode(errors="replace"))
-    return facts
-
-
 def absolute(name: str) -> str:
     """A model's or a file's name, so that it means the same from any folder."""
     path = Path(name).expanduser()
@@ -70,27 +139,6 @@ def differences(before: Facts, now: Facts) -> str:
     return "; ".join(changes)
 
 
-def store(path: Path, facts: Facts) -> None:
-    known = {name: value for name, value in facts.items() if value is not None}
-    with whole(path) as draft:
-        draft.write_text(json.dumps({"version": VERSION, "facts": known}, indent=1) + "\n")
-
-
-def load(path: Path) -> Facts:
-    try:
-        stored = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"cannot resume without {path}, which describes the run: {error.strerror}") from None
-    except ValueError:
-        stored = None
-    match stored:
-        case {"version": 1, "facts": dict(facts)}:
-            return facts
-        case {"version": int(version)} if version > VERSION:
-            raise StartupError(f"cannot resume: {path} has version {version}, and this duoscore reads {VERSION}")
-    raise StartupError(f"cannot resume: {path} is damaged; start again with --overwrite")
-
-
 def _hash(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
@@ -98,14 +146,3 @@ def _hash(data: bytes) -> str:
 def _digest(path: Path) -> str:
     with open_input(path) as file:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-
-
-def _sampled(path: Path) -> str:
-    """Reads a file up to 64 MiB whole, and that much of a larger one, evenly spread. Dates would not survive a copy."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(b"%d" % size)
-    with path.open("rb") as file:
-        for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            file.seek(offset)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

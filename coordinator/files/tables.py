@@ -20,7 +20,7 @@ _MOST_COLUMNS = 16_384  # As in Excel.
 _GROUP_CELLS = 200_000
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
-_TRACE = ("status", "id", "line", "gold")
+_TRACE = ("status", "id", "line", "gold", "state_digest")
 
 
 class _Column(NamedTuple):
@@ -58,6 +58,12 @@ def write_table(journal: Path, path: Path) -> None:
             _write_csv(
                 draft, itertools.chain([_names(columns)], rows()), "\t" if path.suffix.lower() == ".tsv" else ","
             )
+
+
+def is_results(names: list[str]) -> bool:
+    """Whether these are the columns of `write_table`, even after a spreadsheet has saved them again."""
+    of_answers = (f"{name}.confidence" in names or f"gold.{name}" in names for name in names)
+    return names[:1] == [_LINE.name] and names[-1] == _ERROR.name and any(of_answers)
 
 
 def _results(journal: Path) -> Iterator[dict[str, Any]]:

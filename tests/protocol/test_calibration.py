@@ -65,5 +65,8 @@ def test_a_model_is_known_by_its_weights_and_not_by_its_place(tmp_path):
     calibration = Calibration(version=1, K=Tempered(**Model.of(info(folder)).model_dump(), temperatures={}))
     calibration.check(info(shutil.copytree(folder, tmp_path / "moved")), None)
     (folder / "model.safetensors").write_bytes(bytes(9 * 10**5) + b"\1" * 10**5)
-    with pytest.raises(StartupError, match="the weights that it has now"):
+    with pytest.raises(StartupError, match=r"the weights of .* have changed"):
+        calibration.check(info(folder / ".." / "model"), None)
+    (folder / "lost.safetensors").symlink_to("absent")
+    with pytest.raises(StartupError, match=r"cannot read .*lost"):
         calibration.check(info(folder), None)

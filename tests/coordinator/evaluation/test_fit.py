@@ -1,10 +1,19 @@
+import io
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from duoscore.coordinator.evaluation.fit import calibrate
+from duoscore.coordinator.evaluation.terminal import show_gain
+from duoscore.coordinator.files import Source
+from duoscore.coordinator.files.results import result_line
 from duoscore.protocol import answers
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.replies import Mix
-from labelled import ASKED, ORIGIN, load, result, results
+from duoscore.protocol.settings import Limits
+from labelled import ASKED, ORIGIN, load, result, results, write
+from rich.console import Console
 
 
 def fitted(tmp_path, rows, tolerance=0.01):
@@ -60,3 +69,29 @@ def test_saved_results_are_calibrated_as_a_worker_would(tmp_path):
         for given in answers.mix(ASKED, opinions, gain.calibration.weight).values():
             expected += answers.probabilities(given)
     assert run.calibrated(gain.calibration).p["Duo"] == pytest.approx(expected, abs=1e-12)
+
+
+def test_equal_states_are_known_in_the_results_of_score(tmp_path):
+    rows = results(3) * 5
+    asked = Source(write(tmp_path / "in.jsonl", rows)).rows(Limits())
+    replies = (json.dumps(row | {"state": None}, separators=(",", ":")).encode() for row in rows)
+    scored = [json.loads(line) for line in map(result_line, asked, replies)]
+    digests = [[case.digest for case in load(tmp_path / "out.jsonl", each).cases] for each in (scored, rows)]
+    assert digests[0] == digests[1] and len(set(digests[0])) == 3
+
+
+def test_guessed_models_have_no_fingerprint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("big").mkdir()
+    Path("big/model.safetensors").write_text("retrained since")
+    model = load(tmp_path / "out.jsonl", results(1)).origin.K
+    assert (model.name, model.fingerprint) == ("big", None)
+
+
+def test_a_calibration_that_costs_accuracy_says_so(tmp_path):
+    gain = fitted(tmp_path, results(20, temperatures=(4, 4)))[1]
+    change = gain.after_less_before["Duo"]
+    fell = change.model_copy(update={"accuracy": change.accuracy.model_copy(update={"value": -0.05})})
+    console = Console(file=io.StringIO(), width=200)
+    console.print(show_gain(gain.model_copy(update={"after_less_before": {"Duo": fell}}), Path("out")))
+    assert "5.0 points lower" in console.file.getvalue() and "Apply it" not in console.file.getvalue()

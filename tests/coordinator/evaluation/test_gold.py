@@ -20,7 +20,9 @@ STARS = Score(criteria=["1", "2", "3", "4", "5"])
         (TEAM, 4, [-7]),
         (TWINS, 1, ["us"]),
         (ANGER, 1, [1, 1.0, "1", "cross"]),
-        (STARS, 2, ["3", "3.0", 2]),
+        (STARS, 2, ["3", "3.0"]),
+        (Score(criteria=[1, 2, 3]), 2, ["3"]),
+        (Score(criteria=[0, 1, "2 or more"]), 2, [2, "2", "2 or more"]),
     ],
 )
 def test_gold_is_read_as_people_type_it(question, index, spellings):
@@ -37,7 +39,7 @@ def test_an_empty_cell_is_no_label(gold):
     [
         (NOUL, {"q": "maybe"}, 'gold.q: "maybe" is neither yes nor no'),
         (NOUL, {"q": 0.7}, "0.7 is neither"),
-        (NOUL, {"other": True}, 'gold: "other" is no question; write one of "q"'),
+        (NOUL, {"other": True}, "gold: \"other\" is no question; write one of 'q'"),
         (TEAM, {"q": "biling"}, 'is no option; did you mean "billing"?'),
         (TEAM, {"q": 0}, "0 is no option"),
         (TEAM, {"q": ["billing", "No"]}, "is no option"),
@@ -47,7 +49,9 @@ def test_an_empty_cell_is_no_label(gold):
         (ANGER, {"q": 1.5}, "is no level"),
         (ANGER, {"q": True}, "is no level"),
         (STARS, {"q": "0"}, "is no level"),
-        (STARS, {"q": 5}, "an index from 0 to 4"),
+        (STARS, {"q": 3}, "could be a level or an index"),
+        (Score(criteria=[1, 2, "more"]), {"q": 1}, "could be a level or an index"),
+        (Score(criteria=[1, 2, "more"]), {"q": "0"}, "is no level"),
     ],
 )
 def test_a_gold_that_is_no_option_is_named(question, gold, message):

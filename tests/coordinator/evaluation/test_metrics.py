@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from duoscore.coordinator.evaluation import intervals
+from duoscore.coordinator.evaluation import intervals, words
 from duoscore.coordinator.evaluation.cascade import Cascade
 from duoscore.coordinator.evaluation.compare import compare
+from duoscore.coordinator.evaluation.metrics import Marks
 from duoscore.coordinator.evaluation.summary import evaluate
 from duoscore.protocol import answers
 from duoscore.protocol.replies import Mix
@@ -55,7 +56,7 @@ def test_the_metrics_equal_scikit_learns(path, count):
         for role in ("K", "U", "Duo"):
             values = {name: estimate.value for name, estimate in group.models[role]}
             assert values == pytest.approx(oracle(rows, role, names), abs=1e-12)
-            assert all(each.low <= each.value <= each.high for _, each in group.models[role])
+            assert all(each.low <= each.value <= each.high for _, each in group.models[role] if each.low)
 
 
 def test_ties_are_broken_as_in_the_reply(path):
@@ -82,7 +83,7 @@ def test_intervals_cover_although_a_requests_labels_err_together():
 
 
 @pytest.mark.parametrize(
-    ("count", "skills", "worth", "words"),
+    ("count", "skills", "worth", "text"),
     [
         (300, (1.5, 1.5), "yes", "Duo beats K alone"),
         (300, (2, 0.1), "no", "worse than K alone"),
@@ -92,9 +93,9 @@ def test_intervals_cover_although_a_requests_labels_err_together():
         (5, (0.1, 5), "unclear", "Too few"),
     ],
 )
-def test_the_verdict_follows_the_second_models_skill(path, count, skills, worth, words):
+def test_the_verdict_follows_the_second_models_skill(path, count, skills, worth, text):
     verdict = evaluate(load(path, results(count, skills))).second_model
-    assert verdict.worth_it == worth and words in verdict.text
+    assert verdict.worth_it == worth and text in verdict.text
 
 
 @pytest.mark.parametrize("confidence", [None, answers.entropy_confidence])
@@ -147,3 +148,28 @@ def test_two_runs_are_paired_by_id_and_by_option(path):
     assert (found.models["U"].largest_shift, found.models["U"].change.log_loss.p) == (0, 1)
     assert found.models["K"].answers_changed.value == 1 / 71
     assert found.models["K"].largest_shift == pytest.approx(abs(2 * urgent["noul"] - 1))
+
+
+def test_only_equal_states_are_paired(path):
+    rows = [row | {"id": None} for row in results(5)]
+    run = load(path, rows)
+    assert compare(run, load(path, [row | {"state": "another"} for row in rows]), "other").labels == 0
+    assert compare(run, load(path, [row | {"line": row["line"] + 1} for row in rows]), "other").labels == 20
+    numbered, typed = (load(path, [row | {"id": kind(row["line"])} for row in rows]) for kind in (int, str))
+    assert compare(numbered, typed, "other").labels == 20
+
+
+@pytest.mark.parametrize("count", [10, 300])
+def test_the_calibration_error_of_a_perfect_model_is_foreseen(count):
+    random, same = np.random.default_rng(0), np.zeros(count, int)
+    sure = np.append(random.uniform(0.3, 1, count - 1), 1)
+    trials = (random.random((300, count)) < sure).astype(float)
+    errors = [Marks(same, same, same, hits, sure, sure, sure).metrics().calibration_error for hits in trials]
+    assert np.mean([error.value for error in errors]) == pytest.approx(errors[0].if_perfect, rel=0.06)
+    assert words.interval(errors[0]).endswith("if perfect")
+
+
+def test_an_interval_without_width_is_left_out():
+    same, request = np.zeros(9), np.arange(9)
+    assert intervals.mean(same, request).low is intervals.difference(same, request).low is None
+    assert words.with_interval(intervals.difference(same + 1, request)) == "1.000"

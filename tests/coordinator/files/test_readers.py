@@ -11,7 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from duoscore.coordinator.files import Source, json_rows, read_requests
+from duoscore.coordinator.files import Source, json_rows
+from duoscore.coordinator.files.tables import write_table
 from duoscore.protocol.errors import StartupError, TooLarge
 from duoscore.protocol.settings import Limits
 from hypothesis import given
@@ -48,7 +49,7 @@ def read(tmp_path):
         asked = questions and tmp_path / "questions.json"
         if asked:
             asked.write_text(json.dumps(questions))
-        return list(read_requests(tmp_path / name, limits or Limits(), asked, **options))
+        return list(Source(tmp_path / name, asked, **options).rows(limits or Limits()))
 
     return read
 
@@ -69,6 +70,12 @@ SAVED = {
     "empty-rows.csv": table([[], CELLS[0], [""] * 4, *CELLS[1:], []]),
     "title.csv": b"Tickets, December\n\n" + table(),
     "padded-title.csv": table([["Tickets", "", "", ""], ["Exported:", "today", "", ""], *CELLS], ";"),
+    "wide-title.csv": table([["Exported", "2024-03-01", "by", "Ann"], [], *CELLS]),
+    "wide-titles.csv": table([["Exported", "2024-03-01", "by", "Ann"], ["Team", "all", "Year", "2024"], [], *CELLS]),
+    "close-title.csv": table([["Exported", "2024-03-01", "by", "Ann"], *CELLS]),
+    "double-spaced.csv": table([each for row in CELLS for each in (row, [])]),
+    "joined-boms.csv": b"".join(codecs.BOM_UTF8 + table([CELLS[0], row], quoting=csv.QUOTE_ALL) for row in CELLS[1:]),
+    "joined-reordered.csv": table(CELLS[:2]) + table([row[::-1] for row in [CELLS[0], *CELLS[2:]]]),
     "grouped.csv": table([["Ticket", "", "", "Labels"], *CELLS]),
     "case.csv": table([[" ID", "Subject ", "TEXT", "Team"], *CELLS[1:]]),
     "prefixed.csv": table([["id", "subject", "text", "Gold_team"], *CELLS[1:]]),
@@ -83,7 +90,7 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 @pytest.mark.parametrize("state", [(), ("subject", "text")])
 def test_a_file_as_people_save_it_gives_the_clean_files_requests(read, name, state):
-    assert requests(read(SAVED[name], name, state=state, gold=True)) == [
+    assert requests(read(SAVED[name], name, state=state)) == [
         {"id": row["id"], "state": {"subject": row["subject"], "text": row["text"]}, "questions": QUESTIONS}
         | ({"gold": {"team": row["team"]}} if row["team"] else {})
         for row in RECORDS
@@ -91,11 +98,11 @@ def test_a_file_as_people_save_it_gives_the_clean_files_requests(read, name, sta
 
 
 def test_labels_never_reach_the_default_state(read):
-    content = b"text,URGENT,gold.team,gold.other\nhello,Yes,tech,x"
-    assert requests(read(content)) == [{"state": "hello", "questions": QUESTIONS}]
-    assert read(content, gold=True)[0].gold == {"urgent": "Yes", "team": "tech"}
-    assert read(content, gold=True, state=["urgent"])[0].gold == {"team": "tech"}
-    assert read(b"text,Gold\nhello,no", questions={"a": QUESTIONS["urgent"]}, gold=True)[0].gold == {"a": "no"}
+    content = b"text,URGENT,gold.team,gold.other,gold_more,Gold Last,Team\nhello,Yes,tech,x,y,z,billing"
+    assert requests(read(content))[0]["state"] == "hello"
+    assert read(content)[0].gold == {"urgent": "Yes", "team": "tech"}
+    assert read(content, state=["urgent"])[0].gold == {"team": "tech"}
+    assert read(b"text,Gold\nhello,no", questions={"a": QUESTIONS["urgent"]})[0].gold == {"a": "no"}
 
 
 def test_json_rows_keep_their_options_and_a_field_called_state_is_not_always_the_state(read):
@@ -104,7 +111,7 @@ def test_json_rows_keep_their_options_and_a_field_called_state_is_not_always_the
         {"city": "Reno", "state": "NV"},
         {"state": ["a"], "gold": {"team": 1}},
     ]
-    first, second, third = requests(read("\n".join(map(json.dumps, rows)).encode(), "in.jsonl", gold=True))
+    first, second, third = requests(read("\n".join(map(json.dumps, rows)).encode(), "in.jsonl"))
     assert first == request(1, _kind="single_k") and second["state"] == rows[1]
     assert (third["state"], third["gold"]) == (["a"], {"team": 1})
 
@@ -129,6 +136,41 @@ def test_a_bad_row_has_its_line_and_costs_no_other(read):
 def test_tsv_may_hold_bare_quotes(read):
     got = requests(read(b'id\ttext\n1\t"Great" he said\n2\t"unclosed\n3\ta 5" disk', "in.tsv"))
     assert [asked["state"] for asked in got] == ['"Great" he said', '"unclosed', 'a 5" disk']
+
+
+def test_two_bare_quotes_in_tsv_do_not_join_their_rows(read):
+    texts = ['"Never again', "fine", 'my screen is 15"', "ok"]
+    content = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    assert [asked["state"] for asked in requests(read(content.encode(), "in.tsv"))] == texts
+    quoted = [["id", "text"], ["1", "two\nlines"], ["2", "Error\n\tat main"]]
+    assert [asked["state"] for asked in requests(read(table(quoted, "\t"), "in.tsv"))] == [row[1] for row in quoted[1:]]
+
+
+@pytest.mark.parametrize("title", ["", "Tickets, March\n\n"])
+@pytest.mark.parametrize("sign", "|;,")
+def test_a_single_column_has_no_separator(read, title, sign):
+    texts = [f"user: hi {sign} agent: hello", f"a{sign}b"]
+    got = requests(read("\n".join([f"{title}text", *texts, '"two\nlines"']).encode(), state=["text"]))
+    assert [asked["state"] for asked in got] == [*texts, "two\nlines"]
+
+
+def test_a_label_column_means_the_same_in_every_format(read):
+    row = {"text": "a", "anger": 2}
+    files = {"in.csv": b"text,anger\na,2", "in.jsonl": json.dumps(row).encode(), "in.parquet": parquet([row])}
+    rows = [read(content, name)[0] for name, content in files.items()]
+    assert [row.gold for row in rows] == [{"anger": "2"}] * 3 and len({row.state_digest for row in rows}) == 1
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+@pytest.mark.parametrize("questions", [None, QUESTIONS])
+def test_a_table_of_results_is_not_taken_for_input(read, tmp_path, name, questions):
+    duo = {"answers": {"urgent": {"type": "noul", "noul": 0.5}}}
+    result = {"status": "ok", "id": 1, "Duo": duo, "gold": {"urgent": "no"}, "line": 1}
+    (journal := tmp_path / "journal").write_text(json.dumps(result))
+    write_table(journal, tmp_path / name)
+    with pytest.raises(StartupError, match=r"table of results.*JSON lines"):
+        read((tmp_path / name).read_bytes(), name, questions)
+    assert requests(read(b"line,text,error\n1,a,b"))
 
 
 def test_a_bad_item_of_an_array_costs_no_other(read):
@@ -160,6 +202,9 @@ def test_an_array_is_cut_alike_wherever_its_chunks_end(items, chunk, indent):
         ("a.csv", b"Text,TEXT\n1,2", {"state": ["text"]}, "could be any"),
         ("a.csv", b"id,team\n1,tech", {}, "all ids or labels"),
         ("a.csv", b"text\nHello, you\nBye, you", {}, "either line 1.*or line 2"),
+        ("a.csv", b"text\n\nHello, you\nBye, you", {}, "either line 1.*or line 3"),
+        ("a.csv", b"Tickets March\n\ntext\nhello\nbye", {}, "either line 1.*or line 3"),
+        ("a.csv", b"Exported,today\nid,text\n1,hello", {}, "either line 1.*or line 2"),
         ("a.csv", b"a,,c\n1,2,3", {}, "column 2 has no name"),
         ("a.json", b"// rows\n[\n{}]", {}, "above its JSON array"),
         ("a.csv", b"id,text\n", {}, "no rows"),

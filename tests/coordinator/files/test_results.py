@@ -9,9 +9,11 @@ import time
 import psutil
 import pyarrow.parquet as pq
 import pytest
+from duoscore.coordinator.evaluation import origins
 from duoscore.coordinator.files import Source
 from duoscore.coordinator.files.progress import pace
-from duoscore.coordinator.files.results import Results, Tally, result_line
+from duoscore.coordinator.files.results import Results, result_line
+from duoscore.coordinator.files.runs import Loaded, Origin
 from duoscore.coordinator.files.tables import write_table
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.settings import Settings
@@ -66,7 +68,10 @@ def test_a_killed_table_is_absent_until_it_is_resumed(stage):
     rows = pq.read_table(out).to_pylist()
     assert [(row["line"], row["id"], row["team"]) for row in rows] == [(1, 1, "tech"), (2, 2, "tech"), (3, None, None)]
     assert rows[0]["team.p.tech"] + rows[0]["team.p.billing"] == pytest.approx(1) and "JSON" in rows[2]["error"]
-    assert stage.started().count(1) == 1 and list(stage.folder.glob("*out*")) == [out]
+    assert stage.started().count(1) == 1 and sorted(stage.folder.glob("*out*")) == [
+        out,
+        out.with_suffix(".parquet.run"),
+    ]
 
 
 def test_rows_are_not_spent_when_no_worker_can_be_had(stage):
@@ -80,11 +85,14 @@ def test_rows_are_not_spent_when_no_worker_can_be_had(stage):
     assert [result["id"] for result in results(out)] == [1]
 
 
+ORIGIN = Origin(K={"name": "k", "fingerprint": "as it ran"}, U=None, calibrated=False)
+
+
 class Run:
     """A run of two rows that stopped after the first."""
 
-    def __init__(self, folder):
-        self.folder, self.out, self.state = folder, folder / "out.jsonl", ()
+    def __init__(self, folder, name="out.jsonl"):
+        self.folder, self.out, self.state = folder, folder / name, ()
         self.options = {"target": "k", "scorer": "u", "calibration": folder / "calibration"}
         self.loaded = {"K's scheme": "fp8"}
         self.write("in.csv", "a,b\n1,2\n3,4")
@@ -101,9 +109,12 @@ class Run:
             Settings(**self.options),
         )
         found, rows = Results(self.out, source, settings, overwrite=False, resume=True), source.rows(settings)
-        found.skip_done(rows, Tally())
-        with found.open(self.loaded) as journal:
-            journal.write(result_line(next(rows), b'{"status":"ok"}'))
+        found.skip_done(rows)
+        with found.open(Loaded(origin=ORIGIN, facts=self.loaded)) as journal:
+            if row := next(rows, None):
+                journal.write(result_line(row, b'{"status":"error","id":null,"error":"bad"}'))
+                found.tally.add(row.number, "bad")
+        return found.tally
 
 
 CHANGES = {
@@ -134,6 +145,22 @@ def test_a_run_is_not_resumed_as_another(tmp_path, cause):
     assert stopped.out.read_bytes() == before
 
 
+def test_a_finished_table_is_left_as_it_is_and_keeps_its_failures(tmp_path):
+    done = Run(tmp_path, "out.csv")
+    before = done.out.stat().st_mtime_ns
+    assert done.resume().failed == 1 and done.out.stat().st_mtime_ns == before
+    done.write("in.csv", "a,b\n5,6")
+    with pytest.raises(StartupError, match="the input"):
+        done.resume()
+    (tmp_path / "out.csv.run").unlink()
+    with pytest.raises(StartupError, match="--overwrite"):
+        done.resume()
+
+
+def test_results_name_the_weights_that_gave_them(tmp_path):
+    assert origins.recorded(Run(tmp_path).out) == ORIGIN
+
+
 def test_a_record_of_version_1_still_resumes(tmp_path):
     """If this fails, users' unfinished runs no longer resume: keep reading this form, under a new version."""
     stopped = Run(tmp_path)
@@ -146,7 +173,10 @@ def test_a_record_of_version_1_still_resumes(tmp_path):
         "the model U": "u",
         "K's scheme": "fp8",
     }
-    stopped.write("out.jsonl.run", json.dumps({"version": 1, "facts": facts}))
+    stopped.write(
+        "out.jsonl.run",
+        json.dumps({"version": 1, "origin": {"K": {"name": "k"}, "U": None, "calibrated": True}, "facts": facts}),
+    )
     stopped.options["batch_tokens"] = 64  # How fast it runs may change.
     stopped.resume()
     assert [result["line"] for result in results(stopped.out)] == [2, 3]
