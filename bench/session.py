@@ -12,7 +12,7 @@ from ..worker.service import Service
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self._pending: Future[bytes] = Future()
+        self._pending: Future[tuple[float, bytes]] = Future()
         self.service = Service(settings, lambda error: self._pending.set_exception(error))
         self.runners = self.service.runners
         self.gpu = self.service.ready.gpu is not None
@@ -21,9 +21,9 @@ class Session:
         """The milliseconds from the line going in to the line coming out, and the reply."""
         line, self._pending = request if isinstance(request, bytes) else json.dumps(request).encode(), Future()
         start = time.perf_counter()
-        self.service.submit(line, self._pending.set_result)
-        answer = self._pending.result()
-        ms, reply = 1e3 * (time.perf_counter() - start), json.loads(answer)
+        self.service.submit(line, lambda answer: self._pending.set_result((time.perf_counter(), answer)))
+        end, answer = self._pending.result()
+        ms, reply = 1e3 * (end - start), json.loads(answer)
         if reply["status"] != "ok":
             raise StartupError(f"a request of the benchmark failed, so choose other sizes: {reply['error']}")
         return ms, reply

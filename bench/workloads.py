@@ -30,7 +30,7 @@ class Workload:
             return " ".join(rng.choices(_WORDS, k=max(1, round(about * rng.uniform(0.9, 1.1)))))
 
         def question() -> dict[str, Any]:
-            if self.question < 40:
+            if self.question < 45:
                 return {"type": "noul", "instructions": words(self.question - 1) + "?"}
             # Half is the question, and half four options, each of which spends two tokens on its name.
             options = {name: words(self.question / 8 - 2) for name in rng.sample(_WORDS, 4)}
@@ -58,6 +58,6 @@ STANDARD = [
 SINGLE = [
     Workload("six", 130, 6, 32, requests=50),
     Workload("article", 2200, 5, 50, requests=30),
-    Workload("follow-up", 2200, 5, 39, requests=30),
+    Workload("follow-up", 2200, 5, 41, requests=30),
 ]
 WORKLOADS = {workload.name: workload for workload in STANDARD + SINGLE}

@@ -72,10 +72,9 @@ class Request(BaseModel):
     def _sort_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        known = [field.alias for field in cls.model_fields.values() if field.alias]
-        if unknown := [name for name in fields if name.startswith("_") and name not in known]:
-            raise ValueError(f"{unknown[0]}: unknown field; those with a leading underscore are {', '.join(known)}")
-        read = {"id", *known, *_OWN_FIELDS.get(str(fields.get("_kind")), _QUESTION_FIELDS)}
+        if unknown := [name for name in fields if name.startswith("_") and name not in _OPTIONS]:
+            raise ValueError(f"{unknown[0]}: unknown field; those with a leading underscore are {', '.join(_OPTIONS)}")
+        read = {"id", *_OPTIONS, *_OWN_FIELDS.get(str(fields.get("_kind")), _QUESTION_FIELDS)}
         # A null option is its default.
         return {name: x for name, x in fields.items() if name in read and (x is not None or name in _QUESTION_FIELDS)}
 
@@ -116,6 +115,7 @@ class Request(BaseModel):
         return self
 
 
+_OPTIONS = [field.alias for field in Request.model_fields.values() if field.alias]
 # What a request is before its line has been read.
 BLANK = Request.model_construct()
 

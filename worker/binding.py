@@ -19,6 +19,8 @@ from .tree import Start, Tree, forest
 from .work import Outcome, Work
 
 CacheUse = Literal["fill", "read", "none"]
+# Copying so much takes about as long as launching a layer's kernels one by one.
+_EAGER_LAYER_BYTES = 24 * 2**20
 
 
 @dataclass
@@ -45,7 +47,10 @@ class Binding:
         self._parts = [self._bind(work, use if work.cache and cache.budget else "none") for work in works]
         trees = [tree for part in self._parts for tree in part.passes]
         trees = [forest(trees)] if len(works) > 1 and trees else trees
-        self._passes = [self.runner.prepare(tree, works[0].patches, works[0].reading, chunk) for tree in trees]
+        # A graph would wait for the whole of a state that comes from the host, and not layer by layer.
+        arriving = sum(entry.bytes for entry in self._restored) > _EAGER_LAYER_BYTES * len(self.runner.places)
+        patches = works[0].patches - {"graph"} if arriving else works[0].patches
+        self._passes = [self.runner.prepare(tree, patches, works[0].reading, chunk) for tree in trees]
 
         residents = {resident for each in self._passes for resident in each.shape.residents.values()}
         residents.update(entry.resident for entry in self._restored.values())

@@ -1,17 +1,13 @@
 """A model's passes as CUDA graphs, one for each capacity."""
 
-import math
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..patches.layout import Capacity, Layout, Segment, Shape, Tokens, upload
+from ..patches.layout import Capacity, Layout, Segment, Shape, Tokens
 from ..patches.ops import Ops
 from .models.decoder import Decoder
 from .models.passes import Pass
@@ -24,48 +20,37 @@ _LEVELS = 4
 _ERRATIC_ROWS = 1024
 
 
-def capacities(most: int) -> list[Capacity]:
-    """Close enough together that padding costs a few percent, and never crosses a product's tile of 128 rows."""
+def capacities(most: int, recurrent: bool) -> list[Capacity]:
+    """Close enough together that padding costs a few percent, and never crosses a product's tile of 128 rows.
+
+    Each level is a launch in every `recurrent` layer, so short passes also have graphs for a state and its questions.
+    """
     sizes = [*range(16, 512, 16), *range(512, most + 1, 64)]
     return [
-        Capacity(
-            rows, max(32, rows // 16), slots=max(16, rows // 64), residents=16, levels=_LEVELS, readouts=min(rows, 128)
-        )
+        Capacity(rows, max(32, rows // 16), max(16, rows // 64), residents=16, levels=levels, readouts=min(rows, 128))
         for rows in sizes
+        for levels in ((2, _LEVELS) if recurrent and rows < 512 else (_LEVELS,))
         if rows <= most
     ]
-
-
-class _Staging:
-    """Pinned buffers that take turns, since pinning a new one for each pass takes longer than packing it."""
-
-    def __init__(self, size: int) -> None:
-        buffers = [torch.empty(size, dtype=torch.int32, pin_memory=True) for _ in range(4)]
-        self._turns = cycle([(buffer, buffer.numpy(), torch.cuda.Event()) for buffer in buffers])
-
-    @contextmanager
-    def copy(self, packed: Tokens, to: Tensor) -> Iterator[None]:
-        """What is launched within does not wait for the bookkeeping."""
-        buffer, view, free = next(self._turns)
-        free.synchronize()
-        view[: len(packed)] = packed
-        to.copy_(buffer[: len(packed)], non_blocking=True)
-        yield
-        free.record()
 
 
 @dataclass(frozen=True)
 class Graph:
     capacity: Capacity
     graph: torch.cuda.CUDAGraph
-    tables: Tensor
     hidden: Tensor
-    staging: _Staging
+    # The layout on the device, and the pinned memory from which the graph itself copies it.
+    tables: Tensor
+    staged: Tokens
+    idle: torch.cuda.Event
 
     def replay(self, shape: Shape) -> Tensor:
         """What `Decoder.forward` returns, valid until the model's next replay."""
-        with self.staging.copy(shape.pack(self.capacity), self.tables):
-            self.graph.replay()
+        packed = shape.pack(self.capacity)
+        self.idle.synchronize()
+        self.staged[:] = packed
+        self.graph.replay()
+        self.idle.record()
         return self.hidden
 
 
@@ -89,23 +74,25 @@ class Graphs:
         reserved = torch.cuda.memory_reserved(model.device)
         shape = Shape([Segment(np.zeros(1, np.int32))], np.zeros(1, np.int32))
         self._graphs: list[Graph] = []
-        best_ms, staging = math.inf, _Staging(capacities(most)[-1].places["readouts"].stop)
+        best_ms = dict[int, float]()
         # Largest first, so that the others fit in the memory that it has freed.
-        for capacity in reversed(capacities(most)):
-            tables, graph = upload(shape.pack(capacity), model.device), torch.cuda.CUDAGraph()
+        for capacity in reversed(capacities(most, "delta" in model.operations)):
+            staged = torch.from_numpy(shape.pack(capacity)).pin_memory()
+            tables, graph = torch.empty_like(staged, device=model.device), torch.cuda.CUDAGraph()
             # Not `torch.cuda.graph`, which collects garbage and empties the cache each time.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
+                tables.copy_(staged, non_blocking=True)
                 hidden = model.forward(Pass(Layout.view(tables, shape, capacity, in_graph=True), ops))
             finally:
                 graph.capture_end()
             graph.replay()  # The first replay uploads it.
             if capacity.rows <= _ERRATIC_ROWS:
                 ms = _replay_ms(graph)
-                best_ms = min(best_ms, ms)
-                if ms > 1.05 * best_ms:
+                best_ms[capacity.levels] = best = min(best_ms.get(capacity.levels, ms), ms)
+                if ms > 1.05 * best:
                     continue
-            self._graphs.insert(0, Graph(capacity, graph, tables, hidden, staging))
+            self._graphs.insert(0, Graph(capacity, graph, hidden, tables, staged.numpy(), torch.cuda.Event()))
         self.scratch_bytes = torch.cuda.memory_reserved(model.device) - reserved
         self.most = self._graphs[-1].capacity.rows
 

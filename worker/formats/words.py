@@ -20,6 +20,8 @@ _SPANNING = re.compile("[A-Za-z][ Ġ▁]")
 _SAMPLE = "An order  of 12 trays\n was late , wasn't it \n\nSo é it is. "
 # How many words the table holds, and how long they may be.
 _WORDS, _CHARACTERS = 2**17, 160
+# Less new text than this is encoded sooner than the tokenizer's threads wake.
+_PARALLEL_CHARACTERS = 512
 
 
 class Words:
@@ -54,7 +56,10 @@ class Words:
             self._known = {}
         new = list(set().union(*split).difference(self._known))
         spelt = [f" {word}".removeprefix(f" {_START}").replace(_INNER, " ") for word in new]
-        encodings = self._tokenizer.encode_batch_fast(spelt, add_special_tokens=False)
+        if sum(map(len, spelt)) > _PARALLEL_CHARACTERS:
+            encodings = self._tokenizer.encode_batch_fast(spelt, add_special_tokens=False)
+        else:
+            encodings = [self._tokenizer.encode(word, add_special_tokens=False) for word in spelt]
         self._known.update(zip(new, (self._ids[encoding.ids].tobytes() for encoding in encodings), strict=True))
         encoded = self._joined(split)
         for word in new:
