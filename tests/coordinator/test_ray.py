@@ -69,7 +69,8 @@ def test_two_nodes_and_a_killed_actor_give_a_single_workers_output(stage, two_no
         stage.clear("hold")
         assert score.wait(PATIENCE_S) == 1
     assert answers(out) == answers(alone) and len(answers(out)) == 299
-    assert min(stage.started()) == 20 and len(stage.pids()) == 4
+    # One for the run alone, two on Ray, and at least one in the place of the lost one.
+    assert min(stage.started()) == 20 and len(stage.pids()) >= 4
     eventually(lambda: all(map(is_gone, stage.pids())))
 
 
