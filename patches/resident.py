@@ -80,6 +80,10 @@ class Resident:
     def __iter__(self) -> Iterator[Block]:
         return (block for blocks in self.blocks for block in blocks)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(block.data.nbytes for block in self)
+
     def runs(self, kind: int, length: int) -> Iterator[tuple[Block, int]]:
         """The pages that hold its first `length` tokens, the latest first, each run with where its use ends."""
         for block in self.blocks[kind]:

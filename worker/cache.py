@@ -45,7 +45,7 @@ class Entry:
     on_host: bool = False
 
     def __post_init__(self) -> None:
-        self.bytes = sum(block.data.nbytes for block in self.resident)
+        self.bytes = self.resident.nbytes
 
     @property
     def rank(self) -> tuple[bool, float]:
@@ -133,7 +133,7 @@ class Cache:
     def evict(self, sparing: Collection[Entry] = ()) -> bool:
         """Moves the least useful state to the host, or drops it. False if there is none.
 
-        `sparing` holds the entries of either tier that a pass is about to read.
+        `sparing` holds the entries of either tier that must stay.
         """
         if not (entry := _least(self._on_device, sparing)):
             return False

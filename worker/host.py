@@ -30,7 +30,7 @@ class Host:
 
     def put(self, resident: Resident, writer: torch.cuda.Stream | None) -> Resident | None:
         """Starts to copy a resident here, after the work queued on `writer`. None if no gap is large enough."""
-        size = sum(block.data.nbytes for block in resident)
+        size = resident.nbytes
         edges = [0, *(edge for span in sorted(self._taken.values()) for edge in span), self.budget]
         start = next((start for start, end in zip(edges[::2], edges[1::2], strict=True) if end - start >= size), None)
         if start is None:

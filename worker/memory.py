@@ -134,7 +134,7 @@ class Memory:
         raise OutOfMemory(f"the request needs {sizes}; send a shorter state")
 
     def release(self) -> None:
-        """After an out-of-memory error: gives up the cache, and what each stream's pool has set aside."""
+        """Gives up the cached states on the device, and what each stream's pool has set aside."""
         while self.cache.evict():
             pass
         if self._device.type == "cuda":
