@@ -28,7 +28,7 @@ from .workloads import Workload
 _IN_FLIGHT, _THROUGHPUT_SECONDS, _LARGE_PASS = 64, 3.0, 8192
 _KERNEL_KINDS = {
     "attention": "^_attention|^_keep$",
-    "delta rule": "^_prepare|^_scan|kkt_solve",
+    "delta rule": "^_prepare|^_scan",
     "convolution": "^_conv|^_keep_tails",
     "norms": "^_norm",
     "gates and rounding": "^_gate|^_quantize",

@@ -1,4 +1,4 @@
-"""The references of Gated DeltaNet's operations: its gate projections, convolution and recurrence."""
+"""The references of Gated DeltaNet's operations: its projections, convolution and recurrence."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .fp8 import Rows, exact
 from .layout import CHUNK, ROOT, Layout, Segment
+from .linear import DenseLinear, Linear, multiply
 from .resident import TAPS, Place
 
 L2_EPS = 1e-6
@@ -23,15 +25,33 @@ class Gates:
     dt_bias: Tensor
 
 
-def project_gates_reference(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """`b` and `a` from `[tokens, hidden]`. `weight` holds the rows of one above those of the other."""
-    b, a = weight.chunk(2)
-    return F.linear(x, b), F.linear(x, a)
+@dataclass
+class Projections:
+    """A layer's input weights. Where `qkv_z` is not rounded, they become views of one tensor, `whole`."""
+
+    qkv_z: Linear
+    # `in_proj_b` above `in_proj_a`. The decay is too sensitive to them for any scheme to round them.
+    gates: Tensor
+
+    def __post_init__(self) -> None:
+        self.whole, rows = None, self.qkv_z.rows
+        if isinstance(self.qkv_z, DenseLinear):
+            # Padded, since kernels count on aligned rows.
+            self.whole = torch.cat([self.qkv_z.weight, F.pad(self.gates, (0, 0, 0, -len(self.gates) % 16))])
+            self.qkv_z.weight, self.gates = self.whole[:rows], self.whole[rows : rows + len(self.gates)]
 
 
-def project_gates_merged(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    b, a = F.linear(x, weight).chunk(2, 1)
-    return b, a
+def project_reference(x: Rows, weights: Projections) -> tuple[Tensor, ...]:
+    """`qkv`, `z`, `b` and `a` from `[tokens, hidden]`."""
+    return *weights.qkv_z(x), *(F.linear(exact(x), half) for half in weights.gates.chunk(2))
+
+
+def project_merged(x: Rows, weights: Projections) -> tuple[Tensor, ...]:
+    qkv_z, gates = weights.qkv_z, weights.gates
+    if weights.whole is None:
+        return *qkv_z(x), *F.linear(exact(x), gates).chunk(2, 1)
+    y = multiply(exact(x), weights.whole)
+    return *(y[:, part] for part in qkv_z.parts), *y[:, qkv_z.rows : qkv_z.rows + len(gates)].chunk(2, 1)
 
 
 def _snapshots(segment: Segment, place: Place) -> Iterator[tuple[int, Tensor]]:
@@ -95,7 +115,7 @@ def delta_reference(q: Tensor, k: Tensor, v: Tensor, gates: Gates, place: Place,
             out[rows] = read.transpose(0, 1)
             if (snapshot := snapshots.get(rows.stop - shape.bounds[index])) is not None:
                 snapshot[: state.numel()] = state.flatten()
-        if index in shape.slots:
+        if index in shape.slots or segment.keep:
             states[index] = state
     return out
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import attention, delta, rowwise
 from .attention import KeysValues
-from .delta import Gates
+from .delta import Gates, Projections
 from .fp8 import Feed, Rows
 from .layout import Layout
 from .linear import Linear
@@ -32,7 +32,7 @@ class Ops:
     attention: Callable[[Tensor, KeysValues, Place, Layout, float, int | None, bool, int], Tensor] = (
         attention.attention_reference
     )
-    project_gates: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = delta.project_gates_reference
+    project: Callable[[Rows, Projections], tuple[Tensor, ...]] = delta.project_reference
     conv: Callable[[Tensor, Tensor, Place, Layout], Tensor] = delta.conv_reference
     delta: Callable[[Tensor, Tensor, Tensor, Gates, Place, Layout], Tensor] = delta.delta_reference
     # If set, it takes a long state's own rows from `attention`. Its arguments are `sparse_reference`'s but the last.
@@ -63,7 +63,7 @@ PATCHES = {
     "fused_mlp": Patch("expand", "expand"),
     "fused_rope": Patch("rope", "rowwise"),
     "sparse": Patch("sparse", "sparse", sparse_reference),
-    "miner_ba": Patch("project_gates", portable=delta.project_gates_merged),
+    "miner_ba": Patch("project", portable=delta.project_merged),
 }
 
 

@@ -42,7 +42,7 @@ def _run_every_size(runner: Runner, graph_tokens: int, batch_tokens: int) -> Non
     # Attention has tiles for few rows under a resident.
     for tokens in range(64, 1025, 64):
         checks.run(model, ops, checks.sample_prompts(model, 1, [1, tokens]), kept=True)
-    # A long pass has kernels of its own, also where its state is resident, and so has one in chunks.
+    # A pass too long for a graph, also where its state is resident, and also in chunks.
     for chunk in (GRAPH_TOKENS, GRAPH_TOKENS // 3):
         for kept in (False, True):
             checks.run(model, ops, checks.sample_prompts(model, 1, [1, GRAPH_TOKENS]), kept=kept, chunk=chunk)

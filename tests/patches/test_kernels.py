@@ -222,10 +222,9 @@ def test_causal_conv1d_serves_passes_in_which_no_segment_has_a_parent(monkeypatc
     assert_close(result, delta.conv_reference(*arguments))
 
 
-@pytest.mark.parametrize(("tree", "short"), [("causal", 0), ("causal", 10**6), ("resident", 10**6)])
+@pytest.mark.parametrize("tree", ["causal", "resident"])
 @pytest.mark.parametrize(("key_heads", "heads", "dim"), shapes([(1, 2, 64)], [(16, 16, 128), (16, 48, 128)]))
-def test_delta(key_heads, heads, dim, tree, short, monkeypatch):
-    monkeypatch.setattr(delta_kernel, "_SHORT_PASS", short)
+def test_delta(key_heads, heads, dim, tree):
     layout = FORESTS[tree](kind=RecurrentKind(heads * dim * dim, 16))
     rows, real = layout.capacity.rows, layout.shape.bounds[-1]
     q, k, v = torch.nn.functional.silu(noise(rows, 2 * key_heads + heads, dim)).split([key_heads, key_heads, heads], 1)

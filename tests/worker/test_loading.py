@@ -38,7 +38,7 @@ def test_each_scheme_converts_the_linear_layers_and_stays_near_fp32(checkpoints,
         with Worker(checkpoints(name), target_format="chat", scheme=scheme) as worker:
             parts = list(worker.service.runners[0].model.parts())
             assert str(dtype) in worker.ready.k.dtypes
-            assert all(part.gate_weight.dtype == torch.bfloat16 for part in parts if isinstance(part, DeltaNet))
+            assert all(part.inputs.gates.dtype == torch.bfloat16 for part in parts if isinstance(part, DeltaNet))
             assert "state_once" in worker.ready.patches
             drift = max(abs(share - exact[key]) for key, share in shares(worker.score(REQUEST)["K"]).items())
             assert 0 < drift < (0.03 if scheme == "bf16" else 0.2), scheme

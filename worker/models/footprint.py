@@ -89,7 +89,7 @@ class Footprint:
         kernels = runs_kernels(model.device, model.dtype)
         fast = kernels and all(
             getattr(ops, name) is not getattr(plain, name)
-            for name in model.operations - {"project_gates", "expand", "sparse"}
+            for name in model.operations - {"project", "expand", "sparse"}
         )
         size, chunk = model.dtype.itemsize if fast else _PLAIN_BYTES, chunk_of(rows, chunk)
         fused = ops.expand is not plain.expand and chunk >= 1024

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...patches.delta import Gates
-from ...patches.fp8 import Feed, Rows, exact
+from ...patches.delta import Gates, Projections
+from ...patches.fp8 import Feed, Rows
 from ...patches.layout import CHUNK
 from ...patches.linear import Linear
 from ...patches.ops import Ops
@@ -24,9 +24,7 @@ from .weights import Weights
 
 @dataclass(frozen=True)
 class DeltaNet:
-    qkv_z: Linear
-    # `in_proj_b` above `in_proj_a`. The decay is too sensitive to them for any scheme to round them.
-    gate_weight: Tensor
+    inputs: Projections
     conv_weight: Tensor
     a_log: Tensor
     dt_bias: Tensor
@@ -38,26 +36,26 @@ class DeltaNet:
 
     @property
     def feed(self) -> Feed:
-        return replace(self.qkv_z.feed, exact=True)
+        return replace(self.inputs.qkv_z.feed, exact=True)
 
     @property
     def operations(self) -> set[str]:
-        return {"project_gates", "conv", "delta"}
+        return {"project", "conv", "delta"}
 
     @property
     def widths(self) -> Widths:
         heads, channels = len(self.a_log), self.conv_weight.shape[1]
-        inputs = self.qkv_z.rows + 2 * heads
-        # The convolution's result; unit queries and keys with the output, which are as wide; two squares a chunk.
-        mixing = 2 * channels + heads * (2 * CHUNK + 4)
-        return Widths(inputs, inputs, mixing, 2 * heads * self.value_dim, self.qkv_z.rows + heads * self.value_dim)
+        inputs = self.inputs.qkv_z.rows + 2 * heads
+        # The convolution's result and the output; a chunk's two squares, and four factors in fp32.
+        mixing = channels + heads * (self.value_dim + 2 * CHUNK + 8)
+        return Widths(inputs, inputs, mixing, 2 * heads * self.value_dim, inputs + heads * self.value_dim)
 
     def remembers(self, dtype: torch.dtype) -> Kind:
         return RecurrentKind(len(self.a_log) * self.value_dim * self.key_dim, self.conv_weight.shape[1])
 
     def project(self, x: Rows, run: Pass, rows: slice) -> Sequence[Tensor]:
-        qkv, z = self.qkv_z(x)
-        return qkv, z.unflatten(1, (-1, self.value_dim)), *run.ops.project_gates(exact(x), self.gate_weight)
+        qkv, z, b, a = run.ops.project(x, self.inputs)
+        return qkv, z.unflatten(1, (-1, self.value_dim)), b, a
 
     def mix(self, inputs: Sequence[Tensor], run: Pass, place: Place, last: bool) -> Sequence[Tensor]:
         (qkv, z, b, a), keys = inputs, self.key_heads * self.key_dim
@@ -99,8 +97,10 @@ def build(config: Any, weights: Weights) -> Decoder:
         channels = 2 * key_heads * key_dim + heads * value_dim
         conv = at.tensor("conv1d.weight", (channels, 1, width))[:, 0]
         return DeltaNet(
-            qkv_z=at.linear(hidden, {"in_proj_qkv": channels, "in_proj_z": heads * value_dim}),
-            gate_weight=torch.cat([at.tensor(f"in_proj_{gate}.weight", (heads, hidden)) for gate in "ba"]),
+            inputs=Projections(
+                at.linear(hidden, {"in_proj_qkv": channels, "in_proj_z": heads * value_dim}),
+                torch.cat([at.tensor(f"in_proj_{gate}.weight", (heads, hidden)) for gate in "ba"]),
+            ),
             conv_weight=F.pad(conv, (TAPS + 1 - width, 0)).T.contiguous(),
             a_log=at.tensor("A_log", (heads,), torch.float32),
             dt_bias=at.tensor("dt_bias", (heads,), torch.float32),
