@@ -51,7 +51,7 @@ class Capacity:
 
     rows: int
     segments: int
-    # Recurrent states held at once: one for each segment that has rows and children.
+    # Recurrent states held at once: one for each segment that has children and no resident to hold it.
     slots: int
     # Segments that are resident or kept.
     residents: int
@@ -107,7 +107,7 @@ class Shape:
         self.past = [index for index, segment in enumerate(segments) if segment.resident]
         # By segment. Their order is that of the table of blocks.
         self.residents = {index: own for index, each in enumerate(segments) if (own := each.resident or each.keep)}
-        inner = {segment.parent for segment in segments}.difference(self.past, [ROOT])
+        inner = {segment.parent for segment in segments}.difference(self.residents, [ROOT])
         self.slots = {index: slot for slot, index in enumerate(sorted(inner))}
         self.capacity = Capacity(
             rows=-(-self.bounds[-1] // align) * align,
@@ -153,7 +153,7 @@ class Shape:
                 subtree_ends[parent] = max(subtree_ends[parent], subtree_ends[index])
 
         # This runs between a request's arrival and its launch, where a numpy call costs more than a short loop.
-        rows, packed, places = np.arange(capacity.rows), capacity.blank.copy(), capacity.places
+        rows, packed, places = np.arange(capacity.rows, dtype=np.int32), capacity.blank.copy(), capacity.places
         taps = packed[places["taps"]]
         tails = [*self.tails(), [-1] * TAPS]  # The last, at index ROOT, is what comes before a prompt.
         facts, chunks, by_level = [], [], [list[int]() for _ in range(capacity.levels)]
@@ -165,7 +165,8 @@ class Shape:
                 taps[TAPS * start : TAPS * (start + early)] = [t for n in range(early) for t in before[n : n + TAPS]]
                 chunks += [value for chunk in range(-(-segment.rows // CHUNK)) for value in (index, chunk)]
                 by_level[levels[index]].append(index)
-        segment_of, to_position, seen_from, seen_until = np.array(facts).T.repeat([s.rows for s in segments], 1)
+        by_row = np.array(facts, np.int32).repeat([segment.rows for segment in segments], 0)
+        segment_of, to_position, seen_from, seen_until = by_row.T
         readouts = self.readouts.tolist()
         numbers = {index: number for number, index in enumerate(self.residents)}
         tables = {

@@ -44,12 +44,15 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
 def decode(line: bytes, limits: Limits) -> dict[str, Any]:
     """The object on a line. Integers keep every digit. Its values are still to be passed by `check`."""
     if len(line) > limits.max_line_bytes:
         raise TooLarge(f"the line is over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
     try:
-        fields = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_object)
+        fields = _DECODER.decode(line.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"the line is not UTF-8: {error.reason} at byte {error.start}") from None
     except RecursionError:

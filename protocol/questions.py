@@ -24,9 +24,9 @@ class _Question(BaseModel):
     @classmethod
     def _refuse_misspelt_fields(cls, fields: Any) -> Any:
         """Other fields are ignored, but a misnamed `instructions` would silently change the question."""
-        if isinstance(fields, dict):
+        if isinstance(fields, dict) and (unknown := fields.keys() - cls.__pydantic_fields__.keys()):
             absent = cls.model_fields.keys() - fields.keys()
-            for name in sorted(fields.keys() - cls.model_fields.keys()):
+            for name in sorted(unknown):
                 if meant := get_close_matches(name[:32].lower(), absent, cutoff=0.8):
                     raise ValueError(f"unknown field {name!r}; did you mean {meant[0]!r}?")
                 if "instructions" in absent:

@@ -36,7 +36,7 @@ class Prompt:
     @property
     def own_tokens(self) -> int:
         """What it adds to a pass that holds its state. No answer reads the row of a label's last token."""
-        return len(self.rest) + sum(len(label) - 1 for label in self.labels)
+        return len(self.rest) + sum(map(len, self.labels)) - len(self.labels)
 
 
 @dataclass(eq=False)

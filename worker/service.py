@@ -91,15 +91,15 @@ class Service:
 
     def _prepare_all(self) -> None:
         while job := self._arrived.get():
-            self._prepare(job)
+            self._prepare(job, self._scheduler.add)
         self._scheduler.close()
 
-    def _prepare(self, job: Job) -> None:
+    def _prepare(self, job: Job, to_run: Callable[[Job], None]) -> None:
         with self._reading:
             self._preparing = time.perf_counter()
             try:
                 if self._intake.read(job, self._unread[job]):
-                    self._scheduler.add(job)
+                    to_run(job)
             except Exception as error:
                 self._refuse(job, error)
             self._preparing = None
@@ -119,12 +119,9 @@ class Service:
             return started.set_exception(error)
         started.set_result(loaded.ready)
         while self._room.acquire() and (jobs := self._scheduler.take()):
-            if jobs[0].work or jobs[0].request.kind:
-                self._launch(Batch([job for job in jobs if self._is_wanted(job)]))
-            else:
-                self._prepare(jobs[0])
-                self._room.release()
-                self._scheduler.done(self.memory.holders)
+            if not (jobs[0].work or jobs[0].request.kind):
+                self._prepare(jobs.pop(), jobs.append)
+            self._launch(Batch([job for job in jobs if self._is_wanted(job)]))
         self._launched.put(None)
 
     def _launch(self, batch: Batch) -> None:

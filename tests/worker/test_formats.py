@@ -54,9 +54,9 @@ def test_a_state_tokenized_once_gives_the_ids_of_each_whole_prompt(kind, sentenc
     monkeypatch.setattr("duoscore.worker.formats.tokenizer._SEAM", 48)
     folder = sentencepiece if kind == "sentencepiece" else locate(tiny.SMOL, weights=False)
     ours, stock = Tokenizer(folder, 8192), AutoTokenizer.from_pretrained(folder)
-    assert (ours._words.first_boundary("a b") == 1) == (kind == "byte-level")
+    assert (ours._words.first_boundary("a:", " b") == 0) == (kind == "byte-level")
     before, after = ours.render([{"role": "user", "content": SLOT}])
-    texts = st.lists(st.sampled_from([*"ab12:é \n\n '", "s ", "Question", "a" * 40, "🙂"]), max_size=12).map("".join)
+    texts = st.lists(st.sampled_from([*"ab12:é \n\n '.,?", "s ", "Question", "a" * 40, "🙂"]), max_size=12).map("".join)
 
     @settings(max_examples=300)
     @given(st.lists(texts, max_size=30).map(" a ".join), st.lists(texts, min_size=1, max_size=3))

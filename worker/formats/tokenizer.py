@@ -129,7 +129,7 @@ class Tokenizer:
         cut = self._words.last_boundary(head, state_end)
         body, head, state_end = self._body(head[:cut]), head[cut:], state_end - cut
         # Only a tail's first word can merge with the head.
-        splits = [self._words.first_boundary(tail) for tail in tails]
+        splits = [self._words.first_boundary(head, tail) for tail in tails]
         leads = [tail[:at] for tail, at in zip(tails, splits, strict=True)]
         rests = self._words.encode([tail[at:] for tail, at in zip(tails, splits, strict=True)])
         if all(len(head) + len(lead) <= _SEAM for lead in leads):

@@ -5,19 +5,20 @@ That holds where no token spans the end of a word and the space after it. Any ot
 
 import re
 from collections.abc import Sequence
+from string import ascii_letters, digits
 
 import numpy as np
 import tokenizers
 
 from ...patches.layout import Tokens
 
-_BOUNDARY = re.compile(r"(?<=[A-Za-z])(?= )")
-_INNER_SPACE = re.compile(r" (?<![A-Za-z] )")
+# What a word may end with, unless some token has a space after it.
+_ENDS = ascii_letters + digits + ".,:;?!"
 # Lone surrogates, which no valid request holds: for a text's start, and for a space that is no boundary.
 _START, _INNER = "\ud802", "\ud803"
-# A letter before a space, as byte-level and SentencePiece vocabularies spell one.
-_SPANNING = re.compile("[A-Za-z][ Ġ▁]")
-_SAMPLE = "An order  of 12 trays\n was late , wasn't it \n\nSo é it is. "
+# A character before a space, as byte-level and SentencePiece vocabularies spell one.
+_SPANNED = re.compile(".(?=[ Ġ▁])")
+_SAMPLE = "An order  of 12 trays\n was late , wasn't it \n\nSo, é it is. Why: 1 "
 # How many words the table holds, and how long they may be.
 _WORDS, _CHARACTERS = 2**17, 160
 # Less new text than this is encoded sooner than the tokenizer's threads wake.
@@ -29,22 +30,25 @@ class Words:
         """`ids` renumbers the tokenizer's own."""
         self._tokenizer, self._ids = tokenizer, ids
         self._known: dict[str, bytes] = {}
-        self._splits = not _SPANNING.search("\0".join(tokenizer.get_vocab()))
-        self._splits &= not any(
-            added.rstrip and added.content[-1].isalpha() for added in tokenizer.get_added_tokens_decoder().values()
-        )
-        whole = ids[tokenizer.encode(_SAMPLE, add_special_tokens=False).ids]
-        self._splits &= np.array_equal(self.encode([_SAMPLE])[0], whole)
+        added = tokenizer.get_added_tokens_decoder().values()
+        spanned = _SPANNED.findall("\0".join(tokenizer.get_vocab())) + [a.content[-1] for a in added if a.rstrip]
+        ends = "".join(set(_ENDS).difference(spanned))
+        self._splits = set(ascii_letters).issubset(ends)
+        if self._splits:
+            self._boundary, self._inner_space = re.compile(f" (?<=[{ends}] )"), re.compile(f" (?<![{ends}] )")
+            whole = ids[tokenizer.encode(_SAMPLE, add_special_tokens=False).ids]
+            self._splits = np.array_equal(self.encode([_SAMPLE])[0], whole)
 
     def last_boundary(self, text: str, end: int) -> int:
         """A place shortly before `end` at which `text` can be cut without changing its tokens, or 0."""
-        if not self._splits:
-            return 0
-        return max((found.start() for found in _BOUNDARY.finditer(text, max(0, end - _CHARACTERS), end)), default=0)
+        found = self._boundary.finditer(text, max(0, end - _CHARACTERS), end) if self._splits else ()
+        return max((each.start() for each in found), default=0)
 
-    def first_boundary(self, text: str) -> int:
-        found = _BOUNDARY.search(text) if self._splits else None
-        return found.start() if found else len(text)
+    def first_boundary(self, before: str, text: str) -> int:
+        """The first such place in `text`, which follows `before`, or its length."""
+        last = before[-1:]
+        found = self._boundary.search(last + text) if self._splits else None
+        return found.start() - len(last) if found else len(text)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         split = [self._words(text) for text in texts]
@@ -71,7 +75,7 @@ class Words:
         """Each without the space before it. `str.split` is much faster than a pattern."""
         if not self._splits:
             return [_START + text]
-        return (_START + _INNER_SPACE.sub(_INNER, text)).split(" ")
+        return (_START + self._inner_space.sub(_INNER, text)).split(" ")
 
     def _joined(self, split: Sequence[Sequence[str]]) -> list[Tokens]:
         return [np.frombuffer(bytearray().join(map(self._known.__getitem__, words)), np.int32) for words in split]
