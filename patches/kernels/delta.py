@@ -125,7 +125,7 @@ def _scan(
             begin, stop = tl.where(stretch == 0, start, tl.maximum(cut, start)), tl.where(stretch == 0, cut, end)
             for row in range(begin, stop, T):
                 # A segment's last chunk also loads rows of the next segment, which `inside` keeps from writing.
-                inside, rows = row + steps < end, row + steps
+                inside = row + steps < end
                 keys, queries, values = k.load([row, key_column]), q.load([row, key_column]), v.load([row, column])
                 inverse, overlap = inverses.load([row, head * T]), overlaps.load([row, head * T])
                 places = tl.cast(row, tl.int64) * (HEADS * V) + (steps[:, None] * (HEADS * V) + columns[None, :])
