@@ -42,13 +42,21 @@ def bench(
     lengths: Annotated[str | None, typer.Option(help="The states of memory, needle and decode, in tokens.")] = None,
     depths: Annotated[str, typer.Option(help="Where needle plants its facts, from 0 to 1.")] = "0.1,0.3,0.5,0.7,0.9",
     json: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the results here.")] = None,
-    chart: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw them here, as PNG or SVG.")] = None,
+    chart: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw them here, as PNG, SVG or PDF.")] = None,
     saved: Annotated[Path | None, typer.Option(metavar="JSON", help="Show these results, and run nothing.")] = None,
 ) -> None:
     """Times whole requests against the hardware's floor and against stock transformers."""
     for path in (json, chart):
         if path and not path.parent.is_dir():
             raise StartupError(f"{path} cannot be written: {path.parent} is not a folder")
+        if path and path.is_dir():
+            raise StartupError(f"{path} cannot be written: it is a folder")
+    if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise StartupError(f"--chart {chart} must end in .png, .svg or .pdf")
+    if sum(map(bool, (overhead, study, saved))) > 1:
+        raise StartupError("give only one of --overhead, --study and --saved")
+    if chart and (overhead or study):
+        raise StartupError("--chart draws workloads, which --overhead and --study do not time")
     if overhead:
         from .overhead import measure
 
@@ -66,8 +74,12 @@ def bench(
     if saved:
         try:
             results = Results.model_validate_json(saved.read_bytes())
-        except (OSError, ValidationError):
+        except OSError as error:
+            raise StartupError(f"{saved} cannot be read: {error.strerror}") from None
+        except ValidationError:
             raise StartupError(f"{saved} is not a file that --json wrote") from None
+        if json:
+            json.write_text(results.model_dump_json(indent=1) + "\n")
     else:
         from .stages import run
 

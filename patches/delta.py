@@ -34,8 +34,9 @@ class Projections:
     gates: Tensor
 
     def __post_init__(self) -> None:
+        # Not a field, or a walk over the model's parts would count these weights twice.
         self.whole, rows = None, self.qkv_z.rows
-        if isinstance(self.qkv_z, DenseLinear):
+        if isinstance(self.qkv_z, DenseLinear) and self.qkv_z.bias is None:
             # Padded, since kernels count on aligned rows.
             self.whole = torch.cat([self.qkv_z.weight, F.pad(self.gates, (0, 0, 0, -len(self.gates) % 16))])
             self.qkv_z.weight, self.gates = self.whole[:rows], self.whole[rows : rows + len(self.gates)]

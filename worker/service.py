@@ -120,6 +120,7 @@ class Service:
         started.set_result(loaded.ready)
         while self._room.acquire() and (jobs := self._scheduler.take()):
             if not (jobs[0].work or jobs[0].request.kind):
+                # An unread line is taken alone. If it leaves nothing to run, the empty batch gives the room back.
                 self._prepare(jobs.pop(), jobs.append)
             self._launch(Batch([job for job in jobs if self._is_wanted(job)]))
         self._launched.put(None)

@@ -25,10 +25,11 @@ _SCAN_PROGRAMS = 264
 
 @triton.jit
 def _inverse(lower, like, T: tl.constexpr):
-    """Of the identity plus the strictly lower `lower`: from blocks of 2 on the diagonal, doubled by two products.
+    """Of the identity plus what `lower` has below its diagonal: from blocks of 2, each doubling by two products.
 
     Its entries are at most 1, so fp16 holds them as precisely as TF32 would.
     """
+    tl.static_assert(T == 2**6)
     OPERAND: tl.constexpr = tl.float32 if like == tl.float32 else tl.float16
     apart = tl.arange(0, T)[:, None] ^ tl.arange(0, T)[None, :]
     inverse, negated = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)), (-lower).to(OPERAND)

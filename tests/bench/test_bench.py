@@ -53,6 +53,23 @@ def test_the_command_writes_results_and_draws_them(checkpoints, tmp_path):
     assert "hardware floor" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--chart out.txt", "must end in .png"),
+        ("--json .", "it is a folder"),
+        ("--saved none.json", "No such file"),
+        ("--saved none.json --overhead", "only one of"),
+        ("--study cache --chart out.png", "--chart draws workloads"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_the_run(options, cause, tmp_path):
+    command = [sys.executable, "-m", "duoscore.bench", *options.split()]
+    refused = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert refused.returncode == 2
+    assert cause in refused.stderr
+
+
 def test_a_needle_lies_at_its_depth_and_the_wrong_options_nowhere():
     request = needle.request(2000, [0.9, 0.25], 0, lambda text: len(text.split()))
     words = request["state"].split()

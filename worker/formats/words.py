@@ -45,7 +45,7 @@ class Words:
         return max((each.start() for each in found), default=0)
 
     def first_boundary(self, before: str, text: str) -> int:
-        """The first such place in `text`, which follows `before`, or its length."""
+        """The first place at which `text`, following `before`, can be cut without changing its tokens, or its end."""
         last = before[-1:]
         found = self._boundary.search(last + text) if self._splits else None
         return found.start() - len(last) if found else len(text)
