@@ -181,7 +181,10 @@ def _matmul(like: Linear, rows: int, model: Model) -> Callable[[Linear], object]
     """torch's GEMM for layers of this one's scheme and input width, with its input ready."""
     x = torch.randn(rows, _inputs(like), device=model.device, dtype=model.dtype)
     if like.weight.dtype == torch.int8:
-        x = (32 * x).to(torch.int8)
+        if x.is_cpu and not torch.cpu._is_vnni_supported():  # There torch's integer GEMM is a plain loop.
+            return lambda layer: layer.matmul(x)
+        # On a GPU torch's integer GEMM takes no fewer than 17 rows.
+        x = (32 * x).to(torch.int8).repeat(2 if x.is_cuda and rows <= 16 else 1, 1)
         return lambda layer: torch.ops.aten._int_mm(x, layer.weight.T)
     if isinstance(like, Int4Linear):  # torch has no GEMM for these weights, so that in bf16 stands in.
         weight = x.new_empty(max(part.rows for part in _whole_layers(model)), x.shape[1]).normal_()

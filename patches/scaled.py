@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import card
 from .linear import FEW_ROWS, SLAB, Linear, StoredFp8, Weight, dense, multiply
-from .quantized import FP8, Feed, QuantizedRows, Rows, dequantize_blocks, quantize_blocks, quantize_reference
+from .quantized import FP8, MIN_PEAK, Feed, QuantizedRows, Rows, dequantize_blocks, quantize_blocks, quantize_reference
 
 # The rows and the elements of a tile of results that stays in a CPU's L2 cache while the groups are added up.
 _CPU_ROWS, _CPU_TILE = 256, 2**18
@@ -20,6 +20,8 @@ class ScaledLinear(Linear):
     scales: Tensor
     height: int
     width: int
+    # If set, a further factor for each output, which a GEMM applies once at its end.
+    row_scales: Tensor | None = None
     # Whether torch's own GEMM serves it on this card. If not, ours in Triton does.
     cublas = False
 
@@ -29,7 +31,11 @@ class ScaledLinear(Linear):
                 self._put(part.start, weight.values, weight.scales)
                 continue
             for index, slab in enumerate(dense(weight).split(SLAB)):
-                self._put(part.start + index * SLAB, *quantize_blocks(slab, self.height, self.width, self.weight.dtype))
+                row = part.start + index * SLAB
+                if self.row_scales is not None:
+                    self.row_scales[row:][: len(slab)] = peaks = slab.abs().amax(1).float().clamp_(min=MIN_PEAK)
+                    slab = slab / peaks[:, None]
+                self._put(row, *quantize_blocks(slab, self.height, self.width, self.weight.dtype))
 
     def _has_blocks_of(self, stored: StoredFp8) -> bool:
         return (stored.values.dtype, stored.height, stored.width) == (self.weight.dtype, self.height, self.width)
@@ -42,7 +48,8 @@ class ScaledLinear(Linear):
         """The weight in fp32, from a row at which a block starts."""
         weight = self.weight[first_row:][:rows]
         scales = self.scales[first_row // self.height :][: -(-len(weight) // self.height)]
-        return dequantize_blocks(weight, scales, self.height, self.width)
+        weight = dequantize_blocks(weight, scales, self.height, self.width)
+        return weight if self.row_scales is None else weight.mul_(self.row_scales[first_row:][: len(weight), None])
 
     def matmul(self, x: Rows) -> Tensor:
         if self.weight.is_cpu:
@@ -94,19 +101,23 @@ class Fp8Linear(ScaledLinear):
 
 
 class Int8BlockLinear(ScaledLinear):
-    """INT8 weights and activations, each with a scale for every 128 inputs of a row."""
+    """INT8 weights and activations. Activations have a scale for every 128 inputs of a row.
 
-    height, width = 1, 128
+    Weights have one for each block of 128 by 128, and one for each output. A scale for each output in each block would
+    be a little more precise, but the GEMM's inner loop would be over a tenth slower.
+    """
+
+    height, width = 128, 128
     feed = Feed(width, dtype=torch.int8)
 
     def __init__(
         self, weights: Iterable[Weight], inputs: int, outputs: Sequence[int], bias: Tensor | None, device: torch.device
     ) -> None:
-        super().__init__(outputs, bias, align=16)
+        super().__init__(outputs, bias, align=self.height)
         groups = -(-inputs // self.width)
         self.weight = torch.zeros(self.rows, groups * self.width, device=device, dtype=torch.int8)
-        # A GEMM reads the scales of one group at a time, so those lie together.
-        self.scales = torch.ones(groups, self.rows, device=device, dtype=torch.float32).T
+        self.scales = torch.ones(self.rows // self.height, groups, device=device, dtype=torch.float32)
+        self.row_scales = self.scales.new_ones(self.rows)
         self._fill(weights)
 
     def _on_cpu(self, x: QuantizedRows) -> Tensor:
@@ -116,12 +127,14 @@ class Int8BlockLinear(ScaledLinear):
         out = torch.empty(len(x.values), self.rows, dtype=torch.bfloat16)
         height = -(-len(out) // -(-len(out) // _CPU_ROWS))
         width = _CPU_TILE * torch.get_num_threads() // height // 64 * 64
+        assert self.row_scales is not None
+        by_output = self.scales.T.repeat_interleave(self.height, 1) * self.row_scales
         for row in range(0, len(out), height):
             rows = slice(row, row + height)
             inputs = list(zip(x.values[rows].split(self.width, 1), x.scales[:, rows, None], strict=True))
             for column in range(0, self.rows, width):
                 columns = slice(column, column + width)
-                weights = zip(self.weight[columns].T.split(self.width), self.scales[columns].T, strict=True)
+                weights = zip(self.weight[columns].T.split(self.width), by_output[:, columns], strict=True)
                 total = torch.zeros(out[rows, columns].shape)
                 for (values, scales), (weight, weight_scales) in zip(inputs, weights, strict=True):
                     total.addcmul_(torch.ops.aten._int_mm(values, weight).float().mul_(weight_scales), scales)

@@ -5,37 +5,27 @@ applies the gated activation, and the second applies the router's weight. Both w
 rows are then summed in a fixed order. No atomics are used, so a result never depends on timing.
 """
 
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..card import is_roomy
 from ..experts import Experts
 from ..linear import Linear
 from ..quantized import QuantizedRows, Rows
 from ..scaled import ScaledLinear
-from .gemm import dot_rows, scales_of
 from .rowwise import ROW_TILE, activate, outputs, quantize, store
 
-# A tile's outputs, which must be whole groups of scales for the second GEMM.
-_COLUMNS = 128
-# The inputs that a bf16 GEMM takes at a time, and the tokens that `_sort` does.
-_INNER, _SCAN = 64, 2048
-
-
-@dataclass(frozen=True)
-class Tiles:
-    picks: int
-    warps: int
-    stages: int
-
-
-# The first whose height is at least twice an expert's average number of picks is used, or else the last.
-_ROOMY = (Tiles(16, 4, 4), Tiles(32, 4, 4), Tiles(64, 4, 4), Tiles(128, 8, 4))
-_TIGHT = (Tiles(16, 4, 3), Tiles(32, 8, 3), Tiles(64, 8, 3))
+# A tile's outputs and the inputs that it takes at a time, in bf16. In 8 bits, both are the size of a block of scales.
+_COLUMNS, _INNER = 128, 64
+# A tile's picks: the first of these that is at least twice an expert's average number of picks, or else the last.
+_HEIGHTS = (16, 32, 64)
+# The tokens that `_sort` takes at a time.
+_SCAN = 2048
 
 
 @triton.jit
@@ -91,73 +81,104 @@ def _find_tile(counts, tile, EXPERTS: tl.constexpr, E: tl.constexpr, R: tl.const
 
 
 @triton.jit
-def _multiply(
-    x, x_scales, x_rows, x_count, w, w_scales, start, column, N: tl.constexpr, K: tl.constexpr,
-    ROW_STEP: tl.constexpr, GROUP_STEP: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr, C: tl.constexpr,
-):  # fmt: skip
-    """`[picks, C]`: the outputs from `column` on of the `N` rows of `w` at `start`. Those past `N` mean nothing."""
-    w_rows = start + (column + tl.arange(0, C)) % N
-    w, x = w + w_rows.to(tl.int64) * K, x + x_rows.to(tl.int64) * K
-    if w_scales is not None:
-        w_scales, x_scales = scales_of(w_scales, w_rows, start + column, ROW_STEP, HEIGHT), x_scales + x_rows
-    # Hopper's tensor cores take 64 rows on the left, so the weight goes there if the picks are fewer.
-    if x_rows.shape[0] < 64:
-        return dot_rows(w, w_scales, GROUP_STEP, x, x_scales, x_count, K, BLOCK).T
+def _zeros(R: tl.constexpr, C: tl.constexpr):
+    """An accumulator. Hopper's tensor cores take 64 rows on the left, so for fewer picks it is transposed."""
+    return tl.zeros((C, R) if R < 64 else (R, C), tl.float32)
+
+
+@triton.jit
+def _result(acc, row_scales, w_row, R: tl.constexpr):
+    """An accumulator as `[picks, outputs]`, times the scales of the weight's rows from `w_row` on, if it has those."""
+    y = acc.T if R < 64 else acc
+    if row_scales is not None:
+        y *= tl.load(row_scales + w_row + tl.arange(0, y.shape[1]))[None, :]
+    return y
+
+
+@triton.jit
+def _add(acc, operands, x_rows, x_count, w_row, group, K: tl.constexpr, SCALE_STRIDE: tl.constexpr):
+    """Adds one group of inputs to `x[x_rows] @ w[w_row:].T`. Operands that are not quantized have no scales."""
+    x, x_scales, w, w_scales = operands
+    R: tl.constexpr = x_rows.shape[0]
+    INNER: tl.constexpr = w.block_shape[1]
+    inner = group * INNER + tl.arange(0, INNER)[None, :]
+    places = x + x_rows.to(tl.int64)[:, None] * K + inner
+    rows = tl.load(places) if K % INNER == 0 else tl.load(places, mask=inner < K, other=0)
+    weights = w.load([w_row, group * INNER])
+    left, right = (weights, rows.T) if R < 64 else (rows, weights.T)
+    if x_scales is None:
+        return tl.dot(left, right, acc)
     else:
-        return dot_rows(x, x_scales, x_count, w, w_scales, GROUP_STEP, K, BLOCK)
+        w_scale = tl.load(w_scales + w_row // INNER * SCALE_STRIDE + group)
+        scales = tl.load(x_scales + group * x_count + x_rows) * w_scale
+        return acc + tl.dot(left, right).to(tl.float32) * (scales[None, :] if R < 64 else scales[:, None])
 
 
 @triton.jit
 def _expand(
-    x, x_scales, w, w_scales, picks, counts, plain, values, scales, tokens, N: tl.constexpr, PART: tl.constexpr,
-    K: tl.constexpr, ROW_STEP: tl.constexpr, GROUP_STEP: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr,
-    EXPERTS: tl.constexpr, E: tl.constexpr, CHOSEN: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    x, x_scales, w, w_scales, row_scales, picks, counts, plain, values, scales, tokens, N: tl.constexpr,
+    PART: tl.constexpr, K: tl.constexpr, SCALE_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, E: tl.constexpr,
+    CHOSEN: tl.constexpr, R: tl.constexpr, STAGES: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
+    """An expert's gate and its up are each `N` rows of `w`, and start `PART` rows apart."""
+    C: tl.constexpr = w.block_shape[0]
     ACROSS: tl.constexpr = (N + C - 1) // C
+    GROUPS: tl.constexpr = (K + w.block_shape[1] - 1) // w.block_shape[1]
     expert, first, count = _find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, E, R)
     if count == 0:
         return
     # Rows past the expert's last pick repeat it, and store the same values again.
     own = tl.load(picks + expert * tokens + tl.minimum(first + tl.arange(0, R), count - 1))
-    rows, start, column = own // CHOSEN, 2 * expert * PART, tl.program_id(0) % ACROSS * C
-    y = _multiply(x, x_scales, rows, tokens, w, w_scales, start, column, N, K, ROW_STEP, GROUP_STEP, HEIGHT, BLOCK, C)
-    y = activate(y, ACTIVATION) * _multiply(
-        x, x_scales, rows, tokens, w, w_scales, start + PART, column, N, K, ROW_STEP, GROUP_STEP, HEIGHT, BLOCK, C
-    )
-    y = tl.where(column + tl.arange(0, C)[None, :] < N, y, 0)
-    store(y, own.to(tl.int64), column, plain, values, scales, tokens * CHOSEN, N, BLOCK)
+    operands, column, gate, up = (x, x_scales, w, w_scales), tl.program_id(0) % ACROSS * C, _zeros(R, C), _zeros(R, C)
+    w_row = 2 * expert * PART + column
+    for group in tl.range(GROUPS, num_stages=STAGES):
+        gate = _add(gate, operands, own // CHOSEN, tokens, w_row, group, K, SCALE_STRIDE)
+    for group in tl.range(GROUPS, num_stages=STAGES):
+        up = _add(up, operands, own // CHOSEN, tokens, w_row + PART, group, K, SCALE_STRIDE)
+    # Quantized weights are padded with zeros, so `y` is zero past `N` without a mask. It must not have one:
+    # ptxas 12.8 writes garbage where it converts columns to FP8 that it knows to be zero.
+    y = activate(_result(gate, row_scales, w_row, R), ACTIVATION) * _result(up, row_scales, w_row + PART, R)
+    store(y, own.to(tl.int64), column, plain, values, scales, tokens * CHOSEN, N, C)
 
 
 @triton.jit
 def _contract(
-    x, x_scales, w, w_scales, picks, counts, weights, out, tokens, N: tl.constexpr, PART: tl.constexpr,
-    K: tl.constexpr, ROW_STEP: tl.constexpr, GROUP_STEP: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr,
-    EXPERTS: tl.constexpr, E: tl.constexpr, CHOSEN: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
+    x, x_scales, w, w_scales, row_scales, picks, counts, weights, out, tokens, N: tl.constexpr, PART: tl.constexpr,
+    K: tl.constexpr, SCALE_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, E: tl.constexpr, CHOSEN: tl.constexpr,
+    R: tl.constexpr, STAGES: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    ACROSS: tl.constexpr = (N + C - 1) // C
+    """A program takes `SPAN` tiles of outputs in one loop, since an expert has too few inputs to fill a pipeline."""
+    C: tl.constexpr = w.block_shape[0]
+    ACROSS: tl.constexpr = (N + SPAN * C - 1) // (SPAN * C)
+    GROUPS: tl.constexpr = (K + w.block_shape[1] - 1) // w.block_shape[1]
     expert, first, count = _find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, E, R)
     if count == 0:
         return
-    places, column = first + tl.arange(0, R), tl.program_id(0) % ACROSS * C
+    places, start = first + tl.arange(0, R), tl.program_id(0) % ACROSS * SPAN * C
     own = tl.load(picks + expert * tokens + tl.minimum(places, count - 1))
-    y = _multiply(
-        x, x_scales, own, tokens * CHOSEN, w, w_scales, expert * PART, column, N, K, ROW_STEP, GROUP_STEP, HEIGHT,
-        BLOCK, C,
-    )  # fmt: skip
-    columns = column + tl.arange(0, C)[None, :]
-    y *= tl.load(weights + own)[:, None]
-    tl.store(out + own.to(tl.int64)[:, None] * N + columns, y, mask=(places < count)[:, None] & (columns < N))
+    operands, shares, acc = (x, x_scales, w, w_scales), tl.load(weights + own), _zeros(R, C)
+    for step in tl.range(tl.minimum(tl.cdiv(N - start, C), SPAN) * GROUPS, num_stages=STAGES):
+        column, group = start + step // GROUPS * C, step % GROUPS
+        acc = _add(acc, operands, own, tokens * CHOSEN, expert * PART + column, group, K, SCALE_STRIDE)
+        if group == GROUPS - 1:
+            columns = column + tl.arange(0, C)[None, :]
+            inside = (places < count)[:, None] & (columns < N)
+            y = _result(acc, row_scales, expert * PART + column, R) * shares[:, None]
+            tl.store(out + own.to(tl.int64)[:, None] * N + columns, y, mask=inside)
+            acc = _zeros(R, C)
 
 
-def _operands(x: Rows, layer: Linear) -> tuple[tuple[Tensor | None, ...], tuple[int, ...]]:
-    """A grouped GEMM's first four arguments, and those from `N` to `BLOCK`."""
-    sizes = layer.parts[0].stop, layer.rows // len(layer.parts), layer.weight.shape[1]
+def _operands(x: Rows, layer: Linear) -> tuple[tuple[Any, ...], tuple[int, ...], int]:
+    """A grouped GEMM's first five arguments, those from `N` to `SCALE_STRIDE`, and an expert's tiles of outputs."""
+    size = layer.parts[0].stop
+    sizes = size, layer.rows // len(layer.parts), layer.weight.shape[1]
     if not isinstance(layer, ScaledLinear):
-        assert isinstance(x, Tensor)
-        return (x, None, layer.weight, None), (*sizes, 0, 0, 1, _INNER)
+        weight = TensorDescriptor.from_tensor(layer.weight, [_COLUMNS, _INNER])
+        return (x, None, weight, None, None), (*sizes, 0), -(-size // _COLUMNS)
     x = x if isinstance(x, QuantizedRows) else quantize(x, layer.width, layer.weight.dtype)
-    return (x.values, x.scales, layer.weight, layer.scales), (*sizes, *layer.scales.stride(), layer.height, layer.width)
+    weight = TensorDescriptor.from_tensor(layer.weight, [layer.height, layer.width])
+    tensors = x.values, x.scales, weight, layer.scales, layer.row_scales
+    return tensors, (*sizes, layer.scales.stride(0)), -(-size // layer.height)
 
 
 def experts(x: Rows, logits: Tensor, experts: Experts) -> Tensor:
@@ -171,20 +192,19 @@ def experts(x: Rows, logits: Tensor, experts: Experts) -> Tensor:
     )  # fmt: skip
     _sort[(count,)](ranks, picks, counts, tokens, chosen, _SCAN, num_warps=8)
 
-    choices = _ROOMY if is_roomy(logits.device) else _TIGHT
-    tiles = next((tiles for tiles in choices if tiles.picks * count >= 2 * total), choices[-1])
+    height = next((height for height in _HEIGHTS if height * count >= 2 * total), _HEIGHTS[-1])
     # Each expert that has picks may end in a partial tile.
-    most = total // tiles.picks + min(count, total)
-    shared = count, padded, chosen, tiles.picks, _COLUMNS
+    most, shared = total // height + min(count, total), (count, padded, chosen, height)
     out = logits.new_empty((total, experts.hidden), dtype=x.dtype if isinstance(x, Tensor) else torch.bfloat16)
     inner, pointers = outputs(out, experts.inner, experts.down.feed)
-    tensors, sizes = _operands(x, experts.gate_up)
-    _expand[(most * -(-experts.inner // _COLUMNS),)](
-        *tensors, picks, counts, *pointers, tokens, *sizes, *shared, experts.activation,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
-    tensors, sizes = _operands(inner, experts.down)
-    _contract[(most * -(-experts.hidden // _COLUMNS),)](
-        *tensors, picks, counts, weights, out, tokens, *sizes, *shared, num_warps=tiles.warps, num_stages=tiles.stages
+    tensors, sizes, across = _operands(x, experts.gate_up)
+    _expand[(most * across,)](
+        *tensors, picks, counts, *pointers, tokens, *sizes, *shared, 3, experts.activation, num_warps=4, num_stages=3
+    )
+    tensors, sizes, across = _operands(inner, experts.down)
+    # With the fewest picks, programs are too few to fill the SMs unless each takes just one tile of outputs.
+    span, stages = (1, 3) if height == _HEIGHTS[0] else (triton.cdiv(across, 2), 4 if is_roomy(out.device) else 3)
+    _contract[(most * triton.cdiv(across, span),)](
+        *tensors, picks, counts, weights, out, tokens, *sizes, *shared, stages, span, num_warps=4, num_stages=stages
     )
     return out.unflatten(0, (tokens, chosen)).sum(1)

@@ -1,77 +1,54 @@
-"""The GEMM with block scales: in INT8, and in FP8 for the block sizes and cards that cuBLAS does not serve."""
+"""The GEMM with block scales: in INT8, and in FP8 for the block sizes and cards that cuBLAS does not serve.
+
+A program waits for each block's dot before it scales the result, so its tensor cores idle meanwhile. Tiles are
+therefore small enough for three programs to share an SM and fill each other's gaps.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..quantized import QuantizedRows
 from ..scaled import ScaledLinear
 
-_ROWS, _COLUMNS = 64, 128
-# The row tiles that run side by side, so that a tile of weights is read from memory once for all of them.
-_BAND = 16
-
-
-@triton.jit
-def dot_rows(a, a_scales, a_step, b, b_scales, b_step, K: tl.constexpr, BLOCK: tl.constexpr):
-    """`A @ B.T` in fp32, where `a` and `b` point to the start of each row of length `K`.
-
-    The scales point to those of the first `BLOCK` inputs, for each row or one for all, and the next lie a step further.
-    They are None for operands that are not quantized.
-    """
-    acc = tl.zeros((a.shape[0], b.shape[0]), tl.float32)
-    for group in range((K + BLOCK - 1) // BLOCK):
-        inner = group * BLOCK + tl.arange(0, BLOCK)
-        if K % BLOCK == 0:
-            left, right = tl.load(a[:, None] + inner[None, :]), tl.load(b[None, :] + inner[:, None])
-        else:
-            left = tl.load(a[:, None] + inner[None, :], mask=inner[None, :] < K, other=0)
-            right = tl.load(b[None, :] + inner[:, None], mask=inner[:, None] < K, other=0)
-        if a_scales is None:
-            acc = tl.dot(left, right, acc)
-        else:
-            scales = tl.load(a_scales + group * a_step)[:, None] * tl.load(b_scales + group * b_step)[None, :]
-            acc += tl.dot(left, right).to(tl.float32) * scales
-    return acc
-
-
-@triton.jit
-def scales_of(scales, rows, first, ROW_STEP: tl.constexpr, HEIGHT: tl.constexpr):
-    """Points to the scales of a weight's `rows`, which start at `first`: to one, if they lie in one block."""
-    if rows.shape[0] <= HEIGHT:
-        return scales + (first // HEIGHT + tl.arange(0, 1)) * ROW_STEP
-    else:
-        return scales + rows // HEIGHT * ROW_STEP
+# A tile's results. It is as wide as a block of weights, so one scale serves all its columns.
+_TILE, _STAGES = 64 * 128, 3
+# The rows whose tiles run side by side, so that a tile of weights is read from memory once for all of them.
+_BAND_ROWS = 3072
 
 
 @triton.jit
 def _matmul(
-    x, x_scales, w, w_scales, out, tokens, N: tl.constexpr, K: tl.constexpr, ROW_STEP: tl.constexpr,
-    GROUP_STEP: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
-    BAND: tl.constexpr,
+    x, x_scales, w, w_scales, row_scales, out, tokens, N: tl.constexpr, K: tl.constexpr, SCALE_STRIDE: tl.constexpr,
+    R: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    ACROSS: tl.constexpr = (N + C - 1) // C
+    ACROSS: tl.constexpr = N // BLOCK
     band, place = tl.program_id(0) // (BAND * ACROSS), tl.program_id(0) % (BAND * ACROSS)
     height = tl.minimum(tl.cdiv(tokens, R) - band * BAND, BAND)
-    rows = ((band * BAND + place % height) * R + tl.arange(0, R)).to(tl.int64)
-    column = place // height * C
-    columns = column + tl.arange(0, C)
-    # Tiles at the edge read wrapped rows, and store none of them.
-    x_rows, w_rows = rows % tokens, columns % N
-    acc = dot_rows(
-        x + x_rows * K, x_scales + x_rows, tokens,
-        w + w_rows.to(tl.int64) * K, scales_of(w_scales, w_rows, column, ROW_STEP, HEIGHT), GROUP_STEP, K, BLOCK,
-    )  # fmt: skip
-    tl.store(out + rows[:, None] * N + columns[None, :], acc, mask=(rows < tokens)[:, None] & (columns < N)[None, :])
+    row, block = (band * BAND + place % height) * R, place // height
+    # The last tile reads wrapped scales for its rows past the end, which are not stored.
+    x_scales, w_scales = x_scales + (row + tl.arange(0, R)) % tokens, w_scales + block * SCALE_STRIDE
+    acc = tl.zeros((R, BLOCK), tl.float32)
+    # With `num_stages` on the loop, the scales are loaded ahead too.
+    for group in tl.range(K // BLOCK, num_stages=STAGES):
+        scales = tl.load(x_scales + group * tokens) * tl.load(w_scales + group)
+        dot = tl.dot(x.load([row, group * BLOCK]), w.load([block * BLOCK, group * BLOCK]).T)
+        acc += dot.to(tl.float32) * scales[:, None]
+    if row_scales is not None:
+        acc *= tl.load(row_scales + block * BLOCK + tl.arange(0, BLOCK))[None, :]
+    out.store([row, block * BLOCK], acc.to(out.dtype))
 
 
 def matmul(x: QuantizedRows, layer: ScaledLinear) -> Tensor:
     """`[tokens, outputs]` in bf16."""
-    tokens, (outputs, inputs) = len(x.values), layer.weight.shape
-    out = layer.weight.new_empty((tokens, outputs), dtype=torch.bfloat16)
-    _matmul[(-(-tokens // _ROWS) * -(-outputs // _COLUMNS),)](
-        x.values, x.scales, layer.weight, layer.scales, out, tokens, outputs, inputs, *layer.scales.stride(),
-        layer.height, layer.width, _ROWS, _COLUMNS, _BAND, num_warps=4, num_stages=3,
+    tokens, (outputs, inputs), block = len(x.values), layer.weight.shape, layer.width
+    out, rows = layer.weight.new_empty((tokens, outputs), dtype=torch.bfloat16), _TILE // block
+    _matmul[(triton.cdiv(tokens, rows) * outputs // block,)](
+        TensorDescriptor.from_tensor(x.values, [rows, block]), x.scales,
+        TensorDescriptor.from_tensor(layer.weight, [block, block]), layer.scales, layer.row_scales,
+        TensorDescriptor.from_tensor(out, [rows, block]), tokens, outputs, inputs, layer.scales.stride(0),
+        rows, block, _BAND_ROWS // rows, _STAGES, num_warps=4, num_stages=_STAGES,
     )  # fmt: skip
     return out

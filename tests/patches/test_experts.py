@@ -50,6 +50,15 @@ def test_each_scheme(scheme, tokens, sizes):
     check(*make(scheme, tokens, *sizes), TOLERANCE[scheme.removesuffix("-64")])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["bf16", "fp8", "fp8-64", "int8-block"])
+def test_experts_that_are_narrower_than_a_tile(scheme):
+    """Over all rows together, since FP8's rounding averages out too little within one of so few inputs."""
+    arguments = make(scheme, 2608, 192, 80, 6, 2)
+    result, expected = (version(*arguments).float() for version in (kernel.experts, experts_reference))
+    assert (result - expected).norm() / expected.norm() < TOLERANCE[scheme.removesuffix("-64")]
+
+
 @pytest.mark.parametrize("sizes", SIZES)
 def test_all_tokens_on_the_same_experts_with_the_others_empty(sizes, monkeypatch):
     monkeypatch.setattr(card, "forced", card.Forced(small_tiles=True))

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from duoscore.patches import attention, delta, linear, quantized, rowwise, scaled
+from duoscore.patches import attention, card, delta, linear, quantized, rowwise, scaled
 from duoscore.patches.kv_cache import TAPS, KeysKind, Place, RecurrentKind
 from duoscore.patches.layout import Capacity, Segment, Shape
 from duoscore.patches.packing import lay_out
@@ -150,6 +150,8 @@ def test_gate(heads, dim, activation, normed, feed):
     shapes([(1040, 96, 160, "silu")], [(1040, 960, 2560, "silu"), (3344, 5376, 21504, "gelu_pytorch_tanh")]),
 )
 def test_expand(tokens, hidden, inner, activation, monkeypatch):
+    if not card.is_roomy(torch.device(DEVICE)):
+        pytest.skip("it has no small tiles")
     if not GPU:  # So that each program loops over several tiles.
         monkeypatch.setattr(expand_kernel, "count_sms", lambda _: 2)
     weights = noise(2, inner, hidden) * hidden**-0.5

@@ -1,9 +1,14 @@
 """The check that a model gives the same answers with shared prefixes as on whole prompts."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from ...patches.experts import Experts
 from ...patches.ops import Ops
+from ...patches.quantized import Rows
 from ..engine.prompt import Attention
 from ..loading.schemes import Scheme
 from ..models.base import Model
@@ -15,7 +20,7 @@ _CUTS = (1, 2, 5, 6)
 
 def sharing_error(model: Model, ops: Ops, scheme: Scheme, attention: Attention) -> tuple[float, str | None]:
     """The largest difference in probability between whole and shared passes, and why sharing is wrong, if it is."""
-    model = model.shallow()
+    model, ops = model.shallow(), replace(ops, experts=partial(_with_fixed_routing, ops))
     causal = trial_prompts(model)
     whole = run(model, ops, causal, share=False)
     try:
@@ -34,6 +39,11 @@ def sharing_error(model: Model, ops: Ops, scheme: Scheme, attention: Attention) 
     tolerance = 0.3 if scheme.quantized else 0.1 if model.dtype == torch.bfloat16 else 1e-3
     largest = max((shared.softmax(1) - alone.softmax(1)).abs().max().nan_to_num(1.0).item() for shared, alone in pairs)
     return largest, f"a shared pass differs from an unshared one by {error:.1%}" if error > tolerance else None
+
+
+def _with_fixed_routing(ops: Ops, x: Rows, logits: Tensor, experts: Experts) -> Tensor:
+    """Every token takes the same experts. A last-bit difference could tip a router's choice, and look like a fault."""
+    return ops.experts(x, torch.linspace(0, 1, experts.count, device=logits.device).expand_as(logits), experts)
 
 
 def _centred(logits: Tensor) -> Tensor:
