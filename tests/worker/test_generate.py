@@ -83,6 +83,26 @@ def test_steps_replay_as_graphs_and_pick_what_a_whole_pass_would(checkpoints, tm
         assert sum(a == b for a, b in zip(whole, reply["token_ids"], strict=True)) > 0.8 * len(whole)
 
 
+@pytest.mark.parametrize(("device", "scheme"), [("cpu", "fp32"), pytest.param("cuda", "bf16", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_a_drafter_makes_a_rounds_drafts_in_one_step_with_the_targets_noise(
+    checkpoints, tmp_path, name, device, scheme
+):
+    """The drafter is the target, so in fp32 every draft is accepted. The generations end in different rounds."""
+    folder = lively(checkpoints(name), tmp_path / "model", 4)
+    request = {"_kind": "generate", "seed": 1, "ignore_eos": True}
+    requests = [
+        request | {"prompt": prompt, "max_tokens": most, "temperature": heat}
+        for prompt, most, heat in zip(PROMPTS, (21, 14, 18), (0, 0.9, 0.9), strict=True)
+    ]
+    with Worker(folder, drafter=folder, device=device, scheme=scheme, graph_tokens=256, batch_tokens=256) as worker:
+        replies = worker.together(requests)
+    drafted, accepted = (sum(reply[count] for reply in replies) for count in ("drafted", "accepted"))
+    assert accepted == drafted == 16 + 10 + 13 if device == "cpu" else accepted > 0.7 * drafted
+    for reply in replies:
+        assert reply["optimization"]["u_route"]["passes"] < reply["optimization"]["k_route"]["passes"]
+
+
 def test_samples_follow_the_targets_distribution_and_a_drafter_does_not_change_them(checkpoints, tmp_path):
     target, drafter = (lively(checkpoints("llama"), tmp_path / f"{n}", 12, n) for n in (0, 0.3))
     oracle, count, temperature = Oracle(target), 400, 0.9

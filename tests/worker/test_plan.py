@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 from duoscore.protocol.presets import EXACT
+from duoscore.worker.engine.graphs import batch_room, capacities
 from duoscore.worker.engine.planner import Group, Plan
 from duoscore.worker.engine.prompt import Prompt
 from harness import Oracle, Worker
@@ -141,3 +142,17 @@ def test_random_trees_equal_transformers_on_each_prompt_alone(checkpoints, name)
                 assert outcome.values[:, 0].tolist() == pytest.approx(expected, abs=1e-4)
 
         holds()
+
+
+@pytest.mark.parametrize(
+    ("batched", "state", "prompt_tokens", "room"),
+    [
+        (8192, 80, 216, 8112),
+        (8192, 80, 1000, None),
+        (8192, 80, 14, None),
+        (8192, 3000, 216, None),
+        (3072, 80, 99, None),
+    ],
+)
+def test_a_request_is_split_for_graphs_only_if_its_passes_would_replay(batched, state, prompt_tokens, room):
+    assert batch_room(capacities(3072, batched, False)[-1], 3072, state, prompt_tokens) == room

@@ -18,9 +18,11 @@ from ..cache.policy import Admission, Entry
 from ..cache.prefix_cache import PrefixCache
 from ..cache.spans import Prefix
 from ..models.base import Layers
+from ..models.mtp import MtpDecoder
 from ..models.sampling import columns
 from ..vision.placement import between_images
 from .branches import Round, plan_branches
+from .chains import plan_chains
 from .planner import Group, Plan, Start
 from .work import Outcome, Work
 
@@ -50,8 +52,11 @@ class Binding:
             self.plan = Plan(self._groups, runner.model.kinds, cache.page, row_alignment(runner.device), first.reading)
             self.blocks = self.plan.blocks
             if rounds := self._rounds():
-                branches = plan_branches(rounds, runner.model.kinds, cache.page, row_alignment(runner.device))
-                self.plan.reads = replace(self.plan.reads, branches=branches)
+                drafting = rounds, runner.model.kinds, cache.page, row_alignment(runner.device)
+                if isinstance(runner.model, MtpDecoder):
+                    self.plan.reads = replace(self.plan.reads, branches=plan_branches(*drafting))
+                else:
+                    self.plan.reads = replace(self.plan.reads, chains=plan_chains(*drafting))
             # A graph would wait for the whole of a prefix that comes from the host, and not layer by layer.
             arriving = sum(block.nbytes for block in self.blocks if block in cache.host.blocks and block.data is None)
             eager = arriving > _EAGER_LAYER_BYTES * len(runner.places)
@@ -88,7 +93,7 @@ class Binding:
             return []
         firsts = accumulate((sum(prompt.reads for prompt in group.prompts) for group in self._groups), initial=0)
         return [
-            Round(work.prompts[0], first, self._held(work, group), work.drafts)
+            Round(work.prompts[0], first, self._held(work, group), work.drafts, work.draft_draws)
             for work, group, first in zip(self._works, self._groups, firsts, strict=False)
             if work.drafts
         ]
@@ -147,6 +152,7 @@ class Binding:
         plan, values, read, outcomes = self.plan, self.values(), 0, []
         graph = bool(self.prepared and self.prepared.graph)
         predicted = self.new_bytes + self.pass_bytes if self.runner.footprint else None
+        drafts = max(work.drafts for work in self._works)
         share = self._shares[0].item() if self._shares else None
 
         @functools.cache  # Many rows of a file have the same.
@@ -179,12 +185,14 @@ class Binding:
             state = len(work.prompts[0].state) if work.prompts and shared else 0
             tier = "host" if any(match.on_host for match in matches) else "device" if cached else None
             computed = plan.computed[number] if plan else 0
+            if work.drafts and plan and plan.reads.chains:
+                computed += drafts * (drafts + len(work.prompts[0].rest))
             outcomes.append(Outcome(own, ms if ran else 0.0, route(shared, state, computed, cached, tier, ran)))
             if plan and plan.placement and (images := {run.image for each in work.prompts for run in each.images}):
                 update = {"computed_images": len(images & plan.placement.computed)}
                 outcomes[-1].route = outcomes[-1].route.model_copy(update=update)
-            if work.drafts and plan and (branches := plan.reads.branches):
-                outcomes[-1].drafts = values[read - len(own[0]) : read, -branches.length :].astype(int)
+            if work.drafts:
+                outcomes[-1].drafts = values[read - len(own[0]) : read, -drafts:].astype(int)
             if work.lease:
                 self._cache.lease(work.lease, self._held(work, group))
         return outcomes

@@ -1,6 +1,6 @@
 """Plans the drafts of a model's MTP layer (`models/mtp.py`): one branch after each token that a generation reads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from ..cache.spans import Kinds, Prefix
 from ..models.base import Branches
+from ..models.sampling import Draw
 from .planner import Group, Plan, Start
 from .prompt import Prompt
 
@@ -17,9 +18,11 @@ class Round(NamedTuple):
 
     prompt: Prompt
     first_read: int
-    # Its state, which the pass stores before the MTP layer's further steps run.
+    # Its state, which the pass stores before the further steps run.
     state: Prefix | None
     drafts: int
+    # By the number of a draft. Only chains use them.
+    draws: Mapping[int, Draw]
 
 
 def plan_branches(rounds: Sequence[Round], kinds: Kinds, page: int, align: int) -> Branches:
@@ -28,7 +31,7 @@ def plan_branches(rounds: Sequence[Round], kinds: Kinds, page: int, align: int) 
     if length == 1:
         return Branches(reads, length)
     groups, first = [], 0
-    for prompt, _, state, _ in rounds:
+    for prompt, _, state, *_ in rounds:
         # Without a rest, the first read is at the state's last row, whose keys and values are stored.
         unstored, prompts = first + 1 - len(prompt.rest), []
         for branch in range(first, first + prompt.reads):

@@ -49,6 +49,17 @@ def capacities(most: int, most_batched: int, recurrent: bool) -> list[Capacity]:
     return sorted(narrow + wide, key=lambda capacity: (capacity.rows, capacity.cached))
 
 
+def batch_room(largest: Capacity, most: int, state: int, prompt_tokens: float) -> int | None:
+    """The tokens that the `largest` graph holds beside a state, if a pass filled with prompts of this size replays.
+
+    Only a small model's largest graph is above `most`, the largest narrow one. Half of its segments are left for the
+    prompts' common prefixes.
+    """
+    room = largest.rows - state
+    suits = largest.rows > max(most, 4 * state) and FEW_CACHED < room / prompt_tokens <= largest.segments / 2
+    return room if suits else None
+
+
 @dataclass(frozen=True)
 class Graph:
     capacity: Capacity
@@ -61,8 +72,17 @@ class Graph:
 
     def replay(self, shape: Shape) -> Tensor:
         """What `Decoder.forward` returns, valid until the model's next replay."""
+        self.load(shape)
+        self.graph.replay()
+        return self.hidden
+
+    def load(self, shape: Shape) -> None:
         self.copied.synchronize()
         self.packer.pack(shape)
+
+    def replay_with(self, tokens: Tensor) -> Tensor:
+        """Replays the loaded shape with these tokens from the device. The stream orders the copy, so nothing waits."""
+        self.packer.array[self.capacity.places["tokens"]][: len(tokens)].copy_(tokens, non_blocking=True)
         self.graph.replay()
         return self.hidden
 
@@ -107,6 +127,7 @@ class Graphs:
             self._graphs.insert(0, Graph(capacity, graph, hidden, tables, packer, copied))
         self.scratch_bytes = torch.cuda.memory_reserved(model.device) - reserved
         self.most = max(graph.capacity.rows for graph in self._graphs if graph.capacity.cached == FEW_CACHED)
+        self.largest = self._graphs[-1].capacity
 
     def find(self, shape: Shape) -> Graph | None:
         """The smallest that holds a pass, unless it would be mostly padding."""

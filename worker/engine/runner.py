@@ -29,6 +29,7 @@ from ..models.footprint import Footprint
 from ..models.passes import CHUNK_ROWS, Pass
 from ..startup import checks
 from ..vision.placement import Placement
+from .chains import with_chains
 from .constants import Constants
 from .graphs import Graph, Graphs
 from .planner import Plan
@@ -49,6 +50,8 @@ class Prepared:
     bytes: int
     # Only if it computes tokens of images.
     placement: Placement | None = None
+    # The model's graphs, if its patches allow them.
+    graphs: Graphs | None = None
 
 
 @contextmanager
@@ -190,15 +193,19 @@ class Runner:
         longest = max(segment.end for segment in shape.segments)
         return self.flops(longest) * shape.capacity.rows / longest / max(1, len(self.places))
 
+    def graphs_for(self, patches: frozenset[str]) -> Graphs | None:
+        """Its graphs, if a request with these patches may replay them."""
+        return self.graphs if self.graphs and "graph" in patches and self.table(patches) is self.graphs.ops else None
+
     def prepare(self, plan: Plan, patches: frozenset[str], chunk: int = CHUNK_ROWS) -> Prepared:
         ops, shape, reads = self.table(patches), plan.shape, plan.reads
-        graphs = self.graphs if self.graphs and "graph" in patches and ops is self.graphs.ops else None
+        graphs = self.graphs_for(patches)
         placement = plan.placement if plan.placement and plan.placement.images else None
         graph = graphs.find(shape) if graphs and not placement else None
         size = self.footprint.pass_bytes(shape, reads, ops, chunk, graph is not None) if self.footprint else 0
         if placement:
             size = self.need_tower().pass_bytes(placement, shape.capacity.rows, size)
-        return Prepared(shape, reads, ops, chunk, graph, size, placement)
+        return Prepared(shape, reads, ops, chunk, graph, size, placement, graphs)
 
     @contextmanager
     def on(self, borrowed: torch.cuda.Stream | None = None) -> Iterator[None]:
@@ -239,4 +246,7 @@ class Runner:
             values = yield from self.model.score(run, each.reads)
             if run.sparse_shares and shares is not None:
                 shares.append(torch.stack(run.sparse_shares).mean().to("cpu", non_blocking=True))
+        if chains := each.reads.chains:
+            assert isinstance(self.model, Decoder)
+            values = with_chains(values, chains, self.model, each.ops, each.graphs)
         return values.to("cpu", non_blocking=True)

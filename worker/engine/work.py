@@ -62,8 +62,9 @@ class Work:
     draws: Mapping[int, Draw] = field(default_factory=dict)
     # Under `tops`, how many of the likeliest tokens each read gives.
     alternatives: int | None = None
-    # For a generation that `holds`: how many tokens its model's MTP layer drafts after each pick.
+    # For a generation that `holds`: how many tokens its model drafts after each pick, and their draws by number.
     drafts: int = 0
+    draft_draws: Mapping[int, Draw] = field(default_factory=dict)
 
     # `look_up` sets these: the remembered values of prompts, by number, and each state's match, by the state's `id`.
     known: dict[int, np.ndarray] = field(default_factory=dict)

@@ -51,6 +51,16 @@ class Branches(NamedTuple):
     readouts: Tokens = NO_TOKENS
 
 
+class Chains(NamedTuple):
+    """A second model drafts a chain of tokens after the pick of each of these `reads`, by repeating one pass."""
+
+    reads: Tokens
+    shape: Shape
+    # `[drafts, len(reads)]`: where each repetition reads each chain. At a readout in `draws`, the token is drawn.
+    readouts: Tokens
+    draws: Mapping[int, Draw]
+
+
 @dataclass(frozen=True)
 class Reads:
     """Read `i` is of `tokens[i]` at readout `readouts[i]`. At a readout in `draws`, the top token is drawn."""
@@ -63,6 +73,7 @@ class Reads:
     # Under `tops`, how many of the likeliest tokens each read also gives.
     alternatives: int | None = None
     branches: Branches | None = None
+    chains: Chains | None = None
 
 
 class Unsupported(Exception):

@@ -1,6 +1,7 @@
 """Readouts: from the final hidden states at a prompt's marks to the score of each of its labels."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...patches.kv_cache import KeysKind, Place
 from ...patches.layout import Shape, upload
 from ...patches.linear import multiply
 from .base import Reads
-from .sampling import columns, likeliest, tops
+from .sampling import Draw, columns, likeliest, tops
 
 # The reads, and the rows of the whole vocabulary's logits, that are taken at a time to bound their memory.
 _READS, _ROWS = 2048, 128
@@ -79,7 +80,8 @@ class Head(Readout):
         (vocabulary, hidden), readouts = self.weight.shape, len(shape.readouts)
         by_label = min(len(reads.tokens), _READS) * hidden * 14
         # Logits, and the temporary of their log-sum-exp. A draw sorts one row in fp64.
-        by_row = 8 * min(readouts, _ROWS) + (128 if reads.draws else 0) if reads.reading != "logits" else 0
+        draws = reads.draws or (reads.chains and reads.chains.draws)
+        by_row = 8 * min(readouts, _ROWS) + (128 if draws else 0) if reads.reading != "logits" else 0
         return max(by_label, by_row * vocabulary) + 12 * len(reads.tokens) * columns(reads.alternatives)
 
     def _summary(self, hidden: Tensor, first: int, reads: Reads) -> Tensor:
@@ -92,9 +94,10 @@ class Head(Readout):
         more = [] if reads.alternatives is None else [likeliest(logits, totals, picks, reads.alternatives)]
         return torch.cat([totals, picks, *more], 1)
 
-    def top(self, hidden: Tensor) -> Tensor:
-        """Each row's likeliest token."""
-        return torch.cat([self._logits(rows).argmax(1) for rows in hidden.split(_ROWS)])
+    def top(self, hidden: Tensor, draws: Mapping[int, Draw] | None = None) -> Tensor:
+        """Each row's likeliest token or, at a row in `draws`, the one that is drawn. The ids are in fp32."""
+        firsts = range(0, len(hidden), _ROWS)
+        return torch.cat([tops(self._logits(hidden[at : at + _ROWS]), draws or {}, at) for at in firsts])[:, 0]
 
     def _logits(self, rows: Tensor) -> Tensor:
         if rows.is_cuda and rows.dtype == torch.bfloat16:

@@ -1,4 +1,4 @@
-"""`generate`: the drafter proposes tokens one at a time, and the target checks them all in one pass.
+"""`generate`: the drafter proposes tokens, and the target checks them all in one pass.
 
 Every step is an ordinary prompt. Its state is the tokens that are settled: the job's lease holds the earlier ones, and
 the pass adds the others to it. Drafts follow the state and are not stored, so a rejection rolls nothing back. Accepted
@@ -24,6 +24,7 @@ from ..formats import token_ids
 from ..formats.images import PromptImages
 from ..formats.messages import encode_chat
 from ..formats.tokenizer import Tokenizer
+from ..models.decoder import Decoder
 from ..models.mtp import MtpDecoder
 from ..models.sampling import PICK, Draw
 from ..vision.image import Run
@@ -59,14 +60,16 @@ class _Model:
     def picks(self, tokens: Tokens, drafts: Sequence[int], settled: int, ahead: int = 0) -> Steps[Outcome]:
         """Its pick after `tokens`, and after each draft. The first `settled` tokens are final.
 
-        Its MTP layer drafts `ahead` tokens after each pick.
+        It also drafts `ahead` tokens after each pick, if it is on our backend and can resume from its state.
         """
         # The first step leaves a token out of its state, so that the same prompt can find all of the state cached.
         cut = settled if self.length else settled - 1
         work = self._work(Prompt("", tokens[:cut], tokens[cut:], [[*drafts, 0]], images=self.images), len(drafts) + 1)
         if work.sharing == "prefixes":
             work.lease, work.holds = self.job.lease(self.runner), True
-            work.spare, work.drafts = min(_SPARE_TOKENS, self.longest - cut), ahead
+            work.spare = min(_SPARE_TOKENS, self.longest - cut)
+            if isinstance(self.runner.model, Decoder):
+                work.drafts, work.draft_draws = ahead, self._draws(len(tokens) + 1, range(ahead))
         (outcome,) = yield [work]
         return outcome
 
@@ -77,17 +80,23 @@ class _Model:
 
     def _work(self, prompt: Prompt, picks: int) -> Work:
         """Its last reads are the `picks`."""
-        job, runner, request, draws = self.job, self.runner, self.job.request, {}
-        for read in range(prompt.reads - picks, prompt.reads):
-            banned = self.end_tokens if prompt.tokens + read < self.shortest else ()
-            if request.temperature or banned:
-                seed = random.Random(f"{self.seed} {prompt.tokens + read}").getrandbits(63)
-                draws[read] = Draw(request.temperature, request.top_p, seed, request.top_k, request.min_p, banned)
+        job, runner = self.job, self.runner
+        draws = self._draws(prompt.tokens, range(prompt.reads - picks, prompt.reads))
         sharing = "nothing" if runs_whole(runner, [prompt]) else "prefixes"
         # After its first step it shares no row, even if it has had to give up its lease: a row has only one pick.
         work = Work(runner, job.patches, "tops", [prompt], sharing, job.scope(runner) if len(prompt.rest) else None)
         work.draws, work.alternatives = draws, self.alternatives
         return work
+
+    def _draws(self, first: int, reads: range) -> dict[int, Draw]:
+        """For the reads that are not simply greedy. Read 0 picks the token at position `first`."""
+        request, draws = self.job.request, {}
+        for read in reads:
+            banned = self.end_tokens if first + read < self.shortest else ()
+            if request.temperature or banned:
+                seed = random.Random(f"{self.seed} {first + read}").getrandbits(63)
+                draws[read] = Draw(request.temperature, request.top_p, seed, request.top_k, request.min_p, banned)
+        return draws
 
 
 def generate(job: Job, target: Runner, drafter: Runner | None, draft_tokens: int) -> Steps[Reply]:
@@ -177,11 +186,14 @@ def _propose(drafter: _Model, tokens: Tokens, count: int, vocabulary: int) -> St
     runner = drafter.runner
     if tokens[drafter.length :].max() >= runner.model.vocabulary:
         return drafts
-    while len(drafts) < min(count, runner.format.tokenizer.context - len(tokens)):
-        outcome = yield from drafter.picks(np.concatenate([tokens, drafts]).astype(np.int32), [], len(tokens))
-        if (pick := int(outcome.values[0][0, PICK])) >= vocabulary:
-            break
-        drafts.append(pick)
+    # Our backend makes them all in one step, and the stock backend one in each.
+    while (left := min(count, runner.format.tokenizer.context - len(tokens)) - len(drafts)) > 0:
+        outcome = yield from drafter.picks(np.concatenate([tokens, drafts]).astype(np.int32), [], len(tokens), left - 1)
+        later = [] if outcome.drafts is None else outcome.drafts[0, : left - 1].tolist()
+        for pick in (int(outcome.values[0][0, PICK]), *later):
+            if pick >= vocabulary:
+                return drafts
+            drafts.append(pick)
     return drafts
 
 

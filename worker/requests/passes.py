@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...patches.layout import FEW_CACHED
+from ..engine.graphs import batch_room
 from ..engine.job import Job, Steps
 from ..engine.memory import DoesNotFit
 from ..engine.planner import Sharing
@@ -46,6 +48,7 @@ class _Queue:
         self._job, self._runner, self.prompts = job, runner, prompts
         self._reading: Reading = reading
         self._sharing: Sharing = sharing_of(runner, job.patches, prompts)
+        self._graph_room = _graph_room(runner, job.patches, prompts) if self._sharing == "prefixes" else None
         self.values: list[np.ndarray] = []
         # Of a prompt whose labels take several passes: how many are done, and their values.
         self._labels_done, self._begun = 0, list[np.ndarray]()
@@ -54,6 +57,7 @@ class _Queue:
 
     def next_work(self, budget: int) -> Work:
         job, piece, shared = self._job, list[Prompt](), self._sharing == "prefixes"
+        budget = min(budget, self._graph_room or budget)
         questions, tokens, following, self._is_cut = set[str](), 0, None, False
         for prompt in self.prompts[len(self.values) :]:
             part = (
@@ -88,6 +92,20 @@ class _Queue:
         if self._begun:
             values[0], self._labels_done, self._begun = np.concatenate([*self._begun, values[0]]), 0, []
         self.values += values
+
+
+def _graph_room(runner: Runner, patches: frozenset[str], prompts: Sequence[Prompt]) -> int | None:
+    """The budget at which many short prompts run as several CUDA graphs, if they can.
+
+    The device runs a small model's eager pass faster than the host launches it, so those graphs take less time.
+    """
+    if len(prompts) <= FEW_CACHED or not (graphs := runner.graphs_for(patches)):
+        return None
+    if any(prompt.reads > len(prompt.labels) for prompt in prompts):
+        return None
+    states = {id(prompt.state): len(prompt.state) for prompt in prompts}.values()
+    mean = (sum(states) + sum(prompt.own_tokens for prompt in prompts)) / len(prompts)
+    return batch_room(graphs.largest, graphs.most, max(states), mean)
 
 
 def _labels_within(prompt: Prompt, budget: int) -> int:
