@@ -37,7 +37,7 @@ def attention_reference(
     In a model's `last` layer only the readout rows are needed, and the result has those alone. The result's first
     `skip` rows are left to the caller. It also stores the keys and values of the segments that the pass keeps.
     """
-    return _by_segment(_merged, q, own, place, layout, scale, window, last, skip)
+    return _by_segment(merged, q, own, place, layout, scale, window, last, skip)
 
 
 def attention_sdpa(
@@ -54,7 +54,7 @@ def attention_sdpa(
     return _by_segment(_fused, q, own, place, layout, scale, window, last, skip)
 
 
-def _merged(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+def merged(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
     """Attends to each chunk of keys alone, and weighs the results by their log-sum-exp."""
     grouped = q.float().unflatten(0, (len(k), -1)) * scale
     out, total = torch.zeros_like(grouped), grouped.new_tensor(-torch.inf)
@@ -69,7 +69,7 @@ def _merged(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> T
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
     if q.is_cuda and k.shape[1] > KEYS:  # There torch would hold all the scores.
-        return _merged(q, k, v, visible, scale)
+        return merged(q, k, v, visible, scale)
     q, k, v = (x[None].float() for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)[0]
 
@@ -92,9 +92,8 @@ def _by_segment(
     for index, segment in enumerate(shape.segments):
         if segment.cached or shape.bounds[index + 1] <= skip:
             continue
-        seen = [part for ancestor in shape.path(index) for part in _parts(own, place, shape, ancestor)]
-        keys = torch.cat([part.keys for part in seen]).transpose(0, 1)
-        values = torch.cat([part.values for part in seen]).transpose(0, 1)
+        seen = seen_by(own, place, shape, index)
+        keys, values = seen.keys.transpose(0, 1), seen.values.transpose(0, 1)
         total = keys.shape[1]
         to_row = shape.bounds[index + 1] - total
         for first in range(total - segment.rows, total, QUERIES):
@@ -110,6 +109,14 @@ def _by_segment(
             heads = attend(q[rows].transpose(0, 1), keys[:, start:end], values[:, start:end], visible, scale)
             out[rows] = heads.transpose(0, 1)
     return out[layout.readouts] if last else out
+
+
+def seen_by(own: KeysValues, place: Place, shape: Shape, index: int) -> KeysValues:
+    """The keys and values of a segment's ancestors, followed by its own."""
+    parts = [part for ancestor in shape.path(index) for part in _parts(own, place, shape, ancestor)]
+    if len(parts) == 1:
+        return parts[0]
+    return KeysValues(torch.cat([part.keys for part in parts]), torch.cat([part.values for part in parts]))
 
 
 def _parts(own: KeysValues, place: Place, shape: Shape, index: int) -> list[KeysValues]:

@@ -38,6 +38,11 @@ def is_roomy(device: torch.device) -> bool:
     return shared_memory(device) >= _ROOMY_BYTES and not forced.small_tiles
 
 
+def is_hopper(device: torch.device) -> bool:
+    """Without a GPU, as for an H100."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
 def has_block_gemm(device: torch.device) -> bool:
     """cuBLAS takes FP8 with blocks of 128 on Hopper alone."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and not forced.triton_gemm
+    return device.type == "cuda" and is_hopper(device) and not forced.triton_gemm

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import attention, delta, rowwise
+from . import attention, card, delta, rowwise
 from .attention import KeysValues
 from .delta import Gates, Projections
 from .experts import Experts, experts_reference
@@ -37,6 +37,8 @@ class Ops:
     project: Callable[[Rows, Projections], tuple[Tensor, ...]] = delta.project_reference
     conv: Callable[[Tensor, Tensor, Place, Layout], Tensor] = delta.conv_reference
     delta: Callable[[Tensor, Tensor, Tensor, Gates, Place, Layout], Tensor] = delta.delta_reference
+    # If set, it takes a long segment from `attention`. Its arguments are `long_attention_reference`'s.
+    long_attention: Callable[[Tensor, KeysValues, float, bool], Tensor] | None = None
     # If set, it takes a long state's own rows from `attention`. Its arguments are `sparse_reference`'s but the last.
     sparse: Callable[..., Tensor] | None = None
 
@@ -48,10 +50,12 @@ class Patch:
     op: str
     kernel: str | None = None
     portable: Callable[..., Any] | None = None
+    needs_hopper: bool = False
 
     def version(self, device: torch.device, dtype: torch.dtype) -> Callable[..., Any] | None:
         """The fastest version for this device and type, if it has one."""
-        if self.kernel and runs_kernels(device, dtype):
+        suits_card = not self.needs_hopper or (card.is_hopper(device) and card.is_roomy(device))
+        if self.kernel and runs_kernels(device, dtype) and suits_card:
             return getattr(import_module(f".kernels.{self.kernel}", __package__), self.op)
         return self.portable
 
@@ -65,6 +69,7 @@ PATCHES = {
     "fused_gate": Patch("gate", "rowwise"),
     "fused_mlp": Patch("expand", "expand"),
     "fused_rope": Patch("rope", "rowwise"),
+    "long_attention": Patch("long_attention", "long_attention", needs_hopper=True),
     "sparse": Patch("sparse", "sparse", sparse_reference),
     "miner_ba": Patch("project", portable=delta.project_merged),
 }

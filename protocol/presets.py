@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 # On under every preset but `reference`.
 BASE = frozenset({"fast_attention", "fast_delta", "fast_experts"})
-_FUSED = {"fastconv", "compile_norm", "miner_ba", "fused_gate", "fused_mlp", "fused_rope"}
+_FUSED = {"fastconv", "compile_norm", "miner_ba", "fused_gate", "fused_mlp", "fused_rope", "long_attention"}
 EXACT = BASE | _FUSED | {"state_once", "longcache", "graph"}
 PATCHES = EXACT | {"sparse"}
 

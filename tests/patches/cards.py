@@ -64,6 +64,7 @@ def pretend(capability):
 
     driver.set_active(AbsentCard(capability))
     JITFunction.run, card.shared_memory = launch, lambda device: limit
+    card.is_hopper = lambda device: capability == 90
 
 
 def compile_model(shape, scheme):
@@ -78,7 +79,7 @@ def compile_model(shape, scheme):
     for rows in (8, 30, 60, 120, 250, 500, 1000, 2500):
         run(model, ops, sample_prompts(model, rows, [1, rows]), kept=True)
     run(model, ops, sample_prompts(model, 300, [4] * 3), share=False)
-    for rows in (300, 2500):
+    for rows in (300, 2500, 3100):
         run(model, ops, sample_prompts(model, rows, [4] * 3))
     ops = replace(ops, sparse=lambda *arguments: sparse(*arguments, Sparsity(0.9, 8)))
     run(model, ops, sample_prompts(model, 4096, [4] * 3))

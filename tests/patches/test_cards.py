@@ -26,7 +26,8 @@ def test_every_kernel_fits(capability):
     command = [sys.executable, Path(__file__).with_name("cards.py"), str(capability), *models]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
-    # `tree` is compiled into attention's kernels, and `expand` has no small tiles.
-    modules = {path.stem for path in KERNELS.glob("*.py") if "@triton.jit" in path.read_text()} - {"tree"}
-    expected = modules if capability in (90, 100) else modules - {"expand"}
+    # `tree` is compiled into attention's kernels, `expand` has no small tiles, and long attention needs Hopper.
+    modules = {path.stem for path in KERNELS.glob("*.py") if ".jit" in path.read_text()} - {"tree"}
+    expected = modules - (set() if capability in (90, 100) else {"expand"})
+    expected -= set() if capability == 90 else {"long_attention", "wide_heads"}
     assert {line.split()[0] for line in done.stdout.splitlines()} == expected

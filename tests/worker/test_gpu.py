@@ -25,7 +25,7 @@ def test_bf16_logits_err_at_most_one_and_a_half_times_as_much_as_transformers_ow
     with Worker(folder, scheme="bf16", **GPU) as worker:
         info, runner = worker.ready.k, worker.service.runners[0]
         skipped = {patch for patch, why in info.skipped_patches.items() if "use its operation" not in why}
-        assert skipped <= (set() if card.is_roomy(runner.device) else {"fused_mlp"})
+        assert skipped <= (set() if card.is_roomy(runner.device) else {"fused_mlp", "long_attention"})
         mode = name.split(":")[1] if ":" in name else "causal"
         rests = [1, 2, 5, 17, 40, 64, 70, 130]
         prompts = sample_prompts(runner.model, 60 if "noncausal" in mode else 300, rests, mode)
@@ -68,11 +68,14 @@ def test_each_scheme_drifts_from_fp32_no_more_than_its_plain_torch_rounding_on_t
 @pytest.mark.parametrize("scheme", ["bf16", "fp8", "int8-block"])
 @pytest.mark.parametrize("name", tiny.MIXTURES)
 def test_a_mixture_replays_in_a_graph_and_drifts_no_more_than_on_the_cpu(checkpoints, name, scheme):
-    """By the median over prompts, since rounding now and then tips a random router's choice."""
+    """By the median over prompts, since rounding now and then tips a random router's choice.
+
+    The prompts share only one token, or a single tipped choice in their state would move them all.
+    """
 
     def logits(**options):
         with Worker(checkpoints(name), **options) as worker:
-            prompts = sample_prompts(worker.service.runners[0].model, 100, list(range(1, 31)))
+            prompts = sample_prompts(worker.service.runners[0].model, 1, list(range(10, 40)))
             first, second = (worker.reads([prompts], EXACT)[0] for _ in range(2))
         assert np.array_equal(first.values, second.values) and first.route.graph == ("device" in options)
         return centred(torch.from_numpy(first.values).view(30, -1))
@@ -177,3 +180,31 @@ def test_heads_that_no_kernel_serves_run_eagerly_in_torch(tmp_path):
         assert {"fast_attention", "fused_rope", "graph"} <= info.skipped_patches.keys() & info.fallbacks.keys()
         assert "in torch" in info.fallbacks["fast_attention"] and "fast_attention" not in worker.ready.patches
         assert shares(worker.score(REQUEST)["K"]) == pytest.approx(Oracle(tmp_path).shares(worker, REQUEST), abs=0.03)
+
+
+@pytest.mark.parametrize(("head", "attention"), [(128, "causal"), (256, "prefix_bidir"), (512, "causal")])
+def test_long_attention_gives_what_tree_attention_does_within_the_predicted_memory(tmp_path, head, attention):
+    config = AutoConfig.for_model("llama", **tiny.BASE | {"head_dim": head})
+    tiny.save(AutoModelForCausalLM.from_config(config), tmp_path)
+    with Worker(tmp_path, target_format="chat", scheme="bf16", **GPU) as worker:
+        if not (card.is_hopper(device := torch.device("cuda")) and card.is_roomy(device)):
+            pytest.skip("needs a Hopper card")
+        assert "long_attention" in worker.ready.patches
+        prompts = sample_prompts(worker.service.runners[0].model, 6000, [1, 9, 200], attention)
+        (tree,) = worker.reads([prompts], EXACT - {"graph", "long_attention"})
+        before = torch.cuda.memory_allocated()
+        (long,) = worker.reads([prompts], EXACT)
+        assert not np.array_equal(long.values, tree.values)
+        assert long.values == pytest.approx(tree.values, abs=0.1)
+        reply = worker.score({"state": "the seed trays were late " * 1000, "questions": QUESTIONS}, _cache=False)
+        assert reply["peak_bytes"] - before <= reply["optimization"]["k_route"]["predicted_bytes"]
+
+
+def test_a_small_model_takes_many_questions_in_several_graphs(checkpoints):
+    questions = {str(n): {"type": "noul", "instructions": f"{n} " + "were the trays late " * 50} for n in range(50)}
+    with Worker(checkpoints("llama"), target_format="chat", scheme="bf16", device="cuda") as worker:
+        request = {"state": "s", "questions": questions, "_cache": False}
+        replayed, eager = worker.score(request), worker.score(request, _opt=sorted(EXACT - {"graph"}))
+    routes = [reply["optimization"]["k_route"] for reply in (replayed, eager)]
+    assert [(route["passes"], route["graph"]) for route in routes] == [(2, True), (1, False)]
+    assert shares(replayed["K"]) == pytest.approx(shares(eager["K"]), abs=0.03)

@@ -81,7 +81,8 @@ class Decoder(Model):
 
     def shallow(self) -> "Decoder":
         kinds = [layer.kind for layer in self.layers]
-        layers = self.layers[: max(1, *map(kinds.index, kinds)) + 1]
+        # The last layer takes only the readout rows, so one more follows the first of each kind.
+        layers = self.layers[: max(map(kinds.index, kinds)) + 2]
         return replace(self, layers=layers, head=for_any_token(self.head, self.embedding))
 
     def parts(self) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...patches import attention, sparse
+from ...patches import attention, long_attention, sparse
 from ...patches.kv_cache import RecurrentKind
 from ...patches.layout import Shape
 from ...patches.linear import Linear
@@ -87,7 +87,8 @@ class Footprint:
         """The expected peak, without a margin. A replayed pass runs in the graphs' own pool, up to its readout."""
         readout = self._model.head.read_bytes(shape, reads)
         if not isinstance(self._model, MtpDecoder):
-            return readout if replayed else self._eager_bytes(shape, ops, chunk, readout)
+            chains = self._eager_bytes(reads.chains.shape, ops, chunk, readout) if reads.chains else 0
+            return max(chains, readout if replayed else self._eager_bytes(shape, ops, chunk, readout))
         # The MTP layer runs eagerly, like any other, while the final hidden states and the branches' own are held.
         shapes, held = [shape], shape.capacity.rows
         if branches := reads.branches:
@@ -101,13 +102,17 @@ class Footprint:
         kernels = runs_kernels(model.device, model.dtype)
         fast = kernels and all(
             getattr(ops, name) is not getattr(plain, name)
-            for name in model.operations - {"project", "expand", "sparse"}
+            for name in model.operations - {"project", "expand", "long_attention", "sparse"}
         )
         size, chunk = model.dtype.itemsize if fast else _PLAIN_BYTES, chunk_of(rows, chunk)
         fused = ops.expand is not plain.expand and chunk >= 1024
         mixing = max(1, shape.capacity.slots) * self._state_bytes
         if ops.sparse:
             mixing = max(mixing, *(sparse.workspace_bytes(rows, mixer.heads) for mixer in self._attentions), 0)
+        for mixer in self._attentions if ops.long_attention else ():
+            if "long_attention" in mixer.operations:  # It works in place, so its workspace replaces a result.
+                workspace = long_attention.workspace_bytes(shape, mixer.kv_heads, mixer.dim)
+                mixing = max(mixing, workspace - model.dtype.itemsize * rows * mixer.widths.mixing)
         if not fast:
             mixing += self._plain_attention_bytes(shape)
         peak = max(

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...patches.attention import KeysValues
 from ...patches.layout import CHUNK, Layout
 from ...patches.linear import Linear
+from ...patches.long_attention import LEAST_ROWS, long_attention_reference
 from ...patches.ops import PATCHES, Ops, row_alignment, runs_kernels
 from ...patches.packing import lay_out
 from ...patches.quantized import QuantizedRows
@@ -33,6 +34,7 @@ _FP8_TOLERANCE = 0.06
 # Tokens of any vocabulary, and rows of any readout.
 LABELS = range(0, 255, 8)
 NEEDS_KERNELS = "it needs a GPU and bf16 activations"
+_NEEDS_HOPPER = "it needs a Hopper card, such as an H100, with its large tiles"
 
 
 def sample_prompts(model: Model, state: int, rests: list[int], attention: Attention = "causal") -> list[Prompt]:
@@ -111,7 +113,11 @@ class Trial:
     def __call__(self, *arguments: Any) -> Any:
         if self.op == "sparse":
             return self._sparse(*arguments)
-        expected = getattr(Ops(), self.op)(*arguments)
+        if self.op == "long_attention":  # It overwrites its first argument.
+            copied = arguments[0].clone(), *arguments[1:]
+            expected, arguments = long_attention_reference(*arguments), copied
+        else:
+            expected = getattr(Ops(), self.op)(*arguments)
         self._try(lambda: self.version(*arguments), expected, arguments)
         return expected
 
@@ -156,7 +162,8 @@ def try_patches(model: Model) -> dict[str, Trial | str]:
             continue
         try:
             version = patch.version(model.device, model.dtype)
-            trials[name] = Trial(patch.op, version) if version else NEEDS_KERNELS
+            lack = _NEEDS_HOPPER if patch.needs_hopper and runs_kernels(model.device, model.dtype) else NEEDS_KERNELS
+            trials[name] = Trial(patch.op, version) if version else lack
         except ImportError as error:
             trials[name] = Trial(patch.op, lambda *_: None, f"it cannot be imported: {error}")
     _run(model, trials.values())
@@ -179,13 +186,17 @@ def _run(model: Model, trials: Iterable[Trial | str]) -> None:
             run(model, ops, prompts, share, kept)
         if runs_kernels(model.device, model.dtype):  # Attention splits the cached keys for a pass of few rows.
             run(model, ops, prompts[:2], kept=True)
+        if ops.long_attention:  # Without `sparse`, which would take the state first.
+            run(model, replace(ops, sparse=None), sample_prompts(model, LEAST_ROWS + 30, [1, 2]), cuts=[20], kept=True)
 
 
 def replay_failure(model: Decoder, graphs: Graphs) -> str | None:
     """What is wrong, if a graph does not give the eager result for a tree other than the one it was captured with."""
     shape = plan_of(model, Group(sample_prompts(model, graphs.most - 12, [1, 2, 9]))).shape
     rows = shape.bounds[-1] if model.also_stores else len(shape.readouts)
-    eager = complete(model.forward(Pass(lay_out(shape, model.device), graphs.ops)))[:rows]
+    # A graph has only tree attention, and in FP8 a deep model turns another kernel's rounding into a large difference.
+    ops = replace(graphs.ops, long_attention=None)
+    eager = complete(model.forward(Pass(lay_out(shape, model.device), ops)))[:rows]
     graph = graphs.find(shape)
     error = relative_error(graph.replay(shape)[:rows], eager) if graph else torch.inf
     return f"a replay differs from an eager pass by {error:.1%}" if error > _FP8_TOLERANCE else None

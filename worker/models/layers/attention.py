@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ....patches.attention import KeysValues
+from ....patches.attention import KeysValues, seen_by
 from ....patches.kv_cache import KeysKind, Kind, Place
 from ....patches.linear import Linear
+from ....patches.long_attention import HEAD_SIZES, long_segments
 from ....patches.ops import Ops
 from ....patches.quantized import Feed, Rows
 from ....patches.rowwise import HeadNorms
@@ -55,7 +57,9 @@ class Attention:
 
     @property
     def operations(self) -> set[str]:
-        return {"rope", "attention"} if self.window else {"rope", "attention", "sparse"}
+        if self.window:
+            return {"rope", "attention"}
+        return {"rope", "attention", "sparse"} | ({"long_attention"} if self.dim in HEAD_SIZES else set())
 
     @property
     def heads(self) -> int:
@@ -82,15 +86,29 @@ class Attention:
         return *run.ops.rope(q, kv[0], kv[-1], self.norms, *run.rotation(self.rotary, rows)), *gates
 
     def mix(self, inputs: Sequence[Tensor], run: Pass, place: Place, last: bool) -> Sequence[Tensor]:
-        (q, k, v, *gates), state = inputs, run.layout.shape.segments[0]
-        long = state.state and state.rows > SPARSE_TOKENS
-        skip = state.rows if run.ops.sparse and long and not (self.window or last) else 0
+        q, k, v, *gates = inputs
+        return self._attend(q, KeysValues(k, v), run, place, last), *(run.narrow(gate, last) for gate in gates)
+
+    def _attend(self, q: Tensor, own: KeysValues, run: Pass, place: Place, last: bool) -> Tensor:
+        """Tree attention, which leaves the first rows to `sparse` or `long_attention` if those can take them."""
         layout = run.window_layout if self.window and run.window_layout else run.layout
-        y = run.ops.attention(q, KeysValues(k, v), place, layout, self.scale, self.window, last, skip)
-        if run.ops.sparse and skip:
-            own = KeysValues(k[:skip], v[:skip])
-            run.sparse_shares.append(run.ops.sparse(q[:skip], own, y[:skip], self.scale, not state.bidirectional))
-        return y, *(run.narrow(gate, last) for gate in gates)
+        ops, shape, state = run.ops, layout.shape, layout.shape.segments[0]
+        tree = partial(ops.attention, q, own, place, layout, self.scale, self.window, last)
+        if self.window or last:
+            return tree(0)
+        if ops.sparse and state.state and (rows := state.rows) > SPARSE_TOKENS:
+            y, seen = tree(rows), seen_by(own, place, shape, 0)
+            run.sparse_shares.append(ops.sparse(q[:rows], seen, y[:rows], self.scale, not state.bidirectional))
+            return y
+        if not (ops.long_attention and self.dim in HEAD_SIZES and (segments := long_segments(shape))):
+            return tree(0)
+        # The result replaces `q`, so the memory of tree attention's result is free again for the workspace.
+        rows = shape.bounds[segments[-1] + 1]
+        q[rows:] = tree(rows)[rows:]
+        for index in segments:
+            causal = not shape.segments[index].bidirectional
+            ops.long_attention(q[shape.rows(index)], seen_by(own, place, shape, index), self.scale, causal)
+        return q
 
     def output(self, mixed: Sequence[Tensor], ops: Ops) -> Tensor:
         y = ops.gate(mixed[0], mixed[1], "sigmoid", None, self.out.feed) if self.gated else mixed[0].flatten(1)
