@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -31,9 +31,10 @@ _BATCH_TOKENS, _BATCH_KEYS = 8192, 2**17
 
 
 def measure(spec: ModelSpec, device: str, samples: Mapping[str, Sample]) -> dict[str, Baselines]:
-    """For each workload, the time of its sample under whichever of transformers' attentions is the fastest."""
+    """For each workload, the time of its sample under transformers' fastest attention and experts."""
     best = dict.fromkeys(samples, (math.inf, math.inf))
     with _loaded(spec, device) as stock:
+        stock.choose_experts(next(iter(samples.values())).prompts[0][:_PIECE])
         for attention in stock.attentions():
             for name, sample in samples.items():
                 try:
@@ -106,6 +107,19 @@ class _Stock:
             return [self._default]
         flash = ["flash_attention_2"] if is_flash_attn_2_available() else []
         return [self._default, *flash, *(["flex_attention"] if "sliding_attention" in self.kinds else [])]
+
+    def choose_experts(self, prompt: list[int]) -> None:
+        """Keeps the fastest way to run a mixture, of those that need no downloaded kernels and fit in memory."""
+        if not any(name.endswith(".experts") for name, _ in self.model.named_modules()):
+            return
+        # `batched_mm` copies an expert's weights for each of its tokens, and only a GPU runs out of memory cleanly.
+        times, on_gpu = {}, ["batched_mm"] if self.model.device.type == "cuda" else []
+        for name in ("eager", "grouped_mm", *on_gpu):
+            with suppress(RuntimeError, ValueError), self._warming(self._default):
+                self.model.set_experts_implementation(name)
+                self._forward([prompt])
+                times[name] = _ms(partial(self._forward, [prompt]), 1)
+        self.model.set_experts_implementation(min(times, key=times.__getitem__, default="eager"))
 
     def request(self, attention: str, sample: Sample) -> tuple[float, float]:
         """One forward for each question; and the state once, with the questions as a batch."""

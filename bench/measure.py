@@ -24,18 +24,20 @@ from ..worker.engine.prompt import Prompt
 from ..worker.requests.scoring import prompts_of
 from .floor import Necessary, gemms_ms
 from .results import Contribution, Latency, Results, Sample, Steadiness, Throughput, opening_of
+from .routing import experts_reached
 from .session import Session
 from .workloads import Workload
 
 _IN_FLIGHT, _THROUGHPUT_SECONDS, _LARGE_PASS = 64, 3.0, 8192
 _KERNEL_KINDS = {
-    "attention": "^_attention|^_keep$",
+    "attention": "^_attention|^_keep$|^_split|^_merge",
     "delta rule": "^_prepare|^_scan",
     "convolution": "^_conv",
     "norms": "^_norm",
     "gates and quantization": "^_gate|^_quantize",
     "rotary": "^_rope",
-    "GEMMs": "gemm|nvjet|cutlass|cublas|^_matmul|^_expand",
+    "GEMMs": "gemm|nvjet|cutlass|cublas|^_matmul|^_expand|^_contract",
+    "copies": "Memcpy|direct_copy",
     "other": "",
 }
 
@@ -137,6 +139,8 @@ class _Bench(Session):
         floors: Sequence[tuple[float, dict[str, int]]],
     ) -> Latency:
         times = [each.ms for each in timed]
+        mixtures = [runner for runner in self.runners if "experts" in runner.model.operations]
+        reached = {runner.role: experts_reached(runner, self.prompts(workload, 0)[runner.role]) for runner in mixtures}
         return Latency(
             workload=workload.name,
             requests=len(times),
@@ -147,6 +151,7 @@ class _Bench(Session):
             times_floor=median(ms / floor for ms, (floor, _) in zip(times, floors, strict=True)),
             peak_reserved_bytes=max(each.peak_reserved_bytes or 0 for each in timed) or None,
             profile_ms=self.profile(workload) if self.gpu else {},
+            experts_reached=reached or None,
         )
 
     def profile(self, workload: Workload) -> dict[str, float]:

@@ -95,6 +95,9 @@ def show(results: Results) -> None:
         ),
     )
     _show_peer([(each.workload, each.median_ms, each.peer) for each in results.latencies if each.peer], "a request")
+    for each in results.latencies:
+        for role, share in (each.experts_reached or {}).items():
+            console.print(f"{each.workload} reaches {share:.0%} of the experts in a layer of {role}")
     if profiled := [each for each in results.latencies if each.profile_ms]:
         rows = ([each.workload, *(f"{ms:,.1f}" for ms in each.profile_ms.values())] for each in profiled)
         table(["device time", *profiled[0].profile_ms], rows)

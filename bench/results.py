@@ -64,6 +64,8 @@ class Latency(Record):
     peak_reserved_bytes: int | None
     # Device time by kind of kernel, with the models in turn.
     profile_ms: dict[str, float]
+    # For each model that is a mixture, the share of a layer's experts that the first request reaches.
+    experts_reached: dict[str, float] | None = None
     baselines: Baselines | None = None
     peer: PeerTime | None = None
 

@@ -11,6 +11,7 @@ from duoscore.bench import baselines, images, needle
 from duoscore.bench.floor import Necessary, experts_ms, gemms_ms
 from duoscore.bench.prose import Prose
 from duoscore.bench.results import Results, Sample
+from duoscore.bench.routing import experts_reached
 from duoscore.bench.session import Session
 from duoscore.bench.workloads import WORKLOADS
 from duoscore.protocol.settings import ModelSpec, Settings
@@ -20,7 +21,7 @@ from duoscore.worker.loading.model import build
 from duoscore.worker.loading.schemes import SCHEMES
 from harness import Worker
 from services import serving
-from transformers import AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 
 def prompts(mode):
@@ -52,6 +53,25 @@ def test_the_floor_reads_the_experts_that_are_reached_or_else_does_their_arithme
     assert experts_ms(model, 1, 1) == pytest.approx(1e3 * 2 * (2 * expert * 2) / 3e12)
     assert experts_ms(model, 10**6, 1) == pytest.approx(1e3 * (10**6 * 2 * expert * 2 / 550e12 + 2 * expert * 2 / 3e12))
     assert gemms_ms(model, [(32, 1)])[0] > experts_ms(model, 32, 1)
+
+
+def test_a_request_reaches_the_experts_that_transformers_routes_it_to(checkpoints):
+    folder, tokens = checkpoints("granitemoe"), np.array([5, 900], np.int32)
+    with Worker(folder) as worker:
+        reached = experts_reached(worker.service.runners[0], [Prompt("q", tokens[:1], tokens[1:], [[0]])])
+    model, chosen = AutoModel.from_pretrained(folder), set()
+    experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
+    experts.register_forward_pre_hook(lambda _, arguments: chosen.update(arguments[1].flatten().tolist()))
+    model(torch.from_numpy(tokens)[None].long())
+    assert reached == len(chosen) / 6
+
+
+@pytest.mark.parametrize(("times", "kept"), [([2, 1], "grouped_mm"), ([1, 2], "eager")])
+def test_the_baseline_keeps_its_fastest_experts(checkpoints, monkeypatch, times, kept):
+    stock, times = baselines._Stock(AutoModel.from_pretrained(checkpoints("granitemoe"))), iter(times)
+    monkeypatch.setattr(baselines, "_ms", lambda *_: next(times))
+    stock.choose_experts([5, 900, 7])
+    assert stock.model.config._experts_implementation == kept
 
 
 def test_each_request_has_a_new_state_of_about_the_workloads_size_and_of_thousands_of_words(checkpoints):
