@@ -116,6 +116,21 @@ class Oracle:
         ids = self.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
         return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == 4).int()}
 
+    def masked(self, inputs, attention, state_tokens):
+        """Qwen3.5's `inputs` under one of `d3`'s attention modes."""
+        if attention == "causal":
+            return inputs
+        mask = torch.zeros(1, 1, *inputs["input_ids"].shape[1:] * 2)
+        if attention == "prefix_bidir":
+            mask[..., :state_tokens, state_tokens:] = -torch.inf
+        positions, _ = self.model.model.get_rope_index(**inputs)
+        masks = {"full_attention": mask, "linear_attention": None}
+        return inputs | {"attention_mask": masks, "position_ids": positions}
+
+    @torch.no_grad()
+    def hidden(self, inputs):
+        return self.model.model(**inputs, use_cache=False).last_hidden_state[0]
+
     @torch.no_grad()
     def logits(self, inputs):
         return self.model(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1]

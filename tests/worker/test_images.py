@@ -198,11 +198,7 @@ def test_d3s_bidirectional_block_holds_the_images(others, oracles):
     prompt = prompts(others, request)["red"]
     assert f"user\n{START}{TOKEN}{END}Questions in this request" in prompt["text"]
     inputs = oracle.inputs(prompt["text"], [picture], size=dict(shortest_edge=65_536, longest_edge=1_638_400))
-    mask = torch.zeros(1, 1, prompt["tokens"], prompt["tokens"])
-    mask[..., : prompt["state_tokens"], prompt["state_tokens"] :] = -torch.inf
-    positions, _ = oracle.model.model.get_rope_index(**inputs)
-    masks = {"full_attention": mask, "linear_attention": None}
-    expected = oracle.logits(inputs | {"attention_mask": masks, "position_ids": positions})[prompt["label_ids"]]
+    expected = oracle.logits(oracle.masked(inputs, "prefix_bidir", prompt["state_tokens"]))[prompt["label_ids"]]
     for _ in ("cold", "cached"):
         noul = others.score(request)["K"]["answers"]["red"]["noul"]
         assert noul == pytest.approx(expected.softmax(0)[1].item(), abs=CLOSE)
