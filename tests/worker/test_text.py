@@ -235,6 +235,18 @@ def test_text_named_index_in_a_tool_call_is_warned_of_if_it_is_left_out(family, 
     assert "'tool_calls';" in family[name].explain(state)["warnings"][0]
 
 
+@pytest.mark.parametrize("arguments", [{"id": 4711}, {"type": "refund"}, {"rows": [{"index": 3}]}])
+def test_every_argument_of_a_tool_call_is_shown_or_warned_of(family, checkpoints, tmp_path, arguments):
+    state = [turn("assistant", "Wait.", tool_calls=[CALL | {"function": {"name": "find", "arguments": arguments}}])]
+    for model in family.values():
+        assert "warnings" not in model.explain(state) and model.text(state) == model.expected([*state, ASK_TURN])
+    names = "{% for call in turn.tool_calls or [] %}{{ call.function.name }}{% endfor %}{{ turn.content"
+    source = templates.PLAIN.replace("{{ turn.content", names)
+    model = Model(templates.with_template(checkpoints("llama"), tmp_path / "model", source))
+    with model.worker:
+        assert "'tool_calls';" in model.explain(state)["warnings"][0]
+
+
 def test_generate_strips_earlier_thoughts_as_transformers_does(family):
     model, chat = family["qwen"], [*CHATS["qwen's thought"], turn("user", "Sure?")]
     expected = model.stock.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)["input_ids"]

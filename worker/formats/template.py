@@ -199,16 +199,21 @@ def unshown_warning(field: str, names: Sequence[str]) -> str:
 def _marked(turn: Turn, number: int, texts: list[_Text], nested: bool) -> Turn:
     """The turn with a mark after each string that is not blank, which it adds to `texts`.
 
-    The mark comes before trailing whitespace, so a template can still trim. Templates compare roles, types and ids,
-    which therefore get none. Only with `nested` do the values inside a field's lists and objects get marks. Numbers
-    and booleans there become strings, so that they can take one.
+    The mark comes before trailing whitespace, so a template can still trim. Only with `nested` do the values inside a
+    field's lists and objects get marks. Numbers and booleans there become strings, so that they can take one.
     """
 
-    def mark(field: str, value: Any) -> Any:
+    def mark_inner(field: str, key: str, value: Any, in_arguments: bool) -> Any:
+        if not in_arguments and _is_bookkeeping(key, value):
+            return value
+        text = json.dumps(value) if isinstance(value, int | float) else value
+        return mark(field, text, in_arguments or key == "arguments")
+
+    def mark(field: str, value: Any, in_arguments: bool = False) -> Any:
         if nested and isinstance(value, list):
-            return [mark(field, _as_text(item)) for item in value]
+            return [mark_inner(field, "", item, in_arguments) for item in value]
         if nested and isinstance(value, dict):
-            return {key: x if key in ("type", "id") else mark(field, _as_text(x, key)) for key, x in value.items()}
+            return {key: mark_inner(field, key, x, in_arguments) for key, x in value.items()}
         if not (isinstance(value, str) and (end := value.rstrip())):
             return value
         texts.append(_Text(number, field, end.lstrip()))
@@ -223,9 +228,9 @@ def _marked(turn: Turn, number: int, texts: list[_Text], nested: bool) -> Turn:
     return marked
 
 
-def _as_text(value: Any, key: str = "") -> Any:
-    """A number under `index` is only a tool call's position, which templates need not show."""
-    return json.dumps(value) if isinstance(value, int | float) and key != "index" else value
+def _is_bookkeeping(key: str, value: Any) -> bool:
+    """Templates compare a tool call's type and id, and need not show them or the call's position."""
+    return key in ("type", "id") or (key == "index" and isinstance(value, int | float))
 
 
 def _unshown(turns: Sequence[Turn], spans: Sequence[_Span]) -> list[str]:
