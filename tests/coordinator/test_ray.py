@@ -90,6 +90,21 @@ def test_a_real_model_on_a_private_ray_answers_as_transformers_does(checkpoints,
             assert shares(result["K"]) == pytest.approx(oracle.shares(worker, asked), abs=1e-4)
 
 
+def test_a_table_is_reranked_on_ray_as_by_a_single_worker(stage, private):
+    source, alone, out = (stage.folder / name for name in ("in.csv", "alone.jsonl", "out.jsonl"))
+    source.write_text("id,query,document\n" + "".join(f"{n},q,{'d' * n}\n" for n in range(1, 6)))
+    command = ["score", source, *stage.arguments, "--kind", "rerank", "--max-tokens-per-doc", 4]
+    assert run(*command, "-o", alone).returncode == run(*command, "-o", out, "--ray").returncode == 0
+    assert answers(out) == answers(alone)
+    assert [each["Duo"]["results"][0]["relevance_score"] for each in answers(out)] == [
+        0.002,
+        0.004,
+        0.006,
+        0.008,
+        0.008,
+    ]
+
+
 def test_serve_offers_the_same_api_and_keeps_a_state_on_one_replica(stage, private):
     options = ["--workers", 2, "--http", "127.0.0.1:0", "--api-key", "local", "--max-line-bytes", 100_000]
     with running("serve", "--ray", *stage.arguments, *options) as process:
