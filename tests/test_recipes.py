@@ -56,7 +56,7 @@ CHECKS = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_does_what_it_says(checkpoints, tmp_path, name):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    languages, blocks = zip(*re.findall(r"```(\w+)\n(.*?)```", RECIPES[name], re.DOTALL), strict=True)
+    languages, blocks = zip(*re.findall(r"```(sh|python)\n(.*?)```", RECIPES[name], re.DOTALL), strict=True)
     script = re.sub(r"HuggingFaceTB/[\w-]+", checkpoints("llama"), "".join(blocks))
     interpreter = ["bash", "-e"] if languages[0] == "sh" else [sys.executable]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
