@@ -104,7 +104,7 @@ def score_file(
         say(tally.warned.summary(), "yellow")
     for question, count in tally.order_decided.items():
         scored = tally.rows - tally.failed
-        say(f"The order decided {question} in {count:,} of {scored:,} rows ({count / scored:.0%}).")
+        say(f"Swapping changed the answer to {question!r} in {count:,} of {scored:,} rows ({count / scored:.0%}).")
     summary = f"Scored {tally.rows - tally.failed:,} of {tally.rows:,} requests"
     summary += f", the last {tally.rows - before:,} in {seconds:.1f} s." if before else f" in {seconds:.1f} s."
     if tally.failed:

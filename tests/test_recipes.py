@@ -57,7 +57,7 @@ CHECKS = {
 def test_a_recipe_does_what_it_says(checkpoints, tmp_path, name):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     languages, blocks = zip(*re.findall(r"```(sh|python)\n(.*?)```", RECIPES[name], re.DOTALL), strict=True)
-    script = re.sub(r"HuggingFaceTB/[\w-]+", checkpoints("llama"), "".join(blocks))
+    script = re.sub(r"HuggingFaceTB/[\w.-]+", checkpoints("llama"), "".join(blocks))
     interpreter = ["bash", "-e"] if languages[0] == "sh" else [sys.executable]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run([*interpreter, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)

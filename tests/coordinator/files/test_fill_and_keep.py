@@ -113,7 +113,8 @@ def test_pairs_are_judged_in_both_orders_and_the_run_records_its_options(stage, 
     command = ["score", "in.csv", "--questions", "q.json", *stage.arguments, "-o", "out.csv", "--resume"]
     options = ["--fill", "--swap", "left=A,right=B", "--keep", "prompt", "--keep", "better", "--limit", 4]
     done = run(*command, *options)
-    assert done.returncode == 1 and b"The order decided better in 1 of 3 rows (33%)" in done.stderr, done.stderr
+    assert done.returncode == 1, done.stderr
+    assert b"Swapping changed the answer to 'better' in 1 of 3 rows (33%)" in done.stderr
     with open("out.csv", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert list(rows[0])[:5] == ["line", "id", "prompt", "better (2)", "better"]
