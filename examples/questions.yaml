@@ -1,4 +1,5 @@
-# Questions for tickets.csv. Its columns of the same names are labels; they are model-labelled.
+# Questions for tickets.csv, which has a column of labels for each one.
+# The examples are model-labelled: a large language model wrote the tickets and their labels.
 team:
   type: choice
   instructions: Which team should handle this ticket?
