@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import tiny
 from duoscore.protocol.checkpoints import locate
+from duoscore.worker.formats.chat_template import SLOT
 from duoscore.worker.formats.fast_bpe import _PLAIN
-from duoscore.worker.formats.template import SLOT
 from duoscore.worker.formats.tokenizer import Head, Tokenizer
 from duoscore.worker.formats.wording import Labels
 from harness import QUESTIONS, REQUEST, Worker, shares

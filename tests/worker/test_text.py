@@ -13,8 +13,8 @@ from duoscore.protocol.checkpoints import locate
 from duoscore.protocol.errors import InvalidRequest
 from duoscore.protocol.requests import Request
 from duoscore.worker.formats.chat import Chat
+from duoscore.worker.formats.chat_template import SLOT
 from duoscore.worker.formats.knowline import ASK
-from duoscore.worker.formats.template import SLOT
 from duoscore.worker.formats.tokenizer import Tokenizer
 from duoscore.worker.requests.detokenize import Detokenizer
 from duoscore.worker.requests.likelihood import _encode

@@ -16,7 +16,7 @@ from ...protocol.settings import Settings
 from ..engine.prompt import Attention
 from ..loading.checkpoint import Checkpoint
 from .base import Asked, Draft, Format
-from .template import SLOT
+from .chat_template import SLOT
 from .tokenizer import Head, Tokenizer
 from .turns import user
 from .wording import Labels, Wording, as_text

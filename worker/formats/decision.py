@@ -19,9 +19,9 @@ from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import Request
 from .base import Draft, Format
+from .chat_template import REPLY, dated
 from .controls import MARK
 from .decision_files import Decision
-from .template import REPLY, dated
 from .tokenizer import Head, Tokenizer
 from .turns import user
 from .wording import Wording, as_text

@@ -15,8 +15,8 @@ from ...protocol.replies import Usage
 from ...protocol.requests import Request, State
 from ..loading.checkpoint import Checkpoint
 from .base import Asked, Draft, Format
+from .chat_template import SLOT, unshown_warning
 from .flatten import flatten
-from .template import SLOT, unshown_warning
 from .tokenizer import Head, Tokenizer
 from .turns import Turn, first_with_media, is_turn, parts_of, user, with_roles
 from .wording import Labels, Wording

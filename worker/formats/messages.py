@@ -6,8 +6,8 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest
 from ...protocol.images import as_parts
 from ...protocol.requests import Message
+from .chat_template import unshown_warning
 from .images import PromptImages
-from .template import unshown_warning
 from .tokenizer import Tokenizer
 
 

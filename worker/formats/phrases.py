@@ -8,8 +8,8 @@ from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Noul, Question
 from ...protocol.requests import State
 from .base import Format
+from .chat_template import SLOT
 from .flatten import flatten
-from .template import SLOT
 from .tokenizer import Tokenizer
 from .turns import user
 

@@ -11,9 +11,9 @@ import tokenizers
 from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ..loading.tokenizer import open_tokenizer
+from .chat_template import SLOT, Template, has_thought
 from .controls import SIGNS
 from .pieces import Piece, Pieces, token_at
-from .template import SLOT, Template, has_thought
 from .turns import Turn, texts_of
 
 # A prompt's own part is encoded together with this many characters before it.
