@@ -236,6 +236,47 @@ def test_a_state_that_a_template_leaves_out_is_refused(with_own):
         worker.score(REQUEST, state={"text": "a"})
 
 
+def test_a_method_or_an_unknown_variable_never_reaches_the_prompt(with_own):
+    mistakes = {
+        "{{ state.text.title }}": "a text has no field 'title'",
+        "{{ 'a' ~ state.text['index'] | upper }}": "a text has no field 'index'",
+        "{{ state.text.format }}": "a text has no field 'format'",
+        "{{ state.items }}": "write ['items'] for the field",
+        "{{ [state['items'].count] }}": "has no field 'count'",
+        "{{ [state] | map(attribute='values') | join }}": "write ['values'] for the field",
+        "{{ instructions }}": "no variable 'instructions'; did you mean question.instructions?",
+        "{% for option in options %}{% endfor %}": "no variable 'options'; did you mean question.options?",
+    }
+    template = "".join(f"{{% if question.name == '{n}' %}}{line}{{% endif %}}\n" for n, line in enumerate(mistakes))
+    template += "{{ state.text.title() }} {{ '{}'.format(state['items']) }}{{ sep_token }}{{ system | default('') }}"
+    with with_own(template + "{% for name, _ in state.items() %} {{ name }}{% endfor %}") as worker:
+
+        def explain(name):
+            state = {"text": "a tray", "items": [1]}
+            return worker.ask({"state": state, "questions": {name: QUESTIONS["late"]}, "_kind": "explain"})
+
+        for number, cause in enumerate(mistakes.values()):
+            error = explain(str(number))["error"]
+            assert f"at line {number + 1}: " in error and cause in error
+        assert explain("q")["K"]["prompts"]["q"]["text"] == "A Tray [1] text items"
+
+
+def test_a_field_that_the_template_reads_and_the_state_lacks_gets_a_warning(with_own):
+    template = "{{ state.subject }} {{ state.bdy | trim }}{{ state.note or '' }}{{ 'a' if state.urgent }}"
+    with with_own(template + "{% if question.type == 'choice' %}{% for _ in state.tags %}{% endfor %}{% endif %}") as w:
+        warnings = w.score(REQUEST, state={"subject": "a", "body": "b"})["warnings"]
+        assert [warning.split("'")[1] for warning in warnings] == ["bdy", "tags"]
+        assert "warnings" not in w.score(REQUEST, state={"subject": "a", "bdy": "b", "tags": []})
+
+
+@pytest.mark.parametrize("asked", ["{{ question.instructions }}", "{{ questions[0].instructions }}"])
+def test_debias_is_refused_if_the_template_spells_the_options_itself(with_own, asked):
+    request = {"state": "a tray", "questions": {"desk": QUESTIONS["desk"]}}
+    with with_own(f"{{{{ state }}}} {asked} A. billing B. shipping C. till") as worker:
+        worker.score(request)
+        assert "the same prompt when the options are reversed" in worker.ask(request | {"_debias": True})["error"]
+
+
 @pytest.mark.parametrize("format", ["knowline", "d3", "pplx", "slot", "each", "all"])
 def test_debias_averages_both_orders_of_a_choice(checkpoints, with_own, format):
     own = {"each": TEMPLATES["a mark"], "all": TEMPLATES["all questions"]}

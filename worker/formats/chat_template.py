@@ -20,9 +20,9 @@ from .turns import Turn, parts_of, texts_of, user
 # A lone surrogate, which no valid request holds. In a turn it stands for text that is put in after the template runs.
 SLOT = "\ud801"
 # Today, for a template that prints the date. Llama 3's templates use this day when they are given no clock.
-_TODAY = datetime(2024, 7, 26)
+TODAY = datetime(2024, 7, 26)
 _CODES = (*"aAbBcdDeFGHIjmMpSTuwxXyYzZ", "-d", "-m")
-_CLOCK = "".join(f"|replace('%{code}', '{_TODAY.strftime(f'%{code}')}')" for code in _CODES)
+_CLOCK = "".join(f"|replace('%{code}', '{TODAY.strftime(f'%{code}')}')" for code in _CODES)
 # A template's variables where the model is to reply.
 REPLY = {"add_generation_prompt": True, "enable_thinking": False}
 _LOOP_OVER_RANGE = re.compile(r"\{%[-+]?\s*for \w+ in range\(.*?%\}")
@@ -62,7 +62,7 @@ class Template:
         # Variables that transformers gives every template, such as `eos_token`.
         self.special_tokens = {name: text for name, text in stock.special_tokens_map.items() if isinstance(text, str)}
         source = stock.chat_template or ""
-        self._source = dated(source)
+        self._source = _dated(source)
         # Some templates build a control token around the role, so the source does not spell all that they write.
         written = f"{source}{stock.bos_token}{stock.eos_token}"
         # The steps of a template's loops show whether its time grows with the square of the turns.
@@ -111,15 +111,12 @@ class Template:
                 "template and maximum context length set; join turns, or send fewer"
             )
 
-    def run(self, source: str, turns: Sequence[Turn], **variables: Any) -> str:
-        """Any template, in transformers' sandbox."""
-        return self._stock.apply_chat_template(turns, chat_template=source, tokenize=False, **variables)
-
     def _apply(self, turns: Sequence[Turn], reply: bool = True, source: str | None = None) -> str:
         if not self._source:
             return (self._stock.bos_token or "") + "".join(f"{turn['content']}\n" for turn in turns)
         try:
-            return self.run(source or self._source, turns, **(REPLY if reply else {}))
+            options = {"chat_template": source or self._source, "tokenize": False}
+            return self._stock.apply_chat_template(turns, **options, **(REPLY if reply else {}))
         except Exception as error:  # A template may refuse turns with any error.
             cause = _UNPRINTABLE.sub("", str(error))[:200]
             raise InvalidRequest(f"the model's chat template refuses the turns: {cause}") from None
@@ -166,7 +163,7 @@ class Template:
         return self._apply(_around(SLOT)).partition(SLOT)
 
 
-def dated(source: str) -> str:
+def _dated(source: str) -> str:
     """A template whose `strftime_now` always gives the same day. That takes one more line, at the top."""
     clock = "{% macro strftime_now(format) %}{{ format" + _CLOCK + " }}{% endmacro %}\n"
     return clock + source if "strftime_now" in source else source

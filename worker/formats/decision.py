@@ -1,36 +1,30 @@
 """The `template` format: a prompt that a checkpoint or a user has written, by transformers' convention."""
 
-import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
 from hashlib import sha256
 from os.path import commonprefix
 from string import ascii_uppercase
 from typing import Any
-
-import jinja2
-from jinja2 import nodes
-from jinja2.meta import find_undeclared_variables
 
 from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import Request
 from .base import Draft, Format
-from .chat_template import REPLY, dated
 from .controls import MARK
 from .decision_files import Decision
+from .decision_template import FIELDS, DecisionTemplate
 from .tokenizer import Head, Tokenizer
 from .turns import user
 from .wording import Wording, as_text
 
 # A state that no prompt is likely to hold. A prompt differs from the same one with this where its own state stands.
 _OTHER_STATE = "\ue000"
-_FIELDS: Sequence[str] = ("name", "type", "instructions", "options", "labels", "descriptions")
 # The most text that one request's prompts may hold. `SizeCheck` cannot know how often a template repeats the state.
 _MOST_CHARACTERS = 2**25
+_MOST_WARNINGS = 8
 
 
 @dataclass(frozen=True)
@@ -45,38 +39,20 @@ class Templated(Format):
 
     def __init__(self, tokenizer: Tokenizer, decision: Decision) -> None:
         super().__init__(tokenizer)
-        self._decision, self._source, self._mark = decision, decision.chat_template, tokenizer.rename(MARK)
+        self._decision, self._mark = decision, tokenizer.rename(MARK)
         self.digests = {"template": f"sha256:{sha256(decision.model_dump_json().encode()).hexdigest()[:16]}"}
-        if self._source is not None:
-            # Only what the template itself spells becomes a control token, whatever it does to a request's text.
-            self._source = tokenizer.rename(source := dated(self._source))
-            self._added_lines = int(source != decision.chat_template)
-            self._special = {name: tokenizer.rename(text) for name, text in tokenizer.template.special_tokens.items()}
-            self.joint = "questions" in self._checked_variables(self._source)
+        self._template = None if decision.chat_template is None else DecisionTemplate(decision.chat_template, tokenizer)
+        if self._template:
+            self.joint = self._template.joint
             self._refuse_built_controls()
         elif not tokenizer.has_template:
             raise ValueError("it has neither a decision template nor a chat template; give one with --target-template")
         for type in decision.labels:
             self._ids(decision.labels_of(type))
 
-    def _checked_variables(self, source: str) -> set[str]:
-        try:
-            tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
-            variables = find_undeclared_variables(tree)
-            for access in tree.find_all(nodes.Getattr):
-                is_unknown = getattr(access.node, "name", None) == "question" and access.attr not in _FIELDS
-                if is_unknown and (meant := get_close_matches(access.attr, _FIELDS)):
-                    cause = f"a question has no {access.attr!r}; did you mean {meant[0]!r}?"
-                    raise jinja2.TemplateSyntaxError(cause, access.lineno)
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(self._fault(error)) from None
-        if "state" not in variables or not variables & {"question", "questions"}:
-            raise ValueError("its decision template must use `state`, and `question` or `questions`")
-        return variables
-
     def _refuse_built_controls(self) -> None:
         """One that a template joins from parts would reach the model as text."""
-        sample = dict(zip(_FIELDS, ("q", "choice", "?", ["a", "b"], ["A", "B"], ["a", "b"]), strict=True))
+        sample = dict(zip(FIELDS, ("q", "choice", "?", ["a", "b"], ["A", "B"], ["a", "b"]), strict=True))
         if (prompt := self._with_other_state([sample])) != self.tokenizer.rename(prompt):
             raise ValueError("its decision template builds a control token from parts; spell each one out")
 
@@ -103,7 +79,7 @@ class Templated(Format):
         except ValueError as error:
             raise InvalidRequest(f"questions.{name}: {error}") from None
         values = name, question.type, question.instructions, list(described), labels, list(described.values())
-        fields = dict(zip(_FIELDS, values, strict=True))
+        fields = dict(zip(FIELDS, values, strict=True))
         other = "" if self.joint else self._with_other_state([fields])
         return _Shown(as_text(fields), list(described), labels, ids, fields, other)
 
@@ -123,7 +99,13 @@ class Templated(Format):
             if size > _MOST_CHARACTERS:
                 raise TooLarge("questions: the template repeats the state for each; ask fewer at a time")
             drafts.append(draft._replace(head=heads.setdefault(draft.head, draft.head)))
-        return drafts
+        if len({(draft.question, draft.head, draft.tail) for draft in drafts}) < len(drafts):
+            raise InvalidRequest(
+                "_debias: the template writes the same prompt when the options are reversed; "
+                "list them from question.options, or leave the option out"
+            )
+        warnings = list(dict.fromkeys(warning for draft in drafts for warning in draft.warnings))
+        return [draft._replace(warnings=warnings) for draft in drafts] if warnings else drafts
 
     def _draft(self, state: Any, group: Sequence[tuple[str, Wording]], images: str) -> Draft:
         (name, wording), *others = group
@@ -131,7 +113,7 @@ class Templated(Format):
         fields = [each.fields for each in shown]
         field = "questions" if self.joint else f"questions.{name}"
         try:
-            text = self._prompt(state, fields)
+            text, absent = self._prompt(state, fields)
         except InvalidRequest as error:
             raise InvalidRequest(f"{field}: {error}") from None
         other = self._with_other_state(fields) if self.joint else shown[0].other_prompt
@@ -144,35 +126,31 @@ class Templated(Format):
             text, end = text[:start] + images + text[start:], end + len(images)
         # The state's last token stays out of the cache if nothing follows it.
         head = Head(text[:end], end if end < len(text) else None, start)
-        return Draft(name, head, text[end:], wording, others=others)
+        warnings = [
+            f"state: the template reads the field {field[:40]!r}, which is missing, so the prompt has nothing there"
+            for field in absent[:_MOST_WARNINGS]
+        ]
+        return Draft(name, head, text[end:], wording, warnings=warnings, others=others)
 
     def _with_other_state(self, questions: list[dict[str, Any]]) -> str:
         with suppress(InvalidRequest):  # The template may take only objects as states.
-            return self._prompt(_OTHER_STATE, questions)
+            return self._prompt(_OTHER_STATE, questions)[0]
         return ""
 
-    def _prompt(self, state: Any, questions: list[dict[str, Any]]) -> str:
-        """Up to its last mark, since no later token is read. A single mark is dropped, as it then ends the prompt."""
-        if self._source is None:
-            return self.tokenizer.render([user(_generic(state, questions[0]))])[0]
-        inputs = {"state": state, "question": questions[0], "questions": questions} | self._special | REPLY
-        try:
-            text = self.tokenizer.template.run(self._source, [user("")], **inputs)
-        except Exception as error:  # A template can raise any error.
-            raise InvalidRequest(self._fault(error)) from None
+    def _prompt(self, state: Any, questions: list[dict[str, Any]]) -> tuple[str, list[str]]:
+        """The text up to its last mark, since no later token is read; and the fields that the template found absent.
+
+        A single mark is dropped, as it then ends the prompt.
+        """
+        if not self._template:
+            return self.tokenizer.render([user(_generic(state, questions[0]))])[0], []
+        text, absent = self._template.render(state, questions)
         *read, rest = text.split(self._mark)
         if len(read or [rest]) != len(questions):
             raise InvalidRequest(f"the template must write one {MARK} for each question, and wrote {len(read)}")
         if not self.tokenizer.reveal((read or [rest])[0]):
             raise InvalidRequest("the template writes nothing before the place where the answer is read")
-        return self._mark.join([*read, ""]) if len(read) > 1 else (read or [rest])[0]
-
-    def _fault(self, error: Exception) -> str:
-        frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
-        line = getattr(error, "lineno", None) or (frames[-1] if frames else 0)
-        place = f", at line {line - self._added_lines}" if line else ""
-        cause = self.tokenizer.reveal(str(getattr(error, "message", None) or error))[:200]
-        return f"the decision template fails{place}: {cause}"
+        return self._mark.join([*read, ""]) if len(read) > 1 else (read or [rest])[0], absent
 
     def _marks(self, draft: Draft, positions: Tokens) -> Tokens:
         """All labels of a question are read at its mark."""
