@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from itertools import zip_longest
 
 import pytest
-from harness import QUESTIONS, REQUEST, Worker
+from harness import QUESTIONS, REQUEST, Worker, shares
 
 ONE = {"late": QUESTIONS["late"]}
 
@@ -49,6 +49,19 @@ def batches(replies):
 def test_waiting_jobs_join_under_the_budget_and_keep_their_order(worker):
     replies = in_order_of_reply(worker, [row("a", 250), row("b", 250), row("c", 100), row("d", 100)])
     assert batches(replies) == [("a", 2), ("c", 2), ("b", 2), ("d", 2)]
+
+
+@pytest.mark.parametrize("options", [{"backend": "stock"}, {"cache_bytes": 0}], ids=["stock", "no cache"])
+@pytest.mark.parametrize("sentences", [100, 200], ids=["short", "long"])
+def test_rows_under_one_rubric_join_a_batch_without_a_cache(checkpoints, options, sentences):
+    rows = [row(str(n), _cache=True, _system="Be strict. " * sentences) for n in range(6)]
+    others = [rows[0] | {"_cache_salt": "other"}, rows[1] | {"_cache": False}]
+    with Worker(checkpoints("llama"), target_format="chat", **options) as worker:
+        replies, alone = worker.together(rows + others), list(map(worker.score, rows))
+    computed = [reply["optimization"]["k_route"]["computed_tokens"] for reply in replies]
+    assert computed[0] == computed[6] == computed[7] > 256 and max(computed[1:6]) < 60
+    for reply, expected in zip(replies, alone, strict=False):
+        assert shares(reply["K"]) == pytest.approx(shares(expected["K"]), abs=1e-4)
 
 
 def test_only_jobs_with_the_same_patches_join(worker):

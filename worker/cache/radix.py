@@ -31,7 +31,7 @@ class Node:
             if not (child := node.children.get(key)):
                 return type(self)(node, key, tokens[at:])
             if not tokens.startswith(child.tokens, at):
-                child = child.split(_common_bytes(child.tokens, tokens[at : at + len(child.tokens)]))
+                child = child.split(common_bytes(child.tokens, tokens[at : at + len(child.tokens)]))
             node, at = child, at + len(child.tokens)
         return node
 
@@ -43,7 +43,7 @@ class Node:
         return upper
 
 
-def _common_bytes(a: bytes, b: bytes) -> int:
+def common_bytes(a: bytes, b: bytes) -> int:
     """The length of their common prefix of whole tokens."""
     size = min(len(a), len(b))
     differing = (int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])).bit_length()

@@ -2,6 +2,7 @@
 
 Jobs wait in three lanes: the steps of running generations, short requests, and long ones, which each fill a batch by
 themselves. The lanes that have work get equal shares of the device's time. Within a lane, clients take turns.
+Without a cache, jobs can share a prefix only within a batch, so long jobs that have most tokens in common join too.
 """
 
 from .job import Job
@@ -17,7 +18,7 @@ _DEPTH = 2
 
 class Scheduler:
     def __init__(self, budget: int, memory: Memory) -> None:
-        """A batch computes at most `budget` tokens for each model, unless it is one job."""
+        """A batch of several jobs computes at most `budget` tokens for each model, beside their common prefix."""
         self._budget, self._memory = budget, memory
         self.lanes = self._decode, self._short, self._long = Lane(), Lane(), Lane()
         # Jobs whose step ends without running: with an error, or because nobody wants it. The loop ends them between
@@ -64,13 +65,17 @@ class Scheduler:
                 self.dropped.append((job, None))
             elif batch and job.batch_key != key:
                 left.append(job)
-            elif (tokens := self._admit(job, lane)) is not None:
-                sums = [a + b for a, b in zip(totals, tokens, strict=True)] if batch else tokens
-                if batch and max(sums) > self._budget:
+            elif (tokens := self._look_up(job, lane)) is not None:
+                sums, shared = tokens, [0] * len(tokens)
+                if batch:
+                    shared = [own.tokens_shared_with(first) for own, first in zip(job.work, batch[0].work, strict=True)]
+                    sums = [total + own - common for total, own, common in zip(totals, tokens, shared, strict=True)]
+                if batch and max(map(int.__sub__, sums, shared)) > self._budget:
                     left.append(job)
                     misfits += 1
                 else:
-                    key = key or (None if lane is self._long else job.batch_key)
+                    joinable = lane is not self._long or any(work.shares_only_in_batch for work in job.work)
+                    key = key or (job.batch_key if joinable else None)
                     batch.append(job)
                     totals = sums
             if not left:
@@ -78,7 +83,7 @@ class Scheduler:
         lane.remove_first(seen, left)
         return batch
 
-    def _admit(self, job: Job, lane: Lane) -> list[int] | None:
+    def _look_up(self, job: Job, lane: Lane) -> list[int] | None:
         """The tokens that each of its models would compute now. None if it was moved to another lane, or parked."""
         tokens = [work.look_up(self._memory.cache) for work in job.work]
         is_long = max(tokens, default=0) > self._budget

@@ -10,6 +10,7 @@ from ...protocol.errors import InvalidRequest
 from ...protocol.replies import Route
 from ..cache.prefix_cache import Lease, Match, PrefixCache
 from ..cache.prefix_tree import Key
+from ..cache.radix import TOKEN, common_bytes
 from ..models.base import Reading
 from ..models.sampling import Draw
 from .planner import Sharing
@@ -80,6 +81,18 @@ class Work:
         """Whether its lease needs new KV pages."""
         room = self.lease.prefix.span.room if self.lease and self.lease.prefix else 0
         return self.holds and len(self.prompts[-1].state) > room
+
+    @property
+    def shares_only_in_batch(self) -> bool:
+        """After `look_up`: whether others may share its state's prefixes, although the cache cannot store them."""
+        shares = self.sharing == "prefixes" and self.scope is not None and not (self.matches or self.leased)
+        return shares and bool(self.prompts) and self.prompts[0].attention == "causal" and 0 not in self.known
+
+    def tokens_shared_with(self, other: "Work") -> int:
+        """The tokens that `look_up` counts for both, and that one batch computes once."""
+        if not (self.shares_only_in_batch and other.shares_only_in_batch and self.scope == other.scope):
+            return 0
+        return common_bytes(self.prompts[0].state.tobytes(), other.prompts[0].state.tobytes()) // TOKEN
 
     def look_up(self, cache: PrefixCache) -> int:
         """Finds what the cache has for it now. Returns the most tokens that are left to compute."""
