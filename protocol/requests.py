@@ -136,6 +136,9 @@ class Request(BaseModel):
         read = {"id", *_OPTIONS, *_OWN_FIELDS.get(str(fields.get("_kind")), _QUESTION_FIELDS)}
         # A null option is its default.
         own = {name: x for name, x in fields.items() if name in read and (x is not None or name in _QUESTION_FIELDS)}
+        # vLLM's name, which the other HTTP routes take. Ignoring it would let tenants share a cache.
+        if isinstance(salt := fields.get("cache_salt"), str):
+            own.setdefault("_cache_salt", salt)
         if own.get("_kind") == "classify" and _holds_chats(own):
             own["chats"] = own.pop("messages")
         return own | {"images": images} if images else own
@@ -221,7 +224,7 @@ def _holds_chats(fields: dict[str, Any]) -> bool:
 
 _OPTIONS = dict.fromkeys(field.alias for field in Request.model_fields.values() if field.alias)
 # The fields whose values `Validator` compares. Of the others it checks only `id` and `state` for each request.
-_SHARED = {"questions", *_OPTIONS}
+_SHARED = {"questions", "cache_salt", *_OPTIONS}
 # What a request is before its line has been read.
 BLANK = Request.model_construct()
 

@@ -125,13 +125,13 @@ def test_a_common_opening_is_computed_once_or_for_a_snapshot_twice(checkpoints, 
 
 def test_requests_share_only_with_those_of_the_same_salt(checkpoints):
     with Worker(checkpoints("llama"), target_format="cloze", batch_tokens=8192) as worker:
-        options = [{}, {"_cache_salt": "a"}, {"_cache_salt": "b"}, {"_cache": False}, {"_cache": False}]
+        options = [{}, {"_cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "c"}, *[{"_cache": False}] * 2]
         requests = [opened(0, "state") | each for each in options]
         first = [route(reply) for reply in worker.together(requests)]
         assert {(each["computed_tokens"], each["cached_tokens"]) for each in first} == {
             (first[0]["computed_tokens"], 0)
         }
-        assert [route(reply)["cached_tokens"] > 900 for reply in worker.together(requests)] == [True] * 3 + [False] * 2
+        assert [route(reply)["cached_tokens"] > 900 for reply in worker.together(requests)] == [True] * 4 + [False] * 2
 
 
 def test_a_system_prompt_does_not_keep_the_long_document_that_it_came_with(checkpoints):
