@@ -1,11 +1,14 @@
 """The prefix cache: KV pages and snapshots that outlive their request, within a budget of bytes.
 
+A state is the start of a prompt, up to its question. A snapshot holds the recurrent layers' values at one token.
+`engine/work.py` takes step 1, `engine/binding.py` steps 2 to 5, and `engine/memory.py` and `trim` step 6.
+
 The life of a cached prefix:
 
 1. `match` adds a state's token ids to the prefix tree, and finds the longest prefix from which its model can resume.
    Any blocks that are still alive will do, whoever holds them, so nothing may be freed between this and step 3.
-2. `admission` says which of the state's other prefixes are worth storing (`policy.py`). The planner ends a segment at
-   each, and gives that segment a span of new blocks (`spans.py`).
+2. `admission` says which of the state's other prefixes are worth storing: those seen before, and a long new state
+   (`policy.py`). The planner ends a segment at each, and gives that segment a span of new blocks (`spans.py`).
 3. `reserve` takes a reference to each block that the pass reads or fills, and allocates those that have no memory.
 4. `commit` makes an entry of each span once its pass is queued, and `hit` raises the rank of those that were read.
 5. `release` drops the pass's references when it has finished. A `Lease` keeps a job's between its passes.
@@ -13,7 +16,8 @@ The life of a cached prefix:
    can be evicted in any order, although they share pages.
 
 An entry's priority is the compute that it has saved for each byte, on top of a floor that rises with each eviction,
-so that old hits fade. Only the engine's thread may use the cache.
+so that old hits fade. The tree forgets the ids of old states that were never stored, and `discard` takes back the
+entries of a pass that gave a NaN. Only the engine's thread may use the cache.
 """
 
 from collections import Counter

@@ -83,7 +83,7 @@ class Batch:
             self._ms[binding] += ms
         return sum(times) if self._in_turn or not self._bindings[0].runner.stream else max(times)
 
-    def not_finite(self) -> str | None:
+    def discard_if_not_finite(self) -> str | None:
         """The name of a model whose results hold a NaN or an infinity. Nothing that the batch stored is then kept."""
         name = next((each.runner.name for each in self._bindings if not np.isfinite(each.values()).all()), None)
         for binding in self._bindings if name else ():

@@ -3,9 +3,10 @@
 The way of a request:
 
 1. Read. `requests/intake.py` parses the lines that have arrived and tokenizes them together. Each becomes a `Job`,
-   which yields its `Work`: prompts for each model.
+   which yields its `Work`: prompts for each model. A prompt's `state` is the part that its questions have in common.
 2. Schedule. Decode steps, short requests and long ones wait in three lanes. `scheduler.py` picks the lane that has had
-   the least device time, looks its jobs up in the prefix cache, and takes as many as make a batch.
+   the least device time, looks its jobs up in the prefix cache, and takes as many as make a batch. A request starts
+   in the short lane, and moves to the long one if too much of it is not cached.
 3. Plan and reserve. `planner.py` folds the batch's prompts into one tree for each model, `binding.py` ties that to the
    cache, and `memory.py` finds a way in which it fits. A job that lacks memory waits in `parking.py` until others free
    some.
@@ -62,7 +63,7 @@ class Loop:
         while not self._closing or self._on_device or len(self._scheduler) or self._paused():
             if not self._on_device:
                 self.progressed = time.perf_counter()
-            busy = self._admit()
+            busy = self._read_arrived()
             if lane := self._scheduler.next_lane():
                 self._launch(lane)
             while self._scheduler.dropped:
@@ -85,7 +86,7 @@ class Loop:
     def _paused(self) -> list[Batch]:
         return [lane.paused for lane in self._scheduler.lanes if lane.paused]
 
-    def _admit(self) -> bool:
+    def _read_arrived(self) -> bool:
         """Reads and schedules the jobs that have arrived. False if there were none."""
         while not self.inbox.empty():
             self._arrived.append(self.inbox.get())
@@ -167,7 +168,7 @@ class Loop:
         lane.ms += batch.count(done)
         if not done.is_last:
             return
-        name = batch.not_finite()
+        name = batch.discard_if_not_finite()
         steps = () if name else batch.steps()
         batch.release()
         self._counters.add(batch.jobs, steps)
