@@ -68,7 +68,7 @@ def _value(column: str, cell: Any) -> str | list[Any]:
 
 class _Texts(KindTable):
     DEFAULTS = (("text", "input", "messages"),)
-    ADVICE = "a classifier reads one column, so name it with --state COLUMN"
+    ADVICE = "a classifier reads exactly one column, so name just one with --state COLUMN"
 
     def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
         return inputs_field(*self._values(columns, cells))

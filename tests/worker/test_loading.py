@@ -167,7 +167,7 @@ BROKEN = [
     ("llama", lambda folder: (folder / "config.json").write_text("{"), "not a valid JSON"),
     ("llama", lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),
     ("llama", lambda folder: os.truncate(folder / "model.safetensors", 5000), "model.safetensors is damaged"),
-    ("llama", lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
+    ("llama", lambda folder: (folder / "tokenizer.json").unlink(), "its tokenizer files are missing; save them"),
     ("llama", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
     ("mistral", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
     ("llama", lambda folder: edit(folder / "config.json", intermediate_size=64), "where config.json means"),

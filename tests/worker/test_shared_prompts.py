@@ -61,6 +61,15 @@ def test_a_trained_format_refuses_both_by_name(checkpoints, format):
             assert format in reply["error"]
 
 
+def test_the_log_says_once_that_cloze_ignores_an_option(checkpoints, caplog):
+    options = {"_prompt_order": "question-first", "_debias": True}
+    with Worker(checkpoints("llama"), target_format="cloze") as worker:
+        worker.score(REQUEST, _kind="explain", **options)
+        assert "no effect" not in caplog.text
+        worker.together([REQUEST | options] * 2)
+    assert [line.split()[0] for line in caplog.messages if "no effect" in line] == ["_debias", "_prompt_order"]
+
+
 def test_kinds_without_questions_refuse_them(worker):
     assert worker.ask({"_kind": "generate", "prompt": "a"} | RUBRIC)["error"].startswith("_system: only questions")
 

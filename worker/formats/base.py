@@ -1,5 +1,6 @@
 """What every format does: turn a request into prompts, and their labels' scores into answers."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -112,6 +113,7 @@ class Format(ABC):
         # Of the files that its prompts depend on, by what they are.
         self.digests: dict[str, str] = {}
         self._wordings: dict[tuple[int, bool], tuple[Question, Wording]] = {}
+        self._ignored: set[str] = set()
 
     def ask_all(self, requests: Sequence[Request]) -> list[list[Asked] | Exception]:
         """Each request's prompts, or why it has none. A question with one option needs no prompt."""
@@ -194,6 +196,14 @@ class Format(ABC):
                 f"{'_system' if request.system else '_prompt_order'}: checkpoints in the {self.name} format were "
                 "trained on one fixed prompt; leave it out, or use the chat format"
             )
+        if request.debias and not self.reverses:
+            self._ignore(request, "_debias")
+
+    def _ignore(self, request: Request, option: str) -> None:
+        """Says so once in the log, and not in each reply, since the option may be meant for the other model."""
+        if option not in self._ignored and request.kind != "explain":
+            self._ignored.add(option)
+            logging.warning("%s has no effect on the model that uses the %s format", option, self.name)
 
     def _by_head(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
         """Runs of drafts with the same head. Raises for text that is far over the limit."""

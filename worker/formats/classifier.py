@@ -60,7 +60,7 @@ class Classifier(Ranker):
             if not len(tokens):
                 raise InvalidRequest(f"{field}: it is empty, and the tokenizer adds no token to a text")
             if len(tokens) > tokenizer.context:
-                raise TooLarge(f"{field}: it has {len(tokens)} tokens, over {tokenizer.limit}")
+                raise TooLarge(f"{field}: it has {len(tokens)} tokens, over {tokenizer.limit}; shorten or split it")
         return [self._prompt(field, NO_TOKENS, tokens) for field, tokens in zip(fields, encoded, strict=True)], warnings
 
     def classification(self, values: np.ndarray) -> Classification:

@@ -28,6 +28,11 @@ class Cloze(Untrained):
     name = "cloze"
     reverses = ()
 
+    def check_options(self, request: Request) -> None:
+        super().check_options(request)
+        if request.prompt_order != "state-first":
+            self._ignore(request, "_prompt_order")
+
     def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
         before = self._before(request.system)
         shown = request.leading_images + opening(request.state)

@@ -10,7 +10,7 @@ import tokenizers
 
 from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
-from ..loading.tokenizer import open_tokenizer
+from ..loading.tokenizer import NO_TOKENIZER, open_tokenizer
 from .chat_template import SLOT, Template, has_thought
 from .controls import SIGNS
 from .pieces import Piece, Pieces, token_at
@@ -48,7 +48,7 @@ class Tokenizer:
         self._stock: Any = open_tokenizer(folder)
         spec = json.loads(self._stock.backend_tokenizer.to_str())
         if len(spec["model"]["vocab"]) <= len(spec["added_tokens"]):
-            raise ValueError("its tokenizer files are missing")
+            raise ValueError(NO_TOKENIZER)
         self.decoder, self.end_token = self._stock.backend_tokenizer, self._stock.eos_token_id
         self.unknown_token = self._stock.unk_token_id
         # Equal for two tokenizers that give the same tokens the same ids.

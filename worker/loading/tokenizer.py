@@ -15,12 +15,19 @@ _TEXT_AS_PARTS = (
     "{% set as_parts.turns = as_parts.turns + [dict(turn, content=parts)] %}"
     "{% endfor %}{% set messages = as_parts.turns %}"
 )
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*")
+NO_TOKENIZER = "its tokenizer files are missing; save them in its folder, with the tokenizer's save_pretrained()"
 _PROBE = "Does this text reach the prompt"
 
 
 def open_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer. Its `chat_template` is None, or one template that takes a turn's content as text."""
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # Each tokenizer class fails in its own way without its files.
+        if any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+            raise
+        raise ValueError(NO_TOKENIZER) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"its {type(tokenizer).__name__} is not a fast tokenizer; add a tokenizer.json")
     if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
