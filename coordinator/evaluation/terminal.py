@@ -68,6 +68,7 @@ def _evaluation(evaluation: Evaluation) -> Iterator[RenderableType]:
         yield Text(f"No better than their commonest label: {weak:,} of {len(evaluation.by_question):,} questions.")
     yield _heading("All labels, with 95% intervals")
     yield _overall(evaluation.overall)
+    yield Text("Brier is the probabilities' squared error. In the last three rows, lower is better.", "dim")
     if len(evaluation.by_type) > 1:
         yield from (_heading("By type"), _groups(evaluation.by_type))
     yield from _verdict(evaluation.second_model)
