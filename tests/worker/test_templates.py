@@ -277,6 +277,13 @@ def test_debias_is_refused_if_the_template_spells_the_options_itself(with_own, a
         assert "the same prompt when the options are reversed" in worker.ask(request | {"_debias": True})["error"]
 
 
+def test_debias_has_nothing_to_reverse_in_a_choice_of_one_option(with_own):
+    questions = {"late": QUESTIONS["late"], "only": {"type": "choice", "criteria": {"post": None}}}
+    with with_own(TEMPLATES["all questions"]) as worker:
+        plain, both = (worker.score(REQUEST, questions=questions, _debias=each, _cache=False) for each in (False, True))
+    assert both["K"] == plain["K"]
+
+
 @pytest.mark.parametrize("format", ["knowline", "d3", "pplx", "slot", "each", "all"])
 def test_debias_averages_both_orders_of_a_choice(checkpoints, with_own, format):
     own = {"each": TEMPLATES["a mark"], "all": TEMPLATES["all questions"]}

@@ -225,7 +225,8 @@ class Format(ABC):
         return [
             (name, self._wording(name, question, reverse))
             for name, question in questions.items()
-            for reverse in ((False, True) if request.debias and isinstance(question, self.reverses) else (False,))
+            for reverse in (False, True)
+            if not reverse or (request.debias and isinstance(question, self.reverses) and len(question.options) > 1)
         ]
 
     def _wording(self, name: str, question: Question, reverse: bool = False) -> Wording:
