@@ -66,22 +66,25 @@ class Scheduler:
             elif batch and job.batch_key != key:
                 left.append(job)
             elif (tokens := self._look_up(job, lane)) is not None:
-                sums, shared = tokens, [0] * len(tokens)
-                if batch:
-                    shared = [own.tokens_shared_with(first) for own, first in zip(job.work, batch[0].work, strict=True)]
-                    sums = [total + own - common for total, own, common in zip(totals, tokens, shared, strict=True)]
-                if batch and max(map(int.__sub__, sums, shared)) > self._budget:
-                    left.append(job)
-                    misfits += 1
-                else:
+                if not batch:
                     joinable = lane is not self._long or any(work.shares_only_in_batch for work in job.work)
-                    key = key or (job.batch_key if joinable else None)
+                    batch, totals, key = [job], tokens, job.batch_key if joinable else None
+                elif (sums := self._totals_with(job, tokens, batch[0], totals)) is not None:
                     batch.append(job)
                     totals = sums
+                else:
+                    left.append(job)
+                    misfits += 1
             if not left:
                 lane.served = max(lane.served, job.ranks[lane])
         lane.remove_first(seen, left)
         return batch
+
+    def _totals_with(self, job: Job, tokens: list[int], first: Job, totals: list[int]) -> list[int] | None:
+        """The tokens that each model computes if `job` joins the batch of `first`. None if that is over the budget."""
+        shared = [own.tokens_shared_with(other) for own, other in zip(job.work, first.work, strict=True)]
+        sums = [total + own - common for total, own, common in zip(totals, tokens, shared, strict=True)]
+        return sums if all(total - common <= self._budget for total, common in zip(sums, shared, strict=True)) else None
 
     def _look_up(self, job: Job, lane: Lane) -> list[int] | None:
         """The tokens that each of its models would compute now. None if it was moved to another lane, or parked."""

@@ -99,7 +99,7 @@ class Templated(Format):
             if size > _MOST_CHARACTERS:
                 raise TooLarge("questions: the template repeats the state for each; ask fewer at a time")
             drafts.append(draft._replace(head=heads.setdefault(draft.head, draft.head)))
-        if len({(draft.question, draft.head, draft.tail) for draft in drafts}) < len(drafts):
+        if request.debias and len({(draft.question, draft.head, draft.tail) for draft in drafts}) < len(drafts):
             raise InvalidRequest(
                 "_debias: the template writes the same prompt when the options are reversed; "
                 "list them from question.options, or leave the option out"
