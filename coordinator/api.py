@@ -27,6 +27,7 @@ from ..protocol.replies import (
 )
 from ..protocol.requests import State
 from .calls import (
+    ClassifyOptions,
     Continuations,
     Fields,
     GenerateOptions,
@@ -130,11 +131,11 @@ class Scorer(ABC):
     async def arerank(self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]) -> Reranked:
         return await self._aask(Reranked, request_of(options, _kind="rerank", query=query, documents=documents))
 
-    def classify(self, inputs: Inputs, **options: Unpack[Options]) -> Classified:
+    def classify(self, inputs: Inputs, **options: Unpack[ClassifyOptions]) -> Classified:
         """A classifier's label, probabilities and logits for a text or a chat, or for each in a list of them."""
         return self._ask(Classified, request_of(options, _kind="classify", **inputs_field(inputs)))
 
-    async def aclassify(self, inputs: Inputs, **options: Unpack[Options]) -> Classified:
+    async def aclassify(self, inputs: Inputs, **options: Unpack[ClassifyOptions]) -> Classified:
         return await self._aask(Classified, request_of(options, _kind="classify", **inputs_field(inputs)))
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generated:

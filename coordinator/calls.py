@@ -84,10 +84,13 @@ class GenerateOptions(ImageOptions, total=False):
     speculate: bool
 
 
-class RerankOptions(Options, total=False):
+class ClassifyOptions(Options, total=False):
+    max_tokens_per_doc: int
+
+
+class RerankOptions(ClassifyOptions, total=False):
     instruction: str
     top_n: int
-    max_tokens_per_doc: int
     shortlist: int
 
 

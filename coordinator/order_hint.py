@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args
 
 from ..protocol.link import error_of
 from ..protocol.replies import Explained, PromptView
-from ..protocol.requests import BLANK, PromptOrder
+from ..protocol.requests import BLANK, PromptOrder, salt_of
 from .api import Scorer
 from .calls import NOT_SCORING, encode
 from .files import Row
@@ -110,7 +110,8 @@ def _requests(sample: Sequence[Row], options: RequestOptions) -> Iterator[dict[s
             asked = len(encode(questions))
             if (room := room - asked - len(questions) * max(0, len(row.line) - asked)) < 0:
                 return
-            yield {name: x for name, x in fields.items() if name in ("state", "questions") or name.startswith("_")}
+            kept = "state", "questions", "cache_salt"
+            yield {name: x for name, x in fields.items() if name in kept or name.startswith("_")}
 
 
 def _prompts(duo: Scorer, role: str, requests: Sequence[dict[str, Any]], order: str) -> list[list[Prompt]]:
@@ -121,7 +122,7 @@ def _prompts(duo: Scorer, role: str, requests: Sequence[dict[str, Any]], order: 
     prompts = []
     for number, (request, pair) in enumerate(zip(requests, pairs, strict=True)):
         full, empty = (_views(replies[line].result(), role) for line in pair)
-        scope = f"row {number}" if request.get("_cache") is False else f"salt {request.get('_cache_salt')}"
+        scope = f"row {number}" if request.get("_cache") is False else f"salt {salt_of(request)}"
         prompts.append([Prompt(full[name], empty[name], scope) for name in full if name in empty])
     return prompts
 

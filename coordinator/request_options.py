@@ -73,11 +73,13 @@ class RequestOptions:
         options = cls({name: x for name, x in given.items() if x is not None} | texts, tuple(files.values()))
         return options._validated(limits)
 
-    def with_kind(self, kind: RowKind | None, limits: Limits, **for_rerank: Any) -> Self:
+    def with_kind(self, kind: RowKind | None, limits: Limits, **for_kind: Any) -> Self:
         """These options and the values of `KIND_FLAGS`."""
-        given = {name: x for name, x in for_rerank.items() if x is not None}
-        if given and kind != "rerank":
-            raise StartupError(f"{KIND_FLAGS[next(iter(given))]} needs --kind rerank")
+        given = {name: x for name, x in for_kind.items() if x is not None}
+        if "instruction" in given and kind != "rerank":
+            raise StartupError("--instruction needs --kind rerank")
+        if given and not kind:
+            raise StartupError("--max-tokens-per-doc needs --kind classify or --kind rerank")
         return replace(self, fields={**self.fields, "_kind": kind, **given})._validated(limits) if kind else self
 
     @property

@@ -1,6 +1,7 @@
 """A request, and what its reader is told when it is wrong."""
 
 import marshal
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -19,7 +20,7 @@ from pydantic_core import ErrorDetails
 from . import lines, presets, reax
 from .answer_options import Recorded, RecordedAsDigest, RecordedIfInexact, Unrecorded
 from .errors import DuoscoreError, InvalidRequest, TooLarge
-from .images import Images, gather, has_images
+from .images import Images, gather, has_images, is_assets
 from .logprobs import MOST_ALTERNATIVES
 from .questions import Question, json_type
 from .settings import Limits, Settings
@@ -42,7 +43,7 @@ _OWN_FIELDS = {
     "loglikelihood": {"context", "messages", "continuations"},
     "generate": {"prompt", "messages", *GENERATE_OPTIONS},
     "rerank": {"query", "documents", "instruction", "top_n", "max_tokens_per_doc", "shortlist"},
-    "classify": {"input", "messages"},
+    "classify": {"input", "messages", "max_tokens_per_doc"},
     "stats": set[str](),
 }
 # The field whose items `--max-questions` counts, where it is not `questions`.
@@ -119,7 +120,7 @@ class Request(BaseModel):
     top_n: int | None = Field(default=None, ge=1)
     max_tokens_per_doc: int | None = Field(default=None, ge=1)
     shortlist: int | None = Field(default=None, ge=1)
-    # For `classify`. On the wire, `messages` is one chat or a list of chats.
+    # For `classify`, with `max_tokens_per_doc`. On the wire, `messages` is one chat or a list of chats.
     input: list[str] = Field(default_factory=list, fail_fast=True)
     chats: list[Annotated[list[Message], Field(min_length=1, fail_fast=True)]] = Field(default_factory=list)
 
@@ -136,9 +137,8 @@ class Request(BaseModel):
         read = {"id", *_OPTIONS, *_OWN_FIELDS.get(str(fields.get("_kind")), _QUESTION_FIELDS)}
         # A null option is its default.
         own = {name: x for name, x in fields.items() if name in read and (x is not None or name in _QUESTION_FIELDS)}
-        # vLLM's name, which the other HTTP routes take. Ignoring it would let tenants share a cache.
-        if isinstance(salt := fields.get("cache_salt"), str):
-            own.setdefault("_cache_salt", salt)
+        if (salt := salt_of(fields)) is not None:
+            own["_cache_salt"] = salt
         if own.get("_kind") == "classify" and _holds_chats(own):
             own["chats"] = own.pop("messages")
         return own | {"images": images} if images else own
@@ -201,6 +201,8 @@ class Request(BaseModel):
             raise ValueError("documents: missing or empty; rerank needs a list of at least one text")
         if self.kind == "classify" and bool(self.input) == bool(self.messages or self.chats):
             raise ValueError("input: classify needs either `input`, with at least one text, or `messages`")
+        if self.max_tokens_per_doc and (self.messages or self.chats):
+            raise ValueError("max_tokens_per_doc: it cuts texts, and cannot cut `messages`; shorten the chat")
         if self.kind in ("generate", "loglikelihood", "classify") and (
             self.system or self.prompt_order != "state-first"
         ):
@@ -214,6 +216,18 @@ class Request(BaseModel):
         return self
 
 
+def salt_of(fields: Mapping[str, Any]) -> Any:
+    """`_cache_salt`, or else a text under vLLM's name for it. Ignoring that name would let tenants share a cache."""
+    salt = fields.get("_cache_salt")
+    return fields["cache_salt"] if salt is None and isinstance(fields.get("cache_salt"), str) else salt
+
+
+def unread_fields(fields: Mapping[str, Any]) -> list[str]:
+    """The names of a decoded line's fields that are the user's own in a request of any kind."""
+    read = {"cache_salt", "assets"} if is_assets(fields.get("assets")) else {"cache_salt"}
+    return [name for name in fields if name not in _FIELDS and name not in read]
+
+
 def is_ids(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
@@ -223,6 +237,7 @@ def _holds_chats(fields: dict[str, Any]) -> bool:
 
 
 _OPTIONS = dict.fromkeys(field.alias for field in Request.model_fields.values() if field.alias)
+_FIELDS = {field.alias or name for name, field in Request.model_fields.items()}
 # The fields whose values `Validator` compares. Of the others it checks only `id` and `state` for each request.
 _SHARED = {"questions", "cache_salt", *_OPTIONS}
 # What a request is before its line has been read.

@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ...protocol.images import has_images
 from ...protocol.lines import check, decode
-from ...protocol.requests import Request
+from ...protocol.requests import salt_of, unread_fields
 from ...protocol.settings import Limits
 from ..calls import encode
 from .columns import Columns, Roles, find_columns, folded, is_empty
@@ -27,8 +27,6 @@ from .swap import Swap, Swapped
 # What a format gives for a row: its JSON, its cells by column, or what is wrong with it.
 Record = bytes | Mapping[str, Any] | DuoscoreError
 Records = Iterator[tuple[int, Record]]
-
-_REQUEST_FIELDS = {field.alias or name for name, field in Request.model_fields.items()}
 
 
 class Row(NamedTuple):
@@ -67,6 +65,8 @@ class SharedFields:
         """`line` is the JSON of the object `own`."""
         if not (self._encoded and own):
             return line
+        if "cache_salt" in own and salt_of(own) is not None:
+            own = {**own, "_cache_salt": None}
         return b"".join([line.rstrip()[:-1], *(text for name, text in self._encoded.items() if name not in own), b"}"])
 
 
@@ -111,7 +111,7 @@ def request_row(number: int, line: Any, limits: Limits, shared: SharedFields) ->
             if (nulls := _nulls(fields, shared)) or b"NaN" in line or b"Infinity" in line:
                 for name in nulls:
                     del fields[name]
-                _empty(fields, [name for name in fields if name not in _REQUEST_FIELDS and name != "gold"])
+                _empty(fields, [name for name in unread_fields(fields) if name != "gold"])
                 check(fields, limits)
                 line = encode(fields)
         except DuoscoreError as error:

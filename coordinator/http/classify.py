@@ -39,6 +39,7 @@ class ClassifyRequest(Body):
         # vLLM's former names for `use_activation`.
         "activation": (True,), "softmax": (True,),
     }  # fmt: skip
+    PASSED_ON = ("max_tokens_per_doc", *Body.PASSED_ON)
 
     input: str | list[str] | None = None
     messages: list[ChatMessage] | list[list[ChatMessage]] | None = None

@@ -14,10 +14,10 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def logits(name, *texts):
+def logits(name, *texts, **options):
     """[inputs, labels], for a list of texts or for two lists that make pairs."""
     folder = locate(name)
-    batch = AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt")
+    batch = AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt", **options)
     with torch.inference_mode():
         return AutoModelForSequenceClassification.from_pretrained(folder)(**batch).logits
 
@@ -53,3 +53,21 @@ def test_a_sentiment_model_classifies_a_csv_as_transformers_does(tmp_path):
     assert [row["label"] for row in rows[:2]] == ["POSITIVE", "NEGATIVE"]
     probs = [float(row[f"label.p.{label}"]) for row in rows for label in ("NEGATIVE", "POSITIVE")]
     assert probs == pytest.approx(logits(SENTIMENT, texts).softmax(-1).flatten().tolist(), abs=1e-4)
+
+
+def test_a_long_text_is_cut_only_when_told_and_as_transformers_cuts_it():
+    texts = ["Unforgettably warm. " * 2 + "Dull, and far too long. " * 9000, "Fine."]
+    with serving("--target", SENTIMENT, "--device", "cpu") as served:
+
+        def classify(**body):
+            body |= {"use_activation": False}
+            return httpx.post(f"{served.url}/classify", json=body, trust_env=False, timeout=PATIENCE_S).json()
+
+        assert classify(input=texts)["error"]["message"].startswith("input.0: ")
+        # The first cut falls inside a word, and the second is the model's context.
+        for most, length in ((3, 5), (10**6, 512)):
+            got = [logit for each in classify(input=texts, max_tokens_per_doc=most)["data"] for logit in each["probs"]]
+            expected = logits(SENTIMENT, texts, truncation=True, max_length=length)
+            assert got == pytest.approx(expected.flatten().tolist(), abs=1e-4)
+        chat = [{"role": "user", "content": "Fine."}]
+        assert "cannot cut `messages`" in classify(messages=chat, max_tokens_per_doc=3)["error"]["message"]

@@ -11,6 +11,7 @@ from duoscore.coordinator.files import Source
 from duoscore.coordinator.request_options import FLAGS, RequestOptions
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.lines import check, decode
+from duoscore.protocol.requests import validate
 from duoscore.protocol.settings import Limits
 from labelled import ORIGIN, results, write
 from services import QUESTIONS, line, request, run
@@ -55,6 +56,14 @@ def test_a_rows_own_value_wins_and_an_empty_one_takes_the_flags():
     own = [{}, {"_prompt_order": "state-first", "_system": None}, {"_system": "Mine."}]
     whole = codecs.BOM_UTF8 + b" \r\n".join(line(**fields) for fields in own)
     assert asked("in.jsonl", whole) == asked("in.jsonl", whole, Path("q.json")) == expected
+
+
+def test_a_rows_own_salt_wins_under_either_name():
+    own = [{}, {"_cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "c", "_cache_salt": None}, {"cache_salt": 1}]
+    Path("in.jsonl").write_bytes(b"\n".join(line(**fields) for fields in own))
+    rows = Source(Path("in.jsonl"), None, options=RequestOptions({"_cache_salt": "all"})).rows(Limits())
+    salts = [validate(decode(row.line, Limits()), Limits()).cache_salt for row in rows]
+    assert salts == ["all", "a", "b", "c", "all"]
 
 
 def test_a_system_file_is_the_same_text_however_it_was_saved():

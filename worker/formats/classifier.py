@@ -18,6 +18,9 @@ from .messages import encode_chat
 from .ranker import Ranker, qwen3_pairs, sigmoid
 from .tokenizer import Tokenizer
 
+# A long text is cut this far past the tokens to keep, since the word at the cut may be tokenized differently.
+_SPARE_TOKENS = 32
+
 
 class Classifier(Ranker):
     name = "classifier"
@@ -42,12 +45,18 @@ class Classifier(Ranker):
     def inputs(self, request: Request) -> tuple[list[Prompt], list[str]]:
         """A prompt for each of the texts or chats of `classify`; and warnings."""
         tokenizer, warnings = self.tokenizer, []
+        self.check_options(request)
         if request.input:
             fields = [f"input.{number}" for number in range(len(request.input))]
-            for field, text in zip(fields, request.input, strict=True):
-                tokenizer.refuse_endless(text, field)
             (before, after), (type,) = self._frames[1]
-            encoded = [np.concatenate([before, own + type, after]) for own in tokenizer.encode_each(request.input)]
+            texts, most = request.input, request.max_tokens_per_doc
+            if most:
+                most = min(most, tokenizer.context - len(before) - len(after))
+                texts = [tokenizer.truncate(text, most + _SPARE_TOKENS) for text in texts]
+            else:
+                for field, text in zip(fields, texts, strict=True):
+                    tokenizer.refuse_endless(text, field)
+            encoded = [np.concatenate([before, own[:most] + type, after]) for own in tokenizer.encode_each(texts)]
         elif not tokenizer.has_template:
             raise InvalidRequest("messages: the model has no chat template; send the text as `input`")
         else:
@@ -60,7 +69,8 @@ class Classifier(Ranker):
             if not len(tokens):
                 raise InvalidRequest(f"{field}: it is empty, and the tokenizer adds no token to a text")
             if len(tokens) > tokenizer.context:
-                raise TooLarge(f"{field}: it has {len(tokens)} tokens, over {tokenizer.limit}; shorten or split it")
+                advice = "shorten it, or set max_tokens_per_doc" if request.input else "shorten it"
+                raise TooLarge(f"{field}: it has {len(tokens)} tokens, over {tokenizer.limit}; {advice}")
         return [self._prompt(field, NO_TOKENS, tokens) for field, tokens in zip(fields, encoded, strict=True)], warnings
 
     def classification(self, values: np.ndarray) -> Classification:

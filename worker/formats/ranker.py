@@ -30,6 +30,7 @@ def sigmoid(logit: float) -> float:
 class Ranker(Format):
     # Whether its prompt has a place for a request's `instruction`.
     instructed = False
+    reverses = ()
 
     @abstractmethod
     def pairs(self, request: Request, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:

@@ -151,6 +151,7 @@ def test_a_model_that_would_refuse_every_row_stops_the_run(stage):
         ([], "--kind classify"),
         (["--kind", "classify", "--questions", "q.json"], "leave out either"),
         (["--kind", "classify", "--instruction", "a"], "--instruction needs --kind rerank"),
+        (["--max-tokens-per-doc", "9"], "needs --kind classify or --kind rerank"),
         (["--kind", "classify", "--prompt-order", "question-first"], "--prompt-order: only questions"),
     ],
 )

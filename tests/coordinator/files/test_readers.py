@@ -338,6 +338,12 @@ def test_nan_is_an_empty_cell_and_an_unused_field_may_hold_anything(read):
     assert requests([whole]) == [request(1, price=None)] and "state.price: NaN" in str(bad.error)
 
 
+def test_an_empty_cell_does_not_cost_a_request_its_assets_or_its_salt(read):
+    own = {"assets": {"<image:0>": {"type": "image", "data_base64": "AAAA"}}, "cache_salt": "a"}
+    rows = read(line(1, price=float("nan"), **own), "in.jsonl", questions=None)
+    assert requests(rows) == [request(1, price=None, **own)]
+
+
 def test_option_columns_have_their_options_types(read):
     rows = requests(read(b"text,_Debias,_ubatch,_threshold,_opt\na,TRUE,8,0.5,best\nb,false,,,\nc,perhaps,,,"))
     assert [{name: row[name] for name in row if name[0] == "_"} for row in rows] == [
