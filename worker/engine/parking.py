@@ -1,4 +1,11 @@
-"""Jobs that wait for memory which other jobs hold. They get it in the order of their arrival."""
+"""Jobs that wait for memory which other jobs hold. They get it in the order of their arrival.
+
+A job that does not fit is parked, and so is any later job that would take a lot of memory ahead of it. Once less
+memory is held, the first parked jobs are woken: they go to the front of their lane, and run or are parked again.
+
+A holder is a job that keeps a KV cache between its steps, as a generation does. Holders come before all other jobs,
+since they free memory only by finishing. If every holder is parked, the latest one is preempted.
+"""
 
 import math
 from bisect import insort
@@ -13,8 +20,6 @@ _WOKEN = 32
 
 
 class Parking:
-    """Holders, which have a lease, are served before the others, since they free memory only by finishing."""
-
     def __init__(self, memory: Memory, lanes: Sequence[Lane], dropped: list[tuple[Job, Exception | None]]) -> None:
         self._memory, self._lanes, self._dropped = memory, lanes, dropped
         self._holders: set[Job] = set()
@@ -23,9 +28,9 @@ class Parking:
         # Those that are back in their lanes, until their step ends or they are parked again.
         self._woken: set[Job] = set()
         # The memory that was held when a job last failed to fit. It is tried again once less is held.
-        self._too_much = math.inf
-        # How many to wake next. Each that does not fit costs several plans, so this follows how many last did.
-        self._count = 1
+        self._held_at_failure = math.inf
+        # A woken job that does not fit wastes several plans. So this doubles at each wake-up, and falls at a failure.
+        self._to_wake = 1
 
     def __len__(self) -> int:
         return len(self._parked)
@@ -55,34 +60,42 @@ class Parking:
         """For a job that has `failed` to fit, or that would overtake one."""
         self._woken.discard(job)
         if failed:
-            self._too_much, self._count = self._memory.held_bytes, max(1, self._count // 4)
+            self._held_at_failure, self._to_wake = self._memory.held_bytes, max(1, self._to_wake // 4)
         insort(self._parked, (job, lane), key=lambda entry: self._place(entry[0]))
 
     def wake(self) -> None:
         """Puts the first parked jobs back in their lane, if there may be room for them now."""
         if not self._parked:
             return
-        if unwanted := [job for job, _ in self._parked if not job.wanted]:
-            self._dropped += [(job, None) for job in unwanted]
-            self._too_much = math.inf if self._parked[0][0] is unwanted[0] else self._too_much
-            gone = set(unwanted)
-            self._parked = [entry for entry in self._parked if entry[0] not in gone]
+        self._drop_unwanted()
         if self._woken or self._dropped:
             return
-        if self._memory.held_bytes >= self._too_much and not self._preempt():
+        if self._memory.held_bytes >= self._held_at_failure and not self._preempt():
             return
-        self._too_much = math.inf
+        self._held_at_failure = math.inf
         lane = self._parked[0][1] if self._parked else None
-        while self._parked and self._parked[0][1] is lane and len(self._woken) < self._count:
+        while self._parked and self._parked[0][1] is lane and len(self._woken) < self._to_wake:
             job, lane = self._parked.pop(0)
             self._woken.add(job)
             # At the front, in the order of their arrival.
             job.ranks[lane] = len(self._woken) - _WOKEN
             lane.put_back(job)
-        self._count = min(2 * self._count, _WOKEN)
+        self._to_wake = min(2 * self._to_wake, _WOKEN)
+
+    def _drop_unwanted(self) -> None:
+        """Those that were cancelled, or are past their deadline."""
+        if not (unwanted := dict.fromkeys(job for job, _ in self._parked if not job.wanted)):
+            return
+        self._dropped.extend((job, None) for job in unwanted)
+        if self._parked[0][0] in unwanted:  # The next job may need less.
+            self._held_at_failure = math.inf
+        self._parked = [entry for entry in self._parked if entry[0] not in unwanted]
 
     def _preempt(self) -> bool:
-        """If all holders wait for more memory, the latest gives its leases up, and computes them again later."""
+        """If all holders are parked, frees the latest one's KV cache, which it computes again later.
+
+        False if a batch or a holder is still running, and so will free memory by itself.
+        """
         count = len(self._holders)
         if any(lane.queued or lane.paused for lane in self._lanes) or len(self._parked) < count:
             return False
