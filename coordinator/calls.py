@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from numbers import Integral
 from typing import Any, Generic, Literal, Self, TypedDict, TypeVar
 
 from pydantic import BaseModel
@@ -140,6 +141,8 @@ def _plain(value: object) -> Any:
         return value.model_dump(mode="json")
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Integral):  # NumPy's integers.
+        return int(value)
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 

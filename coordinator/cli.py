@@ -103,7 +103,7 @@ def score(
         str | None, typer.Option(metavar="TEXT", help="With --kind rerank: what makes a document relevant.")
     ] = None,
     max_tokens_per_doc: Annotated[
-        int | None, typer.Option(min=1, help="With --kind: cut each document or text to this many tokens.")
+        int | None, typer.Option(min=1, help="Cut each text to classify or rerank to this many tokens.")
     ] = None,
     image: Image = None,
     fill: Fill = False,

@@ -78,9 +78,8 @@ class RequestOptions:
         given = {name: x for name, x in for_kind.items() if x is not None}
         if "instruction" in given and kind != "rerank":
             raise StartupError("--instruction needs --kind rerank")
-        if given and not kind:
-            raise StartupError("--max-tokens-per-doc needs --kind classify or --kind rerank")
-        return replace(self, fields={**self.fields, "_kind": kind, **given})._validated(limits) if kind else self
+        given = {"_kind": kind, **given} if kind else given
+        return replace(self, fields={**self.fields, **given})._validated(limits) if given else self
 
     @property
     def kind(self) -> RowKind | None:

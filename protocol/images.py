@@ -51,7 +51,7 @@ def has_images(fields: dict[str, Any]) -> bool:
 def is_assets(assets: Any) -> bool:
     values = assets.values() if isinstance(assets, dict) else ()
     named = any(isinstance(each, dict) and each.keys() & {"type", "data_base64", "part"} for each in values)
-    return named or _holds_image(assets)
+    return named or holds_image(assets)
 
 
 def gather(fields: dict[str, Any], limits: Limits) -> tuple[dict[str, Any], Images]:
@@ -83,12 +83,12 @@ def gather(fields: dict[str, Any], limits: Limits) -> tuple[dict[str, Any], Imag
 
 def _is_images(images: Any) -> bool:
     is_url = isinstance(images, str) and images.startswith("data:")
-    return bool(images) and (isinstance(images, list) or is_url or _holds_image(images))
+    return bool(images) and (isinstance(images, list) or is_url or holds_image(images))
 
 
-def _holds_image(value: Any) -> bool:
+def holds_image(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return any(map(_holds_image, value.values() if isinstance(value, dict) else value))
+        return any(map(holds_image, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and bool(_IMAGE_DATA.match(value))
 
 
@@ -96,7 +96,7 @@ def _has_stray_image(state: Any) -> bool:
     """Whether a list of parts, or a chat beside other fields, has an image's data. No format takes those for chats."""
     parts = state.get("messages") if isinstance(state, dict) else state
     return isinstance(parts, list) and any(
-        isinstance(part, dict) and (is_image_part(part) or _turn_has_images(part)) and _holds_image(part)
+        isinstance(part, dict) and (is_image_part(part) or _turn_has_images(part)) and holds_image(part)
         for part in parts
     )
 

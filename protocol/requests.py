@@ -2,7 +2,7 @@
 
 import marshal
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeGuard, get_args
 
 from pydantic import (
     BaseModel,
@@ -137,6 +137,8 @@ class Request(BaseModel):
         read = {"id", *_OPTIONS, *_OWN_FIELDS.get(str(fields.get("_kind")), _QUESTION_FIELDS)}
         # A null option is its default.
         own = {name: x for name, x in fields.items() if name in read and (x is not None or name in _QUESTION_FIELDS)}
+        # pandas writes 4 as 4.0 in a column that has empty cells.
+        own |= {name: int(x) for name, x in own.items() if name in _INTEGERS and _is_whole_float(x)}
         if (salt := salt_of(fields)) is not None:
             own["_cache_salt"] = salt
         if own.get("_kind") == "classify" and _holds_chats(own):
@@ -232,12 +234,18 @@ def is_ids(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
+def _is_whole_float(value: Any) -> TypeGuard[float]:
+    """From 2**53 on, a float may have lost digits."""
+    return type(value) is float and value.is_integer() and abs(value) < 2**53
+
+
 def _holds_chats(fields: dict[str, Any]) -> bool:
     return isinstance(chats := fields.get("messages"), list) and bool(chats) and isinstance(chats[0], list)
 
 
 _OPTIONS = dict.fromkeys(field.alias for field in Request.model_fields.values() if field.alias)
 _FIELDS = {field.alias or name for name, field in Request.model_fields.items()}
+_INTEGERS = {x.alias or name for name, x in Request.model_fields.items() if x.annotation in (int, int | None)}
 # The fields whose values `Validator` compares. Of the others it checks only `id` and `state` for each request.
 _SHARED = {"questions", "cache_salt", *_OPTIONS}
 # What a request is before its line has been read.

@@ -1,5 +1,6 @@
 """Which of a row's columns are its id, its labels, its options and its state."""
 
+import functools
 import json
 import math
 import re
@@ -9,15 +10,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ...protocol.errors import InvalidRequest
 from ...protocol.requests import Request
 
-# The type of each option of a request, such as `_debias`.
-_OPTIONS = {
-    field.alias: TypeAdapter(field.rebuild_annotation()) for field in Request.model_fields.values() if field.alias
-}
+_FIELDS = {field.alias or name: field for name, field in Request.model_fields.items()}
+_FIELDS["cache_salt"] = _FIELDS["_cache_salt"]
+# The options of a request that a column may set in any table, such as `_debias`.
+_OPTIONS = {name for name, field in _FIELDS.items() if field.alias}
 # How R, pandas, Excel and databases spell an empty cell.
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
 _WORD_BREAK = re.compile(r"_|(?<=\w)-(?=\w)")
@@ -47,7 +48,7 @@ def _label_names(question: str) -> list[str]:
 
 
 class Roles:
-    """The names that give a column its role: `id`, those of --state and --image, labels and placeholders."""
+    """The names that give a column its role: `id`, those of --state and --image, labels, placeholders and options."""
 
     def __init__(
         self,
@@ -55,8 +56,9 @@ class Roles:
         state: Sequence[str],
         placeholders: Sequence[str] = (),
         images: Sequence[str] = (),
+        options: Sequence[str] = (),
     ) -> None:
-        self.images = images
+        self.images, self.options = images, options
         self.state, self._state, self.placeholders = state, set(map(folded, state)), placeholders
         # From a label column's folded name to its questions, each with its place among all the questions.
         self.labels: dict[str, list[tuple[int, str]]] = {}
@@ -115,7 +117,8 @@ class Columns:
     images: list[str]
 
     @classmethod
-    def of(cls, names: Sequence[str], roles: Roles) -> "Columns":
+    def of(cls, names: Sequence[str], roles: Roles, has_images: bool = False) -> "Columns":
+        """With `has_images`, the row's `images` or `assets` are those of a request, and no text."""
         every, chosen = _Names(names), find_columns(names, roles.state, "--state")
         fills = find_columns(names, roles.placeholders, "--fill")
         if label := next(filter(roles.is_label, fills.values()), None):
@@ -124,6 +127,10 @@ class Columns:
                 "if it is not one, rename the column or the question"
             )
         id, options = every.find("id"), {name.lower(): name for name in names if name.lower() in _OPTIONS}
+        options |= {x: name for x in roles.options if (name := every.find(x)) and name not in chosen.values()}
+        own_images = {name: name for name in ("images", "assets") if name in names}
+        if has_images and list(chosen.values()) == ["state"]:
+            options |= own_images
         images = list(find_columns(names, roles.images, "--image").values())
         if both := next((name for name in images if name in {*chosen.values(), *fills.values()}), None):
             raise InvalidRequest(f"the column {both!r} holds images (--image), so it cannot be text too")
@@ -138,9 +145,9 @@ class Columns:
             rest = []
             for name in (name for name in names if name not in used):
                 (withheld if roles.is_label(name) else rest).append(name)
-            if "state" in rest and "questions" in rest:
+            if "state" in rest and ("questions" in rest or has_images):
                 # A whole request. Its images go with it. Other fields are the user's own.
-                options |= {name: name for name in ("images", "assets") if name in rest}
+                options |= {name: name for name in own_images if name in rest}
                 if images and "images" in options:
                     raise InvalidRequest("the row has `images` of its own; leave out --image")
                 used |= set(options.values())
@@ -166,6 +173,7 @@ class Columns:
             "Images": self.images,
             "In the questions": dict.fromkeys(self.fills.values()),
             "Labels": labels,
+            "Options": [name for option, name in self.options.items() if option[0] != "_"],
             "Left out, as named like labels": self.withheld,
         }
         return " ".join(f"{part}: {listed(names)}." for part, names in parts.items() if names)
@@ -194,10 +202,7 @@ class Columns:
         options = {}
         for option, name in self.options.items():
             if (cell := cells[name]) not in ("", None):
-                try:
-                    options[option] = _OPTIONS[option].validate_python(cell) if option in _OPTIONS else cell
-                except ValidationError:
-                    options[option] = cell  # The worker says what is wrong with it.
+                options[option] = _typed(option, cell)
         return options
 
     def gold_of(self, cells: Mapping[str, Any], questions: Mapping[str, Any]) -> Any:
@@ -213,6 +218,20 @@ class Columns:
             elif not self.labels:
                 return gold  # Whoever reads the labels says that it fits no one question.
         return labels or None
+
+
+def _typed(option: str, cell: Any) -> Any:
+    if option == "assets" and isinstance(cell, dict):  # Parquet gives each row the keys of all rows.
+        return {name: asset for name, asset in cell.items() if asset is not None}
+    try:
+        return cell if option in ("images", "assets") else _adapter(option).validate_python(cell)
+    except ValidationError:
+        return cell  # The worker says what is wrong with it.
+
+
+@functools.cache
+def _adapter(option: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_FIELDS[option].rebuild_annotation(), config=ConfigDict(coerce_numbers_to_str=True))
 
 
 def _as_cell(label: Any) -> Any:

@@ -23,6 +23,8 @@ class KindTable(Table):
     DEFAULTS: tuple[tuple[str, ...], ...]
     # How to name those columns with --state.
     ADVICE: str
+    # The fields of this kind of request that a column may set.
+    OPTIONS: tuple[str, ...]
 
     def _row_of(self, number: int, record: Record) -> Row:
         if isinstance(record, bytes) and not self._roles.state and self._is_request(record):
@@ -37,11 +39,11 @@ class KindTable(Table):
             )
         return False
 
-    def _columns_of(self, names: Sequence[str]) -> Columns:
+    def _columns_of(self, names: Sequence[str], has_images: bool) -> Columns:
         present = set(map(folded, names))
         found = [name for choices in self.DEFAULTS if (name := next((x for x in choices if x in present), None))]
         state = self._roles.state or (found if len(found) == len(self.DEFAULTS) else ())
-        columns = Columns.of(names, Roles([LABEL], state))
+        columns = Columns.of(names, Roles([LABEL], state, options=self.OPTIONS), has_images)
         # The order of two columns is never guessed.
         if len(columns.state) != len(self.DEFAULTS) or (len(columns.state) > 1 and not state):
             raise InvalidRequest(f"{self.ADVICE}; the columns are {listed(names)}")
@@ -69,6 +71,7 @@ def _value(column: str, cell: Any) -> str | list[Any]:
 class _Texts(KindTable):
     DEFAULTS = (("text", "input", "messages"),)
     ADVICE = "a classifier reads exactly one column, so name just one with --state COLUMN"
+    OPTIONS = ("max_tokens_per_doc",)
 
     def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
         return inputs_field(*self._values(columns, cells))
@@ -77,6 +80,7 @@ class _Texts(KindTable):
 class _Pairs(KindTable):
     DEFAULTS = (("query", "question"), ("document", "documents", "passage", "text"))
     ADVICE = "a reranker reads two columns, so name them with --state QUERY --state DOCUMENT, in that order"
+    OPTIONS = ("instruction", "top_n", "max_tokens_per_doc", "shortlist")
 
     def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
         query, documents = self._values(columns, cells)

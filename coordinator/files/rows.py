@@ -19,7 +19,7 @@ from ...protocol.requests import salt_of, unread_fields
 from ...protocol.settings import Limits
 from ..calls import encode
 from .columns import Columns, Roles, find_columns, folded, is_empty
-from .images import images_in
+from .images import has_request_images, images_in
 from .placeholders import Placeholders
 from .streams import NOT_UTF8
 from .swap import Swap, Swapped
@@ -170,8 +170,8 @@ class Table:
             raise TooLarge(f"{whole}, the row is over the limit of {limit} bytes (--max-line-bytes)")
         return line
 
-    def _columns_of(self, names: Sequence[str]) -> Columns:
-        columns = Columns.of(names, self._roles)
+    def _columns_of(self, names: Sequence[str], has_images: bool) -> Columns:
+        columns = Columns.of(names, self._roles, has_images)
         if self._swap:
             self._swap.check(names, columns)
         return columns
@@ -202,7 +202,7 @@ class Table:
             raise record
         cells: Any = _decode(record, self._limits) if isinstance(record, bytes) else record
         try:
-            columns = self._columns(tuple(cells))
+            columns = self._columns(tuple(cells), not self._roles.images and has_request_images(cells))
         except InvalidRequest as error:
             fields["id"] = cells.get("id")
             raise error if self._begun else StartupError(f"{self._name}: {error}") from None

@@ -89,6 +89,8 @@ class Source:
             raise StartupError(f"--state needs {_WHAT_TO_DO}")
         if (kind := self.options.kind) and self.questions:
             raise StartupError(f"--kind {kind} asks no questions; leave out either it or --questions")
+        if "max_tokens_per_doc" in self.options.fields and self.questions:
+            raise StartupError("--max-tokens-per-doc cuts texts to classify or rerank, and cannot go with --questions")
         if (self.fill or self.swap is not None) and not self.questions:
             raise StartupError(f"{'--fill' if self.fill else '--swap'} needs --questions FILE")
         if self.images and not self.questions:

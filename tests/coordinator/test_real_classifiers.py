@@ -47,7 +47,7 @@ def test_a_sentiment_model_classifies_a_csv_as_transformers_does(tmp_path):
     texts = ["A warm, funny film.", "Dull, and far too long.", "It is a film about a café."]
     source, out = tmp_path / "reviews.csv", tmp_path / "labels.csv"
     source.write_text("id,review\n" + "".join(f'{n},"{text}"\n' for n, text in enumerate(texts)), "utf-8")
-    done = run("score", source, "--target", SENTIMENT, "--device", "cpu", "-o", out)
+    done = run("score", source, "--target", SENTIMENT, "--device", "cpu", "-o", out, "--max-tokens-per-doc", 99)
     assert done.returncode == 0, done.stderr
     rows = list(csv.DictReader(out.read_text("utf-8-sig").splitlines()))
     assert [row["label"] for row in rows[:2]] == ["POSITIVE", "NEGATIVE"]
@@ -63,7 +63,7 @@ def test_a_long_text_is_cut_only_when_told_and_as_transformers_cuts_it():
             body |= {"use_activation": False}
             return httpx.post(f"{served.url}/classify", json=body, trust_env=False, timeout=PATIENCE_S).json()
 
-        assert classify(input=texts)["error"]["message"].startswith("input.0: ")
+        assert classify(input=texts)["error"]["message"].endswith("set max_tokens_per_doc")
         # The first cut falls inside a word, and the second is the model's context.
         for most, length in ((3, 5), (10**6, 512)):
             got = [logit for each in classify(input=texts, max_tokens_per_doc=most)["data"] for logit in each["probs"]]

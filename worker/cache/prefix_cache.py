@@ -1,6 +1,7 @@
 """The prefix cache: KV pages and snapshots that outlive their request, within a budget of bytes.
 
 A state is the start of a prompt, up to its question. A snapshot holds the recurrent layers' values at one token.
+States share a prefix only within one scope: the same model, the same salt, and patches that round alike.
 `engine/work.py` takes step 1, `engine/binding.py` steps 2 to 5, and `engine/memory.py` and `trim` step 6.
 
 The life of a cached prefix:
@@ -15,9 +16,10 @@ The life of a cached prefix:
 6. `evict` moves the lowest entry to the host tier, or drops it. A block is freed with its last reference, so entries
    can be evicted in any order, although they share pages.
 
-An entry's priority is the compute that it has saved for each byte, on top of a floor that rises with each eviction,
-so that old hits fade. The tree forgets the ids of old states that were never stored, and `discard` takes back the
-entries of a pass that gave a NaN. Only the engine's thread may use the cache.
+Entries that were never reused are evicted first. Beyond that, an entry's priority is the compute that it has saved for
+each byte, on top of a floor that rises with each eviction, so that old hits fade. The tree forgets the ids of old
+states that were never stored, and `discard` takes back the entries of a pass that gave a NaN. Only the engine's thread
+may use the cache.
 """
 
 from collections import Counter

@@ -20,6 +20,7 @@ from .tokenizer import Tokenizer
 
 # A long text is cut this far past the tokens to keep, since the word at the cut may be tokenized differently.
 _SPARE_TOKENS = 32
+_ADVICE = "shorten it, or set max_tokens_per_doc"
 
 
 class Classifier(Ranker):
@@ -55,7 +56,8 @@ class Classifier(Ranker):
                 texts = [tokenizer.truncate(text, most + _SPARE_TOKENS) for text in texts]
             else:
                 for field, text in zip(fields, texts, strict=True):
-                    tokenizer.refuse_endless(text, field)
+                    if tokenizer.is_endless(text):
+                        raise TooLarge(f"{field}: it is over {tokenizer.limit}; {_ADVICE}")
             encoded = [np.concatenate([before, own[:most] + type, after]) for own in tokenizer.encode_each(texts)]
         elif not tokenizer.has_template:
             raise InvalidRequest("messages: the model has no chat template; send the text as `input`")
@@ -69,7 +71,7 @@ class Classifier(Ranker):
             if not len(tokens):
                 raise InvalidRequest(f"{field}: it is empty, and the tokenizer adds no token to a text")
             if len(tokens) > tokenizer.context:
-                advice = "shorten it, or set max_tokens_per_doc" if request.input else "shorten it"
+                advice = _ADVICE if request.input else "shorten it"
                 raise TooLarge(f"{field}: it has {len(tokens)} tokens, over {tokenizer.limit}; {advice}")
         return [self._prompt(field, NO_TOKENS, tokens) for field, tokens in zip(fields, encoded, strict=True)], warnings
 

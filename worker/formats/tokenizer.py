@@ -207,6 +207,14 @@ class Tokenizer:
     def refuse_endless(self, text: str, field: str) -> None:
         self.refuse_endless_prompts([(text, [""])], field, field)
 
+    def is_endless(self, text: str) -> bool:
+        """Whether a text is clearly over the limit, for a caller that has its own advice to give."""
+        try:
+            self.refuse_endless(text, "")
+        except TooLarge:
+            return True
+        return False
+
     def refuse_endless_chat(self, turns: Sequence[Turn], field: str) -> None:
         """Before the template runs. It may strip thoughts, and the whitespace around a text."""
         self.template.refuse_many(turns, field)

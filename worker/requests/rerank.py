@@ -121,10 +121,8 @@ def _candidates(format: Format, request: Request) -> list[_Candidate]:
         documents = [tokenizer.truncate(document, most) for document in documents]
     advice = f"with the query it is over {tokenizer.limit}; shorten it, or set max_tokens_per_doc"
     for index, document in enumerate(documents):
-        try:
-            tokenizer.refuse_endless(document, "")
-        except TooLarge:
-            raise TooLarge(f"documents.{index}: {advice}") from None
+        if tokenizer.is_endless(document):
+            raise TooLarge(f"documents.{index}: {advice}")
     candidates = _ask(format, request, documents)
     # Within its prompt a document may take more tokens than alone: a few at its ends, or many if a template escapes it.
     step = 2

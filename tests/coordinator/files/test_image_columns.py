@@ -9,9 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.settings import Limits
+from saved_as import parquet
 
 FILE = b"\x89PNG\r\n"
 SENT = base64.b64encode(FILE).decode()
+# Enough of a file to be known as an image.
+PNG = base64.b64encode(FILE + b"\x1a\n\0").decode()
 
 
 def content(row):
@@ -37,6 +40,21 @@ def test_parquet_holds_bytes_lists_and_the_records_of_a_data_set(read):
     assert content(first) == {"state": "", "images": [SENT] * 4}
     # An evaluation groups the rows that have one state.
     assert first.state_digest != second.state_digest
+
+
+@pytest.mark.parametrize("state", [[], ["state"]])
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_a_request_keeps_its_images_when_it_is_asked_other_questions(read, name, state):
+    assets = [{"assets": {placeholder: {"data_base64": PNG}}} for placeholder in ("<a>", "<b>")]
+    sent = [{"state": "<a> <b>"} | own for own in ({"images": [PNG]}, *assets)]
+    lines = "\n".join(map(json.dumps, sent)).encode()
+    content = lines if name == "in.jsonl" else parquet([{"images": None, "assets": None} | row for row in sent])
+    asked = [json.loads(row.line) for row in read(content, name, state=state)]
+    assert [{name: x for name, x in row.items() if name != "questions"} for row in asked] == sent
+
+
+def test_a_cell_may_hold_base64(read):
+    assert content(*read(f"photo\n{PNG}".encode(), images=["photo"])) == {"state": "", "images": [PNG]}
 
 
 def test_a_cell_that_gives_no_image_fails_its_row_alone(read, tmp_path):

@@ -40,6 +40,16 @@ def asked(read):
     return asked
 
 
+def test_a_column_sets_an_option_of_its_kind_unless_the_model_reads_it(asked):
+    table = b"query,document,Instruction,top n\nq,d,Be fair.,1\nq,d,,\n"
+    pair = {"query": "q", "documents": ["d"], "_kind": "rerank"}
+    assert asked("rerank", table) == [pair | {"instruction": "Be fair.", "top_n": 1}, pair]
+    first, _ = asked("rerank", table, state=["instruction", "document"])
+    assert first == pair | {"query": "Be fair.", "top_n": 1}
+    (row,) = asked("classify", b'{"review": "a", "max_tokens_per_doc": 5.0}', "in.jsonl")
+    assert row == {"input": "a", "max_tokens_per_doc": 5, "_kind": "classify"}
+
+
 def table(name):
     return list(csv.DictReader(io.StringIO(Path(name).read_text("utf-8-sig"))))
 
@@ -151,7 +161,7 @@ def test_a_model_that_would_refuse_every_row_stops_the_run(stage):
         ([], "--kind classify"),
         (["--kind", "classify", "--questions", "q.json"], "leave out either"),
         (["--kind", "classify", "--instruction", "a"], "--instruction needs --kind rerank"),
-        (["--max-tokens-per-doc", "9"], "needs --kind classify or --kind rerank"),
+        (["--max-tokens-per-doc", "9", "--questions", "q.json"], "cannot go with --questions"),
         (["--kind", "classify", "--prompt-order", "question-first"], "--prompt-order: only questions"),
     ],
 )

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pytest
 from duoscore.coordinator.files import Source, columns, delimited, json_rows
 from duoscore.coordinator.files.tables import write_table
+from duoscore.coordinator.request_options import RequestOptions
 from duoscore.coordinator.settings import CoordinatorSettings
 from duoscore.protocol.errors import StartupError, TooLarge
 from duoscore.protocol.requests import validate
@@ -342,6 +343,15 @@ def test_an_empty_cell_does_not_cost_a_request_its_assets_or_its_salt(read):
     own = {"assets": {"<image:0>": {"type": "image", "data_base64": "AAAA"}}, "cache_salt": "a"}
     rows = read(line(1, price=float("nan"), **own), "in.jsonl", questions=None)
     assert requests(rows) == [request(1, price=None, **own)]
+
+
+def test_a_column_cache_salt_is_the_rows_salt_and_wins_over_the_flag(read):
+    for content, name in (
+        (b"text,Cache_Salt\na,7", "in.csv"),
+        (parquet([{"text": "a", "cache_salt": 7}]), "a.parquet"),
+    ):
+        (row,) = requests(read(content, name, options=RequestOptions({"_cache_salt": "all"})))
+        assert (row["state"], validate(row, Limits()).cache_salt) == ("a", "7")
 
 
 def test_option_columns_have_their_options_types(read):
