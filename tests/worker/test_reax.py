@@ -17,7 +17,7 @@ LENIENT = {
     "a numeric state": {"state": 4.5},
     "a noul with no instructions": {"questions": {"q": {"type": "noul"}}},
     "_ubatch as text": {"_ubatch": "8"},
-    "_ubatch as a float": {"_ubatch": 8.0},
+    "_ubatch as a fraction": {"_ubatch": 8.5},
     "an unknown field": {"_trace": True},
     "an unknown kind": {"_kind": "both"},
     "an unknown preset": {"_opt": "newer"},
