@@ -96,6 +96,8 @@ def test_a_state_tokenized_once_gives_the_ids_of_each_whole_prompt(kind, sentenc
     monkeypatch.setattr("duoscore.worker.formats.tokenizer._SEAM", 48)
     monkeypatch.setattr("duoscore.worker.formats.pieces._PIECE", 9)
     monkeypatch.setattr("duoscore.worker.formats.pieces._FAST_PIECE", 9)
+    for name, value in {"_THREADS": 3, "_THREAD_CHARACTERS": 40, "_LONG_PIECE": 1}.items():
+        monkeypatch.setattr(f"duoscore.worker.formats.fast_bpe.{name}", value)
     folder = {"sentencepiece": sentencepiece, "one pattern": one_pattern}.get(kind) or locate(tiny.SMOL, weights=False)
     ours, stock = Tokenizer(folder, 8192), AutoTokenizer.from_pretrained(folder)
     assert (ours._pieces.first_boundary("a:", " b") == 0) == (kind != "sentencepiece")

@@ -24,7 +24,7 @@ _OTHER = re.compile(f"[^{re.escape(_PLAIN)}]")
 # tiktoken's time can grow with the square of a word's length.
 _MOST_CHARACTERS = 4096
 # Waking a thread pays from this much text for each, in pieces of this mean length.
-_THREAD_CHARACTERS, _LONG_PIECE = 8000, 256
+_THREAD_CHARACTERS, _LONG_PIECE = 4000, 256
 # The usual pattern leaves the last of several blanks to the next word, by a lookahead. Without that it runs as a DFA,
 # much faster, and cutting the text at those places does the same.
 _LOOKAHEAD, _WITHOUT_LOOKAHEAD = r"|\s*[\r\n]+|\s+(?!\S)|\s+", r"|\s*[\r\n]+|\s+"
