@@ -33,6 +33,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def lift_memory_limit():
+    """A worker limits its whole process's GPU memory, which would otherwise bind the tests that follow."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """From the name of a tiny checkpoint (see `tiny.make`) to its folder."""
