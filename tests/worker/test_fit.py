@@ -37,9 +37,9 @@ def measured_peaks(column):
     return {state: int(cell[1]) * MIB for state, cell in cells.items() if cell}
 
 
-def check_peaks(predicted, column):
+def check_peaks(predicted, column, lengths):
     measured = measured_peaks(column)
-    assert len(measured) == 4
+    assert len(measured) == lengths
     # The table is in whole MiB.
     assert {state: predicted[state] for state in measured} == pytest.approx(measured, rel=0.05, abs=MIB)
 
@@ -48,8 +48,8 @@ def test_the_big_pair_is_within_5_percent_of_its_measured_weights_and_peaks():
     options = ["--d3-layout", "plain", "--tokenizer", TOKENIZER, "--scheme", "fp8", "--memory-limit", "76GiB"]
     (fit,) = fits(*BIG.split(), *options)
     assert sum(fit["weight_bytes"].values()) == pytest.approx(55.0 * GIB, rel=0.005)
-    check_peaks(fit["peak_bytes"]["K"], "Gemma-4-31B")
-    check_peaks(fit["peak_bytes"]["U"], "Qwen3.5-27B")
+    check_peaks(fit["peak_bytes"]["K"], "Gemma-4-31B", lengths=5)
+    check_peaks(fit["peak_bytes"]["U"], "Qwen3.5-27B", lengths=5)
     assert fit["longest_state"]["76.0 GiB"]["tokens"] >= 128_000
 
 
@@ -63,7 +63,7 @@ def test_a_mixture_counts_every_expert_in_the_schemes_that_run_them(checkpoints)
 def test_llama_is_within_5_percent_of_its_measured_peaks():
     model = ["--target", "random:llama-3.1-8b", "--target-format", "chat", "--tokenizer", TOKENIZER]
     (fit,) = fits(*model, "--scheme", "bf16", "--memory-limit", "24GiB")
-    check_peaks(fit["peak_bytes"]["K"], "Llama-3.1-8B")
+    check_peaks(fit["peak_bytes"]["K"], "Llama-3.1-8B", lengths=4)
 
 
 def test_the_longest_state_is_the_last_that_fits():
