@@ -5,8 +5,6 @@ themselves. The lanes that have work get equal shares of the device's time. With
 Without a cache, jobs can share a prefix only within a batch, so long jobs that have most tokens in common join too.
 """
 
-import operator
-
 from .job import Job
 from .lane import Lane
 from .memory import Memory
@@ -58,7 +56,7 @@ class Scheduler:
     def take(self, lane: Lane) -> list[Job]:
         """The lane's first job, with those that fit beside it. It never waits for company, and may find none."""
         batch, left, totals = list[Job](), list[Job](), list[int]()
-        key, sharer, misfits, seen = None, None, 0, 0
+        key, misfits, seen = None, 0, 0
         for job in lane.jobs:
             if batch and (key is None or misfits == _MISFITS or len(left) == _STRANGERS):
                 break
@@ -69,9 +67,9 @@ class Scheduler:
                 left.append(job)
             elif (tokens := self._look_up(job, lane)) is not None:
                 if not batch:
-                    sharer = job if any(work.shares_only_in_batch for work in job.work) else None
-                    batch, totals, key = [job], tokens, job.batch_key if sharer or lane is not self._long else None
-                elif (sums := self._totals_with(job, tokens, totals, sharer)) is not None:
+                    joinable = lane is not self._long or any(work.shares_only_in_batch for work in job.work)
+                    batch, totals, key = [job], tokens, job.batch_key if joinable else None
+                elif (sums := self._totals_with(job, tokens, batch[0], totals)) is not None:
                     batch.append(job)
                     totals = sums
                 else:
@@ -82,15 +80,9 @@ class Scheduler:
         lane.remove_first(seen, left)
         return batch
 
-    def _totals_with(self, job: Job, tokens: list[int], totals: list[int], sharer: Job | None) -> list[int] | None:
-        """The tokens that each model computes if `job` joins the batch. None if that is over the budget.
-
-        `sharer` is the batch's first job, if others can share a prefix of it that the cache cannot store.
-        """
-        if not sharer:
-            sums = list(map(operator.add, totals, tokens))
-            return sums if max(sums) <= self._budget else None
-        shared = [own.tokens_shared_with(other) for own, other in zip(job.work, sharer.work, strict=True)]
+    def _totals_with(self, job: Job, tokens: list[int], first: Job, totals: list[int]) -> list[int] | None:
+        """The tokens that each model computes if `job` joins the batch of `first`. None if that is over the budget."""
+        shared = [own.tokens_shared_with(other) for own, other in zip(job.work, first.work, strict=True)]
         sums = [total + own - common for total, own, common in zip(totals, tokens, shared, strict=True)]
         return sums if all(total - common <= self._budget for total, common in zip(sums, shared, strict=True)) else None
 
