@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import math
 
 import pytest
 import torch
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.presets import PRESETS
+from duoscore.worker.engine.batch import Batch
+from duoscore.worker.engine.memory import SLACK
 from duoscore.worker.engine.planner import Group
 from duoscore.worker.engine.prompt import Prompt
 from duoscore.worker.engine.work import Work
@@ -40,10 +43,15 @@ def leave(worker, monkeypatch, free):
     monkeypatch.setattr(memory, "_limit", memory.stats().resident_bytes + int(free))
 
 
+def predicted(reply):
+    return [reply["optimization"][route]["predicted_bytes"] for route in ("k_route", "u_route")]
+
+
 def test_together_then_in_turn_then_in_pieces_then_refused(pair, monkeypatch):
     whole = pair.score(LONG, _cache=False)
-    k, u = (whole["optimization"][route]["predicted_bytes"] for route in ("k_route", "u_route"))
-    expected = {k + u: set(), k + u - 1: {FLAGS[0]}, max(k, u) - 1: set(FLAGS[:2])}
+    k, u = predicted(whole)
+    both = math.ceil(SLACK * (k + u))
+    expected = {both: set(), both - 1: {FLAGS[0]}, max(k, u) - 1: set(FLAGS[:2])}
     for free, route in expected.items():
         leave(pair, monkeypatch, free)
         reply = pair.score(LONG, _cache=False)
@@ -57,16 +65,64 @@ def test_together_then_in_turn_then_in_pieces_then_refused(pair, monkeypatch):
 
 
 def test_the_cache_gives_way_to_a_pass(pair, monkeypatch):
-    need = max(
-        route["predicted_bytes"]
-        for name, route in pair.score(LONG, _cache=False)["optimization"].items()
-        if name.endswith("_route")
-    )
-    leave(pair, monkeypatch, need)
+    leave(pair, monkeypatch, max(predicted(pair.score(LONG, _cache=False))))
     pair.score(REQUEST, state="a state that has not come before " * 45, _cache_salt="new")
     assert pair.score({"_kind": "stats"})["cache"]["device"]["states"] >= 2
     assert "split_for_memory" not in flags(pair.score(LONG, _cache=False))
     assert pair.score({"_kind": "stats"})["cache"]["device"]["states"] == 0
+
+
+@pytest.mark.parametrize(("visits", "route", "kept"), [(1, set(), False), (2, {FLAGS[0]}, True)])
+def test_only_reused_prefixes_make_the_models_take_turns(pair, monkeypatch, visits, route, kept):
+    leave(pair, monkeypatch, math.ceil(SLACK * sum(predicted(pair.score(LONG, _cache=False)))))
+    earlier = REQUEST | {"state": "a state that has not come before " * 45, "_cache_salt": f"{visits} visits"}
+    for _ in range(visits):
+        pair.score(earlier)
+    assert flags(pair.score(LONG, _cache=False)) == route
+    assert bool(pair.score(earlier)["optimization"]["k_route"]["cached_tokens"]) == kept
+
+
+@pytest.fixture
+def sliced(checkpoints, monkeypatch):
+    """A worker that launches a layer at a time, and a list of its cache's evictions so far after each slice."""
+    monkeypatch.setattr("duoscore.worker.engine.batch._SLICE_S", 0)
+    with Worker(checkpoints("llama"), **DEVICE) as worker:
+        evictions, launch = [], Batch.launch
+
+        def counted(batch):
+            launched = launch(batch)
+            evictions.append(worker.service.memory.cache.stats().device.evictions)
+            return launched
+
+        monkeypatch.setattr(Batch, "launch", counted)
+        yield worker, evictions
+
+
+@pytest.mark.parametrize("short_of", ["budget", "memory"])
+def test_a_long_pass_evicts_when_it_begins_and_not_when_it_ends(sliced, monkeypatch, short_of):
+    worker, evictions = sliced
+    memory, states = worker.service.memory, [word + " late" * 1500 for word in ("one", "two", "six")]
+    need = worker.score(LONG, state=states[0])["optimization"]["k_route"]["predicted_bytes"]
+    stored = memory.cache.cached.bytes
+    if short_of == "budget":
+        memory.cache.budget = stored * 3 // 2
+    else:  # A pass fits beside one cached state, and not beside two.
+        monkeypatch.setattr(memory, "_limit", memory.stats().resident_bytes + need + stored * 3 // 2)
+    for number, state in enumerate(states[1:], 1):
+        evictions.clear()
+        worker.score(LONG, state=state)
+        assert len(evictions) > 1
+        assert set(evictions) == {number}
+    assert worker.score(LONG, state=states[-1])["optimization"]["k_route"]["cached_tokens"] > 1000
+
+
+def test_a_long_pass_does_not_evict_the_prefix_that_it_resumes_from(sliced):
+    worker, evictions = sliced
+    worker.score(LONG, state=" late" * 1500)
+    cache = worker.service.memory.cache
+    cache.budget = cache.cached.bytes * 5 // 4
+    worker.score(LONG, state=" late" * 2100)
+    assert set(evictions[:-1]) == {0}
 
 
 @pytest.mark.parametrize("failures", [1, 2])

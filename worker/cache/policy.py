@@ -30,7 +30,8 @@ class Admission:
 
     def __init__(self, budget: int, reused_bytes: int, page: int) -> None:
         self._budget, self._reused_bytes, self._page = budget, reused_bytes, page
-        self._taken = 0
+        # What the admitted prefixes take.
+        self.bytes = 0
         self._admitted: set[TreeNode] = set()
         # Whether it admitted a prefix that has come before, which may evict others that have.
         self.adds_reused = False
@@ -56,9 +57,9 @@ class Admission:
             if node not in self._admitted:
                 spans = itertools.pairwise([last, *own])
                 size = sum(block.nbytes for a, b in spans for block in new_blocks(kinds, a, b, b, self._page))
-                if self._taken + size > self._budget - (0 if reused else self._reused_bytes):
+                if self.bytes + size > self._budget - (0 if reused else self._reused_bytes):
                     break
-                self._taken += size
+                self.bytes += size
                 self._admitted.add(node)
                 self.adds_reused |= reused
             cuts += own

@@ -162,6 +162,13 @@ class PrefixCache:
         self._remove(entry, self._on_device)
         return True
 
+    def evict_one_off(self) -> bool:
+        """Like `evict`, but False if the lowest entry has been reused, or is being read."""
+        entry = self._on_device.lowest()
+        if not entry or entry.uses > 1 or any(block in self.in_use for block in entry.prefix.span.blocks):
+            return False
+        return self.evict()
+
     def discard(self, entries: Iterable[Entry] | None = None) -> None:
         """Drops these entries from both tiers; by default all entries."""
         for entry in list(self._entries.values() if entries is None else entries):

@@ -35,6 +35,7 @@ class Batch:
         first = jobs[0]
         self.jobs, self._memory = jobs, memory
         course = memory.fit(list(zip(*(job.work for job in jobs), strict=True)), first.in_turn, first.lean)
+        self._course, self._begun = course, False
         self._bindings, self._scratch_bytes = course.bindings, course.scratch_bytes
         memory.paused_bytes += course.scratch_bytes
         self._in_turn = first.in_turn or course.serialized
@@ -68,6 +69,9 @@ class Batch:
         if not self._passes:
             self._unpause()
             self._memory.cache.trim()
+        elif not self._begun:
+            self._memory.evict_ahead(self._course)
+        self._begun = True
         if first_stream:
             # Memory is taken as kernels are launched, so the peak is known before they have run.
             stats = torch.cuda.memory_stats_as_nested_dict()
