@@ -45,7 +45,7 @@ def check_peaks(predicted, column, lengths):
 
 
 def test_the_big_pair_is_within_5_percent_of_its_measured_weights_and_peaks():
-    options = ["--d3-layout", "plain", "--tokenizer", TOKENIZER, "--scheme", "fp8", "--memory-limit", "76GiB"]
+    options = ["--tokenizer", TOKENIZER, "--scheme", "fp8", "--memory-limit", "76GiB"]
     (fit,) = fits(*BIG.split(), *options)
     assert sum(fit["weight_bytes"].values()) == pytest.approx(55.0 * GIB, rel=0.005)
     check_peaks(fit["peak_bytes"]["K"], "Gemma-4-31B", lengths=5)
