@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 
 import pytest
 import torch
@@ -50,7 +49,7 @@ def predicted(reply):
 def test_together_then_in_turn_then_in_pieces_then_refused(pair, monkeypatch):
     whole = pair.score(LONG, _cache=False)
     k, u = predicted(whole)
-    both = math.ceil(SLACK * (k + u))
+    both = k + u + int(SLACK * (k + u) * GPU)
     expected = {both: set(), both - 1: {FLAGS[0]}, max(k, u) - 1: set(FLAGS[:2])}
     for free, route in expected.items():
         leave(pair, monkeypatch, free)
@@ -72,21 +71,31 @@ def test_the_cache_gives_way_to_a_pass(pair, monkeypatch):
     assert pair.score({"_kind": "stats"})["cache"]["device"]["states"] == 0
 
 
-@pytest.mark.parametrize(("visits", "route", "kept"), [(1, set(), False), (2, {FLAGS[0]}, True)])
-def test_only_reused_prefixes_make_the_models_take_turns(pair, monkeypatch, visits, route, kept):
-    leave(pair, monkeypatch, math.ceil(SLACK * sum(predicted(pair.score(LONG, _cache=False)))))
-    earlier = REQUEST | {"state": "a state that has not come before " * 45, "_cache_salt": f"{visits} visits"}
+def cached_tokens(reply):
+    return reply["optimization"]["k_route"]["cached_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("streams", "visits", "share", "in_turn"),
+    [(True, 1, 1 + SLACK, False), (True, 2, 1 + SLACK, True), (True, 1, 1, True), (False, 1, 1, True)],
+)
+def test_a_prefix_gives_way_to_two_streams_if_it_was_never_reused_and_that_is_enough(
+    pair, monkeypatch, streams, visits, share, in_turn
+):
+    monkeypatch.setattr(pair.service.memory, "_has_streams", streams)
+    leave(pair, monkeypatch, share * sum(predicted(pair.score(LONG, _cache=False))))
+    earlier = REQUEST | {"state": "a state that has not come before " * 45, "_cache_salt": f"{streams, visits, share}"}
     for _ in range(visits):
         pair.score(earlier)
-    assert flags(pair.score(LONG, _cache=False)) == route
-    assert bool(pair.score(earlier)["optimization"]["k_route"]["cached_tokens"]) == kept
+    assert flags(pair.score(LONG, _cache=False)) == ({FLAGS[0]} if in_turn else set())
+    assert bool(cached_tokens(pair.score(earlier))) == in_turn
 
 
 @pytest.fixture
 def sliced(checkpoints, monkeypatch):
     """A worker that launches a layer at a time, and a list of its cache's evictions so far after each slice."""
     monkeypatch.setattr("duoscore.worker.engine.batch._SLICE_S", 0)
-    with Worker(checkpoints("llama"), **DEVICE) as worker:
+    with Worker(checkpoints("llama"), target_format="chat", host_cache_bytes="64MiB", **DEVICE) as worker:
         evictions, launch = [], Batch.launch
 
         def counted(batch):
@@ -98,31 +107,54 @@ def sliced(checkpoints, monkeypatch):
         yield worker, evictions
 
 
-@pytest.mark.parametrize("short_of", ["budget", "memory"])
-def test_a_long_pass_evicts_when_it_begins_and_not_when_it_ends(sliced, monkeypatch, short_of):
-    worker, evictions = sliced
-    memory, states = worker.service.memory, [word + " late" * 1500 for word in ("one", "two", "six")]
-    need = worker.score(LONG, state=states[0])["optimization"]["k_route"]["predicted_bytes"]
-    stored = memory.cache.cached.bytes
+ONE, TWO, SIX = (LONG | {"state": " late" * 1500, "_cache_salt": salt} for salt in ("one", "two", "six"))
+
+
+def room_for_one_state(worker, monkeypatch, short_of):
+    """Caches `ONE`. Such a pass then fits beside one cached state, and not beside two."""
+    memory = worker.service.memory
+    need = worker.score(ONE)["optimization"]["k_route"]["predicted_bytes"]
+    room = memory.cache.cached.bytes * 3 // 2
     if short_of == "budget":
-        memory.cache.budget = stored * 3 // 2
-    else:  # A pass fits beside one cached state, and not beside two.
-        monkeypatch.setattr(memory, "_limit", memory.stats().resident_bytes + need + stored * 3 // 2)
-    for number, state in enumerate(states[1:], 1):
+        memory.cache.budget = room
+    else:
+        monkeypatch.setattr(memory, "_limit", memory.stats().resident_bytes + need + room)
+
+
+@pytest.mark.parametrize("short_of", ["budget", "memory"])
+def test_a_long_pass_moves_prefixes_to_the_host_when_it_begins(sliced, monkeypatch, short_of):
+    worker, evictions = sliced
+    room_for_one_state(worker, monkeypatch, short_of)
+    for number, request in enumerate([TWO, SIX], 1):
         evictions.clear()
-        worker.score(LONG, state=state)
+        worker.score(request)
         assert len(evictions) > 1
         assert set(evictions) == {number}
-    assert worker.score(LONG, state=states[-1])["optimization"]["k_route"]["cached_tokens"] > 1000
+    for request, tier in ((SIX, "device"), (ONE, "host")):
+        reply = worker.score(request)
+        assert reply["optimization"]["k_route"]["cache_tier"] == tier
+        assert shares(reply["K"]) == pytest.approx(shares(worker.score(request, _cache=False)["K"]), abs=CLOSE)
 
 
-def test_a_long_pass_does_not_evict_the_prefix_that_it_resumes_from(sliced):
+@pytest.mark.parametrize(("host", "stores"), [(False, True), (True, False)])
+def test_nothing_is_evicted_early_without_a_host_tier_or_a_state_to_store(sliced, monkeypatch, host, stores):
     worker, evictions = sliced
-    worker.score(LONG, state=" late" * 1500)
+    room_for_one_state(worker, monkeypatch, "memory")
+    worker.service.memory.cache.host.budget *= host
+    worker.score(TWO, _cache=stores)
+    assert set(evictions) == {0}
+
+
+def test_a_long_pass_evicts_past_the_prefix_that_it_resumes_from(sliced):
+    worker, evictions = sliced
     cache = worker.service.memory.cache
-    cache.budget = cache.cached.bytes * 5 // 4
-    worker.score(LONG, state=" late" * 2100)
-    assert set(evictions[:-1]) == {0}
+    worker.score(ONE)
+    worker.score(TWO)
+    cache.budget = cache.cached.bytes
+    evictions.clear()
+    assert cached_tokens(worker.score(ONE, state=ONE["state"] + " late" * 600)) > 1000
+    assert set(evictions) == {1}
+    assert worker.score(TWO)["optimization"]["k_route"]["cache_tier"] == "host"
 
 
 @pytest.mark.parametrize("failures", [1, 2])

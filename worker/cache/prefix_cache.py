@@ -10,20 +10,22 @@ The life of a cached prefix:
    Any blocks that are still alive will do, whoever holds them, so nothing may be freed between this and step 3.
 2. `admission` says which of the state's other prefixes are worth storing: those seen before, and a long new state
    (`policy.py`). The planner ends a segment at each, and gives that segment a span of new blocks (`spans.py`).
-3. `reserve` takes a reference to each block that the pass reads or fills, and allocates those that have no memory.
-4. `commit` makes an entry of each span once its pass is queued, and `hit` raises the rank of those that were read.
+3. `reserve` takes a reference to each block that the pass reads or fills. At launch, `allocate` gives them memory.
+4. `commit` makes an entry of each span once its pass is queued, and `hit` raises the entry that the pass resumed from.
 5. `release` drops the pass's references when it has finished. A `Lease` keeps a job's between its passes.
 6. `evict` moves the lowest entry to the host tier, or drops it. A block is freed with its last reference, so entries
-   can be evicted in any order, although they share pages.
+   can be evicted in any order, although they share pages. This happens before a pass that lacks memory, and after one
+   that leaves the cache over its budget. With a host tier, a pass of several slices evicts early, so that the copies
+   overlap it.
 
 Entries that were never reused are evicted first. Beyond that, an entry's priority is the compute that it has saved for
 each byte, on top of a floor that rises with each eviction, so that old hits fade. The tree forgets the ids of old
 states that were never stored, and `discard` takes back the entries of a pass that gave a NaN. Only the engine's thread
-may use the cache.
+may change the cache.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -146,7 +148,7 @@ class PrefixCache:
             self._place(entry)
 
     def trim(self) -> None:
-        """Call after each launch, when the device has work and the host has time."""
+        """Call after a batch's last launch, when the device has work and the host has time."""
         while self.cached.bytes > self.budget:
             self.evict()
 
@@ -162,12 +164,17 @@ class PrefixCache:
         self._remove(entry, self._on_device)
         return True
 
-    def evict_one_off(self) -> bool:
-        """Like `evict`, but False if the lowest entry has been reused, or is being read."""
-        entry = self._on_device.lowest()
-        if not entry or entry.uses > 1 or any(block in self.in_use for block in entry.prefix.span.blocks):
-            return False
-        return self.evict()
+    def evict_never_reused(self, is_needed: Callable[[], bool]) -> None:
+        """Evicts such entries, from the lowest, for as long as that `is_needed`. Those that are being read stay."""
+        being_read = []
+        while is_needed() and (entry := self._on_device.lowest()) and entry.uses == 1:
+            if any(block in self.in_use for block in entry.prefix.span.blocks):
+                self._on_device.remove(entry)
+                being_read.append(entry)
+            else:
+                self.evict()
+        for entry in being_read:
+            self._on_device.add(entry)
 
     def discard(self, entries: Iterable[Entry] | None = None) -> None:
         """Drops these entries from both tiers; by default all entries."""

@@ -22,9 +22,9 @@ _GIB = 2**30
 DRIVER_BYTES = 3 * _GIB // 2
 # The fewest rows in a chunk, with which a pass takes the least memory.
 LEAST_CHUNK = 64
-# A stream's pool has gaps, and so grows to about this multiple of a pass's tensors. If two pools lack that room, they
-# take memory from each other in every few layers, and each time the allocator waits for the device.
-SLACK = 1.25
+# A stream's pool has gaps, which add about this share to a pass's tensors. If two pools lack that room, they take
+# memory from each other every few layers, and each time the allocator waits for the device.
+SLACK = 1 / 4
 
 
 class _Attempt(NamedTuple):
@@ -86,7 +86,9 @@ class Course:
     split: bool
     # The most that its passes take at once, beside their blocks.
     scratch_bytes: int
-    # What it will add to the cache.
+    # What is kept free beside that, if they run on two streams.
+    slack_bytes: int
+    # About how much it will add to the cache.
     stored_bytes: int
 
 
@@ -96,7 +98,7 @@ class Memory:
         self._limit, self._device, self._runners = limit, runners[0].device, runners
         # The scratch memory of the passes that are paused between two layers.
         self.paused_bytes = 0
-        gpu = self._device.type == "cuda"
+        self._has_streams = gpu = self._device.type == "cuda"
         self._without_towers = sum(runner.parameter_bytes for runner in runners)
         if gpu:
             pools = sum(runner.graphs.scratch_bytes for runner in runners if runner.graphs)
@@ -152,33 +154,39 @@ class Memory:
                 binding.reserve()
             while max(passes) > self._free and cache.evict():
                 pass
-            serialized = len(bindings) > 1 and (lean or not (in_turn or self._make_room_for_both(bindings)))
-            scratch = max(passes) if serialized or in_turn else sum(passes)
-            stored = admission.bytes if admission else 0
-            return Course(bindings, serialized, attempt.chunk < CHUNK_ROWS, scratch, stored)
+            pair, slack = len(bindings) > 1, int(SLACK * sum(passes)) if self._has_streams else 0
+            together = pair and not (lean or in_turn) and self._make_room_for_both(bindings, sum(passes) + slack)
+            return Course(
+                bindings,
+                serialized=pair and (lean or not (together or in_turn)),
+                split=attempt.chunk < CHUNK_ROWS,
+                scratch_bytes=sum(passes) if together else max(passes),
+                slack_bytes=slack if together else 0,
+                stored_bytes=admission.bytes if admission else 0,
+            )
         sizes = f"{size_text(least)} even in its smallest pieces, and the models leave {size_text(room)}"
         sizes += f" of the {size_text(self._limit)} limit (--memory-limit)"
         if least <= room:
             raise Crowded(f"the request needs {sizes}, but other requests hold too much of that; try again")
         raise DoesNotFit(f"the request needs {sizes}; send a shorter state")
 
-    def _make_room_for_both(self, bindings: Sequence[Binding]) -> bool:
-        """Whether the models can run together. Prefixes that were never reused are evicted if that is enough."""
-        need = SLACK * sum(each.pass_bytes for each in bindings)
-        if need > self._free and self._fixed + self._bytes_after_evicting(bindings, False) + need <= self._limit:
-            while need > self._free and self.cache.evict_one_off():
-                pass
+    def _make_room_for_both(self, bindings: Sequence[Binding], need: int) -> bool:
+        """Whether `need` bytes are free. To use both streams, it evicts prefixes that were never reused."""
+        if self._has_streams and need > self._free:
+            could_free = self._limit - self._fixed - self._bytes_after_evicting(bindings, False)
+            self.cache.evict_never_reused(lambda: self._free < need <= could_free)
         return need <= self._free
 
     def evict_ahead(self, course: Course) -> None:
-        """Call once a long batch has begun. Makes room for what it will store, and for a next batch of its size.
+        """Call after the first of a batch's slices. Makes room for what it stores, and for a next batch of its size.
 
         The copies to the host then overlap its layers. If they began when it ends, the next pass would wait for them.
         """
-        cache, stored, scratch = self.cache, course.stored_bytes, course.scratch_bytes
-        while cache.cached.bytes + stored > cache.budget or stored + SLACK * scratch > self._free + scratch:
-            if not cache.evict_one_off():
-                break
+        cache, stored = self.cache, course.stored_bytes
+        if stored and cache.host.budget:
+            cache.evict_never_reused(
+                lambda: cache.cached.bytes + stored > cache.budget or stored + course.slack_bytes > self._free
+            )
 
     def exceeds(self, works: Sequence[Work]) -> bool:
         """Whether a job's step is too large even with the device to itself."""
