@@ -1,5 +1,6 @@
 """Which of a row's columns are its id, its labels, its options and its state."""
 
+import difflib
 import functools
 import json
 import math
@@ -29,6 +30,19 @@ def folded(name: str) -> str:
     if not name.isalnum():
         name = " ".join(_WORD_BREAK.sub(" ", name).split())
     return unicodedata.normalize("NFC", name.casefold())
+
+
+def _as_option(name: str) -> str:
+    """A name as an option would spell it. Unlike `folded`, this keeps a leading underscore."""
+    return "_".join(re.split(r"\b[ -]\b", name.strip().lower()))
+
+
+def resembled_option(name: str) -> str | None:
+    """The option that a column seems to misspell. A word with no underscore, such as `system`, is ordinary data."""
+    if (spelt := _as_option(name)) in _OPTIONS or "_" not in spelt:
+        return None
+    options = [option for option in _OPTIONS if spelt[0] == "_" or "_" in option[1:]]
+    return next(iter(difflib.get_close_matches(spelt[:40], options, n=1, cutoff=0.83)), None)
 
 
 def listed(names: Iterable[str], most: int = 40) -> str:
@@ -126,7 +140,7 @@ class Columns:
                 f"the column {label!r} is named like a label, and a label never fills a question; "
                 "if it is not one, rename the column or the question"
             )
-        id, options = every.find("id"), {name.lower(): name for name in names if name.lower() in _OPTIONS}
+        id, options = every.find("id"), {x: name for name in names if (x := _as_option(name)) in _OPTIONS}
         options |= {x: name for x in roles.options if (name := every.find(x)) and name not in chosen.values()}
         own_images = {name: name for name in ("images", "assets") if name in names}
         if has_images and list(chosen.values()) == ["state"]:

@@ -18,7 +18,7 @@ from ...protocol.lines import check, decode
 from ...protocol.requests import salt_of, unread_fields
 from ...protocol.settings import Limits
 from ..calls import encode
-from .columns import Columns, Roles, find_columns, folded, is_empty
+from .columns import Columns, Roles, find_columns, folded, is_empty, resembled_option
 from .images import has_request_images, images_in
 from .placeholders import Placeholders
 from .streams import NOT_UTF8
@@ -185,6 +185,11 @@ class Table:
                 "%r names a column, but stays text in the questions; to fill it from each row, pass --fill",
                 "{{" + unfilled[0] + "}}",
             )
+        for name in (*columns.unused, *(() if self._roles.state else columns.state.values())):
+            if option := resembled_option(name):
+                logging.getLogger("duoscore").warning(
+                    "the column %r sets no option; if you meant %r, rename it", name[:40], option
+                )
 
     def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
         """The request's fields that hold what the models read."""

@@ -348,10 +348,23 @@ def test_an_empty_cell_does_not_cost_a_request_its_assets_or_its_salt(read):
 def test_a_column_cache_salt_is_the_rows_salt_and_wins_over_the_flag(read):
     for content, name in (
         (b"text,Cache_Salt\na,7", "in.csv"),
+        (b"text,Cache Salt\na,7", "in.csv"),
+        (b"text,_cache-salt\na,7", "in.csv"),
         (parquet([{"text": "a", "cache_salt": 7}]), "a.parquet"),
     ):
         (row,) = requests(read(content, name, options=RequestOptions({"_cache_salt": "all"})))
         assert (row["state"], validate(row, Limits()).cache_salt) == ("a", "7")
+
+
+@pytest.mark.parametrize("state", [[], ["text"]])
+def test_a_column_that_misspells_an_option_is_named(read, caplog, state):
+    ordinary = "text,_id,system,prior,kind,cache_size,os_system,_debias"
+    read(f"{ordinary},_cache_slat,Prompt Order,_sytem\n{'a,' * 10}a".encode(), state=state)
+    assert [record.args for record in caplog.records] == [
+        ("_cache_slat", "_cache_salt"),
+        ("Prompt Order", "_prompt_order"),
+        ("_sytem", "_system"),
+    ]
 
 
 def test_option_columns_have_their_options_types(read):
