@@ -108,7 +108,8 @@ def bench(
         files = [replace(FILES[name], requests=requests or FILES[name].requests, salt=seed or 0) for name in names]
         rows = run_files(settings, files, baselines, other)
         save({"format_version": 1, "files": rows}, json)
-        return report.show_files(rows)
+        report.show_files(rows)
+        return _check_peer(other, [row["workload"] for row in rows if "peer" not in row])
     chosen = [_named(name) for name in names] if names else STANDARD[-1:] if study else STANDARD
     chosen = [replace(workload, requests=requests or workload.requests, salt=seed or 0) for workload in chosen]
     if study:
@@ -119,7 +120,9 @@ def bench(
         except OSError as error:
             raise StartupError(f"{saved} cannot be read: {error.strerror}") from None
         except ValidationError:
-            raise StartupError(f"{saved} is not a file that --json wrote") from None
+            raise StartupError(
+                f"{saved} holds no times of requests; --saved does not show files of rows, --study or --overhead"
+            ) from None
         save(results.model_dump(), json)
     else:
         from .stages import run
@@ -129,6 +132,12 @@ def bench(
     report.show(results)
     if chart:
         report.draw(results, chart)
+    _check_peer(other, [each.workload for each in results.latencies if not each.peer])
+
+
+def _check_peer(peer: Peer | None, without: list[str]) -> None:
+    if peer and without:
+        raise StartupError(f"the peer failed on {', '.join(without)}; the other results are complete")
 
 
 def _study(settings: Settings, names: str, workload: Workload, lengths: str, depths: str, out: Path | None) -> None:

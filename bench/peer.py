@@ -175,5 +175,6 @@ class Peer:
             raise StartupError(f"{self.url}/{route} answered {response.status}: {said!r}{hint}")
         try:
             return record.model_validate_json(reply)
-        except ValidationError:
-            raise StartupError(f"{self.url}/{route} did not answer in OpenAI's shape") from None
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"])) or "JSON object"
+            raise StartupError(f"{self.url}/{route} did not answer in OpenAI's shape: it has no {field}") from None

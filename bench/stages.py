@@ -1,5 +1,6 @@
 """The benchmark's stages. Each has a process of its own, so that the device is empty for the next."""
 
+import logging
 import multiprocessing
 import os
 import threading
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..protocol.errors import StartupError
 from ..protocol.settings import Settings
 from ..worker.startup.start import choose_device
 from . import baselines as stock
@@ -15,7 +17,7 @@ from . import files
 from .measure import measure
 from .peer import Peer
 from .prompts import Prompts
-from .results import Baselines, Results, Sample, opening_of, save
+from .results import Baselines, PeerTime, Results, Sample, opening_of, save
 from .workloads import FileWorkload, Workload
 
 # The rows of a file that the baselines are timed on.
@@ -32,6 +34,15 @@ def _stages() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, initializer=_end_with_parent, max_tasks_per_child=1)
 
 
+def _on_peer(peer: Peer, prompts: Prompts, workload: Workload | FileWorkload) -> PeerTime | None:
+    """None if the peer fails, so that the run goes on and keeps its other results."""
+    try:
+        return peer.measure(prompts, workload)
+    except StartupError as error:
+        logging.warning("leaving out the peer for %s: %s", workload.name, error)
+        return None
+
+
 def run_files(
     settings: Settings, workloads: list[FileWorkload], baselines: bool, peer: Peer | None
 ) -> list[dict[str, Any]]:
@@ -39,8 +50,8 @@ def run_files(
     prompts = Prompts(settings)
     rows = [files.measure(settings, workload, prompts.prose) for workload in workloads]
     for row, workload in zip(rows, workloads, strict=True):
-        if peer:
-            row["peer"] = peer.measure(prompts, workload)
+        if peer and (timed := _on_peer(peer, prompts, workload)):
+            row["peer"] = timed
     by_model = []
     for spec in settings.models() if baselines else ():
         first = [replace(workload, requests=min(workload.requests, _SAMPLE)) for workload in workloads]
@@ -70,7 +81,7 @@ def run(
         if peer:
             prompts, named = Prompts(settings), {workload.name: workload for workload in workloads}
             for number, latency in enumerate(results.latencies):
-                timed = peer.measure(prompts, named[latency.workload])
+                timed = _on_peer(peer, prompts, named[latency.workload])
                 results.latencies[number] = latency.model_copy(update={"peer": timed})
                 save(results.model_dump(), out)
         if not baselines:

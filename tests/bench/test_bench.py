@@ -115,6 +115,8 @@ def test_a_file_workload_goes_through_the_score_command(checkpoints, peer, tmp_p
     assert (row["rows"], row["computed tokens a row"] < 60, row["cached"] > 700) == (60, True, True)
     assert f"{row['peer']['ms']:,.2f}" in shown
     assert "the common prefix first, then up to 64 prompts a call" in shown
+    refused = subprocess.run([*command[:3], "--saved", tmp_path / "out.json"], capture_output=True, text=True)
+    assert "--saved does not show files of rows" in refused.stderr
 
 
 def test_the_command_writes_results_and_draws_them(checkpoints, peer, tmp_path):

@@ -1,6 +1,8 @@
 """What a peer is sent. test_bench.py runs the command against duoscore's own service."""
 
 import json
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,6 +34,8 @@ class Recorder(BaseHTTPRequestHandler):
             return self.answer(404, {})
         if len(prompts) > server.most_prompts:
             return self.answer(400, {"error": "one prompt a call"})
+        if len(server.prompts) >= server.fails_after:
+            return self.answer(200, {"choices": []})
         if server.meeting:
             server.meeting.wait(60)
         with server.lock:
@@ -55,6 +59,7 @@ class Recorder(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size, most_prompts, context, authorization, meeting = 256, 64, 10**6, None, None
+    fails_after = 10**6
 
 
 @pytest.fixture
@@ -121,6 +126,19 @@ def test_a_peer_that_cuts_prompts_short_is_refused(server, prompts):
     server.context = 100
     with pytest.raises(StartupError, match="cut short"):
         Peer(server.url, None, None).measure(prompts, SIX)
+
+
+@pytest.mark.parametrize(("workload", "table"), [("six", "latencies"), ("bulk", "files")])
+def test_a_peer_that_fails_during_the_run_costs_none_of_our_results(server, checkpoints, tmp_path, workload, table):
+    server.fails_after, out = 1, tmp_path / "out.json"
+    options = f"--target-format=chat --workloads={workload} --requests=2 --load=none --no-baselines".split()
+    command = [sys.executable, "-m", "duoscore.bench", "--target", checkpoints("llama"), *options]
+    done = subprocess.run([*command, "--peer", server.url, "--json", out], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "it has no usage.prompt_tokens" in done.stderr and f"the peer failed on {workload}" in done.stderr
+    assert f"| {workload} " in done.stdout
+    (row,) = json.loads(out.read_text())[table]
+    assert (row["workload"], row.get("peer")) == (workload, None)
 
 
 def test_a_missing_key_a_wrong_model_and_a_closed_port_are_named(server, monkeypatch):
