@@ -4,9 +4,9 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
-from ..protocol.checkpoints import Contents
+from ..protocol.checkpoints.families import detect
+from ..protocol.checkpoints.folder import Contents
 from ..protocol.errors import StartupError
-from ..protocol.families import detect
 from ..protocol.settings import RANDOM, Settings
 from .calls import NOT_SCORING
 from .files import Row, Source

@@ -4,9 +4,9 @@ import os
 import re
 
 from ..protocol.calibration import Calibration, fingerprint
-from ..protocol.checkpoints import locate
-from ..protocol.parts import Parts
-from ..protocol.quantization import quantization_of
+from ..protocol.checkpoints.folder import locate
+from ..protocol.checkpoints.parts import Parts
+from ..protocol.checkpoints.quantization import quantization_of
 from ..protocol.settings import RANDOM, Settings
 
 _NEEDED = re.compile(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from ..protocol.checkpoints import locate
+from ..protocol.checkpoints.folder import locate
 from ..protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ..protocol.replies import Generated, ModelInfo, Weighed
 from ..protocol.settings import Limits

@@ -12,8 +12,8 @@ from pydantic import Field, ValidationError, model_validator
 
 from .answer_options import FIRST_RELEASE, AnswerOptions, differences
 from .answers import Answer, Confidence, Probabilities, answer, omitted_if_null, probabilities
+from .checkpoints.hub import HubModel
 from .errors import InvalidRequest, StartupError
-from .hub import HubModel
 from .question_fit import Answerer, QuestionFit, QuestionType, Strict, Temperature, mismatch_warning, question_digest
 from .questions import Question
 from .replies import ModelInfo

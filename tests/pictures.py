@@ -9,7 +9,7 @@ import numpy as np
 import tiny
 import torch
 import transformers
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from duoscore.worker.loading.tower import processor_class
 from duoscore.worker.vision.families import FAMILIES
 from PIL import Image, ImageDraw

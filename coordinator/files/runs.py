@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from ...protocol.answer_options import FIRST_RELEASE, AnswerOptions, in_words
 from ...protocol.calibration import Calibration, Model, sampled
-from ...protocol.checkpoints import locate
+from ...protocol.checkpoints.folder import locate
 from ...protocol.errors import StartupError
 from ...protocol.outputs import writing
 from ...protocol.replies import Ready, Record

@@ -9,7 +9,7 @@ import pictures
 import pytest
 import typesafe_sdk as sdk
 from duoscore.coordinator import Client
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from pictures import drawing, file_of
 from services import serving
 

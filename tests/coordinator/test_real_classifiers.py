@@ -6,7 +6,7 @@ import cohere
 import httpx
 import pytest
 import torch
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from services import PATIENCE_S, run, serving
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

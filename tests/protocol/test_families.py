@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from duoscore.protocol.checkpoints import Contents
+from duoscore.protocol.checkpoints.families import detect, is_reax_part_g
+from duoscore.protocol.checkpoints.folder import Contents
+from duoscore.protocol.checkpoints.quantization import Fp8, Gptq, quantization_of
 from duoscore.protocol.errors import StartupError
-from duoscore.protocol.families import detect, is_reax_part_g
-from duoscore.protocol.quantization import Fp8, Gptq, quantization_of
 from transformers import FineGrainedFP8Config, GPTQConfig
 
 D3 = {"decision_config.json": {"prompt": "d3"}, "readout.safetensors": {}}

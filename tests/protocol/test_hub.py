@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from duoscore.coordinator.isolation import fetch_models
 from duoscore.protocol.calibration import fingerprint, sampled
-from duoscore.protocol.checkpoints import Contents, locate
+from duoscore.protocol.checkpoints.families import detect
+from duoscore.protocol.checkpoints.folder import Contents, locate
 from duoscore.protocol.errors import StartupError
-from duoscore.protocol.families import detect
 from duoscore.protocol.settings import Settings
 from duoscore.worker.fit import app as fit
 from harness import REQUEST, Worker, shares

@@ -2,7 +2,7 @@
 
 import pytest
 import tiny
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from duoscore.protocol.presets import PRESETS
 from harness import REQUEST, Oracle, Worker, shares
 

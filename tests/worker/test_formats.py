@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from duoscore.worker.formats.chat_template import SLOT
 from duoscore.worker.formats.fast_bpe import _PLAIN
 from duoscore.worker.formats.tokenizer import Head, Tokenizer

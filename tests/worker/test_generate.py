@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from duoscore.worker.models.sampling import Draw, tops
 from harness import REQUEST, Oracle, Worker
 from safetensors.torch import load_file, save_file

@@ -4,7 +4,7 @@ import pytest
 import templates
 import tiny
 import torch
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from duoscore.worker.models.padded import PADDABLE
 from harness import REQUEST, Oracle, Worker
 from safetensors.torch import load_file, save_file

@@ -9,7 +9,7 @@ import pytest
 import templates
 import tiny
 import torch
-from duoscore.protocol.checkpoints import locate
+from duoscore.protocol.checkpoints.folder import locate
 from duoscore.protocol.errors import InvalidRequest
 from duoscore.protocol.requests import Request
 from duoscore.worker.formats.chat import Chat

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from ...protocol.checkpoints.families import JOINT_CONFIG, is_reax_part_g
 from ...protocol.errors import StartupError
-from ...protocol.families import JOINT_CONFIG, is_reax_part_g
 from ...protocol.settings import FormatName, ModelSpec, Settings
 from ..loading.checkpoint import Checkpoint
 from .base import Format

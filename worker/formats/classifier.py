@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...patches.layout import NO_TOKENS, Tokens
+from ...protocol.checkpoints.families import is_qwen3_reranker
 from ...protocol.errors import InvalidRequest, TooLarge
-from ...protocol.families import is_qwen3_reranker
 from ...protocol.replies import Classification
 from ...protocol.requests import Message, Request
 from ..engine.prompt import Prompt

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
 from ...protocol.answers import entropy_confidence
+from ...protocol.checkpoints.families import DECISION_CONFIG as CONFIG
 from ...protocol.errors import InvalidRequest
-from ...protocol.families import DECISION_CONFIG as CONFIG
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.replies import PromptView, Usage
 from ...protocol.requests import Request

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from ...protocol.checkpoints.families import DECISION_SETTINGS, DECISION_TEMPLATE
 from ...protocol.errors import StartupError
-from ...protocol.families import DECISION_SETTINGS, DECISION_TEMPLATE
 from ...protocol.settings import ModelSpec
 from ..loading.checkpoint import Checkpoint, read_json
 

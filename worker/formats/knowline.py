@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from ...protocol.answers import entropy_confidence
+from ...protocol.checkpoints.families import TEMPERATURES
 from ...protocol.errors import InvalidRequest
-from ...protocol.families import TEMPERATURES
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.replies import Usage
 from ...protocol.requests import Request, State

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
 
-from ...protocol.families import JOINT_CONFIG
+from ...protocol.checkpoints.families import JOINT_CONFIG
 from ...protocol.questions import Question
 from ...protocol.requests import Request
 from ...protocol.settings import Settings

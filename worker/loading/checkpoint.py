@@ -11,9 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 from transformers import AutoConfig
 
 from ...protocol.calibration import sampled
-from ...protocol.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, KEV_HEAD, Contents, locate
-from ...protocol.parts import Parts
-from ...protocol.quantization import Fp8, Gptq, quantization_of
+from ...protocol.checkpoints.folder import ADAPTER_CONFIG, ADAPTER_FILE, KEV_HEAD, Contents, locate
+from ...protocol.checkpoints.parts import Parts
+from ...protocol.checkpoints.quantization import Fp8, Gptq, quantization_of
 from ...protocol.settings import RANDOM, SchemeName
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ...patches.linear import StoredFp8
-from ...protocol.quantization import Fp8
+from ...protocol.checkpoints.quantization import Fp8
 
 # A weight's scales have its name and one of these. Both multiply the stored values.
 SCALE_SUFFIXES = ("_scale_inv", "_scale")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...patches import int4
 from ...patches.int4 import GROUP, Packed
-from ...protocol.quantization import GPTQ_READ, Gptq
+from ...protocol.checkpoints.quantization import GPTQ_READ, Gptq
 
 
 def repack(module: str, shape: tuple[int, ...], stored: Gptq, read: Callable[[str], Tensor], indexed: bool) -> Packed:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ...protocol.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, Contents
+from ...protocol.checkpoints.folder import ADAPTER_CONFIG, ADAPTER_FILE, Contents
 
 # What stands before a module's own path. It depends on the class that the model was loaded with.
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer)\.)*")

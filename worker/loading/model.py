@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...protocol.checkpoints import READOUT_FILE
+from ...protocol.checkpoints.folder import READOUT_FILE
+from ...protocol.checkpoints.quantization import Gptq
 from ...protocol.errors import StartupError
-from ...protocol.quantization import Gptq
 from ..models import gemma4, granite_moe, llama, qwen3_5, qwen3_moe
 from ..models.base import Model, Unsupported
 from ..models.decoder import Decoder

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ...protocol.checkpoints import CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, READOUT_FILE
+from ...protocol.checkpoints.folder import CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, READOUT_FILE
 from ...protocol.questions import MAX_OPTIONS
 from ..models.joint import Joint, JointHead, JointSizes
 from ..models.readout import Head, Pointer, Readout

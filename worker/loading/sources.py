@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...patches.linear import Weight
-from ...protocol.quantization import Gptq
+from ...protocol.checkpoints.quantization import Gptq
 from .gptq import repack
 from .tensors import Tensors, is_skippable
 

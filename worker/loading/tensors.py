@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...patches.linear import StoredFp8, Weight, dense
 from ...patches.quantized import FP8
-from ...protocol.quantization import Fp8, Gptq
+from ...protocol.checkpoints.quantization import Fp8, Gptq
 from .checkpoint import Checkpoint
 from .fp8 import SCALE_SUFFIXES, with_scales
 from .lora import Lora

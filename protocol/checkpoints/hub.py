@@ -13,7 +13,7 @@ from glob import escape
 from pathlib import Path
 from typing import Self
 
-from .errors import StartupError
+from ..errors import StartupError
 
 
 def _isolated() -> bool:

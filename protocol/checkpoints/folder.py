@@ -7,7 +7,7 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from .errors import StartupError
+from ..errors import StartupError
 from .hub import HubModel
 
 CONFIG = "config.json"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .checkpoints import GPTQ_CONFIG, Contents
+from .folder import GPTQ_CONFIG, Contents
 
 GPTQ_GROUP = 128
 GPTQ_READ = f"only 4 bits in groups of {GPTQ_GROUP} are read"

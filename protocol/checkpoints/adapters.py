@@ -1,6 +1,6 @@
 """Which of PEFT's adapters can be merged, told from `adapter_config.json`."""
 
-from .checkpoints import ADAPTER_CONFIG, Contents
+from .folder import ADAPTER_CONFIG, Contents
 
 # The options that the merge implements.
 _READ = "peft_type r lora_alpha rank_pattern alpha_pattern use_rslora use_dora fan_in_fan_out bias modules_to_save"

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, READOUT_FILE, Contents
-from .errors import StartupError
-from .settings import FormatName
+from ..errors import StartupError
+from ..settings import FormatName
+from .folder import ADAPTER_CONFIG, ADAPTER_FILE, CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, READOUT_FILE, Contents
 
 DECISION_CONFIG = "decision_config.json"
 DECISION_SETTINGS, DECISION_TEMPLATE = "decision.json", "decision_template.jinja"

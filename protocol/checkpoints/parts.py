@@ -5,11 +5,11 @@ import zipfile
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from ..errors import StartupError
+from ..settings import FormatName
 from .adapters import check_adapter
-from .checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, KEV_HEAD, Contents
-from .errors import StartupError
 from .families import DECISION_SETTINGS, OWN_HEADS, detect
-from .settings import FormatName
+from .folder import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, KEV_HEAD, Contents
 
 
 @dataclass(frozen=True)
