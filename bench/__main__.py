@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
+from ..protocol.cli.options import with_settings
+from ..protocol.cli.outputs import check_outputs, files_of
 from ..protocol.errors import StartupError
-from ..protocol.options import with_settings
-from ..protocol.outputs import check_outputs, files_of
 from ..protocol.settings import Settings
 from . import report
 from .peer import Peer

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..protocol.cli.options import as_arguments
 from ..protocol.errors import StartupError
-from ..protocol.options import as_arguments
 from ..protocol.settings import Settings
 from .prose import Prose
 from .workloads import FileWorkload

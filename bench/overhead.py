@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 
 import zmq
 
+from ..protocol.cli.options import as_arguments
 from ..protocol.errors import StartupError
-from ..protocol.options import as_arguments
 from ..protocol.replies import Record
 from ..protocol.settings import Settings
 

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..protocol.outputs import writing
+from ..protocol.cli.outputs import writing
 from .results import Latency, PeerTime, Results
 
 

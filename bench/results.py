@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from ..protocol.outputs import writing
+from ..protocol.cli.outputs import writing
 from ..protocol.replies import Ready, Record
 
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from ..protocol.cli.options import set_up_log, with_settings
+from ..protocol.cli.terminal import printable
 from ..protocol.errors import DuoscoreError, StartupError
-from ..protocol.options import set_up_log, with_settings
-from ..protocol.terminal import printable
 from .evaluation import commands as evaluation
 from .input_options import Columns, Encoding, Fill, Image, Keep, Limit, NoHeader, Sheet, Swap, reading
 from .request_options import RequestOptions, RowKind, with_request_options

@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..protocol.answers import Answer, ChoiceAnswer, NoulAnswer, probabilities
+from ..protocol.cli.terminal import printable
 from ..protocol.link import error_of, warnings_of
 from ..protocol.replies import Classified, Probed, Ready, Reranked, Scored
-from ..protocol.terminal import printable
 from .model_lines import describe_models
 
 _COLOURS = {"K": "cyan", "U": "magenta", "Duo": "green"}

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from ..protocol.checkpoints.folder import locate
+from ..protocol.cli.terminal import printable
 from ..protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ..protocol.replies import Generated, ModelInfo, Weighed
 from ..protocol.settings import Limits
-from ..protocol.terminal import printable
 from .calls import Fields, R, Window
 from .client import Client
 from .local import Coordinator

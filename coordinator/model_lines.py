@@ -1,7 +1,7 @@
 """A worker's models in words, for a log or a terminal."""
 
+from ..protocol.cli.terminal import printable
 from ..protocol.replies import Ready
-from ..protocol.terminal import printable
 
 
 def describe_models(ready: Ready) -> list[str]:

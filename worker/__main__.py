@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from ..protocol.cli.options import with_settings
 from ..protocol.errors import StartupError
-from ..protocol.options import with_settings
 from ..protocol.replies import ErrorReply
 from ..protocol.settings import Settings
 from .transports import pipes, sandbox, stdio

@@ -10,10 +10,10 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from ..protocol.cli.options import with_settings
+from ..protocol.cli.terminal import printable
 from ..protocol.errors import StartupError
-from ..protocol.options import with_settings
 from ..protocol.settings import Settings
-from ..protocol.terminal import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

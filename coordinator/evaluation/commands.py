@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from ...protocol.cli.options import with_settings
+from ...protocol.cli.outputs import check_outputs, files_of, is_stream, writing
 from ...protocol.errors import StartupError
-from ...protocol.options import with_settings
-from ...protocol.outputs import check_outputs, files_of, is_stream, writing
 from ..input_options import Columns, Encoding, Fill, Image, NoHeader, Sheet, reading
 from ..request_options import RequestOptions, with_request_options
 from ..settings import RunSettings

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
+from ...protocol.cli.outputs import is_stream, writing
 from ...protocol.errors import StartupError
-from ...protocol.outputs import is_stream, writing
 from ...protocol.settings import Settings
 from ..calls import encode
 from ..files import Row, Source

@@ -18,8 +18,8 @@ from typing import IO, Any
 
 import orjson
 
+from ...protocol.cli.outputs import check_outputs, create, files_of, is_stream, writing
 from ...protocol.errors import StartupError
-from ...protocol.outputs import check_outputs, create, files_of, is_stream, writing
 from ...protocol.question_fit import question_digest
 from ...protocol.settings import Settings
 from ..calls import encode

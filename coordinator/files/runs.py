@@ -12,8 +12,8 @@ from pydantic import Field, ValidationError
 from ...protocol.answer_options import FIRST_RELEASE, AnswerOptions, in_words
 from ...protocol.calibration import Calibration, Model, sampled
 from ...protocol.checkpoints.folder import locate
+from ...protocol.cli.outputs import writing
 from ...protocol.errors import StartupError
-from ...protocol.outputs import writing
 from ...protocol.replies import Ready, Record
 from ...protocol.settings import RANDOM, Settings
 from ..request_options import FLAGS, KIND_FLAGS, RequestOptions

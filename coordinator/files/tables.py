@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 
 from pydantic_core import from_json
 
+from ...protocol.cli.outputs import writing
 from ...protocol.errors import StartupError, TooLarge
-from ...protocol.outputs import writing
 from .swap import ORDER_DECIDED
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")

@@ -2,8 +2,8 @@ import errno
 import os
 
 import pytest
+from duoscore.protocol.cli.outputs import check_outputs, writing
 from duoscore.protocol.errors import StartupError
-from duoscore.protocol.outputs import check_outputs, writing
 
 
 @pytest.fixture

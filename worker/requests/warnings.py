@@ -2,7 +2,7 @@
 
 import logging
 
-from ...protocol.terminal import printable
+from ...protocol.cli.terminal import printable
 
 _MOST_LOGGED = 8
 _logged: set[str] = set()

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from .errors import StartupError
+from ..errors import StartupError
 
 _MOST_BYTES = 2**20
 

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 from pydantic import ByteSize
 
-from .errors import StartupError
-from .settings import Limits, LogLevel, Settings
+from ..errors import StartupError
+from ..settings import Limits, LogLevel, Settings
 from .terminal import printable
 
 # The groups of `--help`, in order, and how their fields' names begin. Every other field is under "Supervision".

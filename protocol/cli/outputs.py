@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from .errors import StartupError
-from .settings import Settings
+from ..errors import StartupError
+from ..settings import Settings
 
 _MODEL_FILES = (
     "*.safetensors*", "*config.json", "decision.json", "temperatures.json", "head.pt", "*.jinja", "chat_template.json",
