@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from ..protocol.errors import DuoscoreError, WorkerLost
-from ..protocol.link import OnPartial
+from ..protocol.link.frames import OnPartial
 from ..protocol.questions import Question
 from ..protocol.replies import (
     Classified,

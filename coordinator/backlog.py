@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from ..protocol.errors import DeadlineExceeded, DuoscoreError, Overloaded, WorkerLost
-from ..protocol.lines import decode
-from ..protocol.link import CANCEL, OnPartial, is_partial, tag_of
+from ..protocol.link.frames import CANCEL, OnPartial, is_partial, tag_of
+from ..protocol.link.lines import decode
 from ..protocol.replies import ErrorReply
 from ..protocol.requests import echoed_id
 from ..protocol.settings import Limits

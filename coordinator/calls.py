@@ -14,7 +14,7 @@ from typing import Any, Generic, Literal, Self, TypedDict, TypeVar
 from pydantic import BaseModel
 
 from ..protocol.errors import DuoscoreError, InvalidRequest, Overloaded
-from ..protocol.link import error_of
+from ..protocol.link.frames import error_of
 from ..protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES
 from ..protocol.replies import ErrorReply, Reply, Scored
 from ..protocol.requests import GENERATE_OPTIONS, PromptOrder

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from ..protocol.errors import DuoscoreError, InvalidRequest, TooLarge, WorkerLost
-from ..protocol.link import CANCEL, PING, OnPartial, Pong, is_partial, refusal
+from ..protocol.link.frames import CANCEL, PING, OnPartial, Pong, is_partial, refusal
 from ..protocol.replies import Ready
 from ..protocol.settings import Limits
 from .api import Scorer

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..protocol.answers import Answer, ChoiceAnswer, NoulAnswer, probabilities
 from ..protocol.cli.terminal import printable
-from ..protocol.link import error_of, warnings_of
+from ..protocol.link.frames import error_of, warnings_of
 from ..protocol.replies import Classified, Probed, Ready, Reranked, Scored
 from .model_lines import describe_models
 

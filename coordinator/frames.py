@@ -14,7 +14,7 @@ import pyarrow as pa
 from pydantic_core import from_json
 
 from ..protocol.errors import InvalidRequest, StartupError
-from ..protocol.lines import decode
+from ..protocol.link.lines import decode
 from ..protocol.requests import validate
 from ..protocol.settings import Limits
 from .calls import NOT_SCORING, Fields, encode, once_admitted

@@ -4,7 +4,7 @@ import asyncio
 import os
 from typing import Any, Self
 
-from ..protocol.link import OnPartial
+from ..protocol.link.frames import OnPartial
 from ..protocol.replies import Ready
 from .api import Scorer
 from .isolation import fetch_models

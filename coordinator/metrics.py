@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ..protocol.link import error_of
+from ..protocol.link.frames import error_of
 from ..protocol.replies import Stats
 from .supervisor import Supervisor
 

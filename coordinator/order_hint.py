@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, get_args
 
-from ..protocol.link import error_of
+from ..protocol.link.frames import error_of
 from ..protocol.replies import Explained, PromptView
 from ..protocol.requests import BLANK, PromptOrder, salt_of
 from .api import Scorer

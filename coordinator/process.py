@@ -10,7 +10,7 @@ from typing import cast
 
 from ..protocol.cli.options import as_arguments
 from ..protocol.errors import StartupError
-from ..protocol.link import PING, Pong, error_of
+from ..protocol.link.frames import PING, Pong, error_of
 from ..protocol.replies import Ready, Stats
 from .isolation import worker_environment
 from .settings import CoordinatorSettings

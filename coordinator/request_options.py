@@ -14,8 +14,8 @@ import typer
 from ..protocol.answer_options import AnswerOptions, answer_options
 from ..protocol.calibration import Calibration
 from ..protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
-from ..protocol.lines import decode
-from ..protocol.link import error_of
+from ..protocol.link.frames import error_of
+from ..protocol.link.lines import decode
 from ..protocol.requests import PromptOrder, Request, validate
 from ..protocol.settings import Limits, Settings
 

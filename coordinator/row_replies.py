@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 
-from ..protocol.link import refusal
+from ..protocol.link.frames import refusal
 from ..protocol.read_ahead import WINDOW_LINES, read_ahead
 from ..protocol.settings import Limits
 from .files import Row

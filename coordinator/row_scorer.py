@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from pydantic import ValidationError
 
 from ..protocol.errors import DuoscoreError, StartupError, WorkerLost
-from ..protocol.link import DESCRIBE, error_of
+from ..protocol.link.frames import DESCRIBE, error_of
 from ..protocol.read_ahead import READ_AHEAD_LINES, WINDOW_BYTES
 from .calls import encode, once_admitted, wait
 from .client import Client

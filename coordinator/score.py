@@ -12,7 +12,7 @@ from rich.console import Console
 
 from ..protocol.cli.outputs import is_stream
 from ..protocol.errors import StartupError
-from ..protocol.link import error_of, warnings_of
+from ..protocol.link.frames import error_of, warnings_of
 from .classifiers import check_model_reads, with_implied_kind
 from .display import plain, show_models, show_reply
 from .files import Row, Source

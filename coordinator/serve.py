@@ -10,8 +10,8 @@ from pathlib import Path
 
 import orjson
 
-from ..protocol.link import DESCRIBE, OnPartial
-from ..protocol.router import Router
+from ..protocol.link.frames import DESCRIBE, OnPartial
+from ..protocol.link.router import Router
 from .description import Describer
 from .http.app import create_app
 from .http.server import Server, listen, url_of

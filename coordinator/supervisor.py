@@ -6,7 +6,7 @@ import os
 import time
 
 from ..protocol.errors import StartupError, WorkerLost
-from ..protocol.link import Pong
+from ..protocol.link.frames import Pong
 from ..protocol.replies import Ready, Stats
 from .backlog import Backlog
 from .model_lines import describe_models

@@ -10,8 +10,8 @@ from typing import Protocol
 import zmq
 
 from ..protocol.errors import StartupError
-from ..protocol.link import FrameReader, frame
-from ..protocol.sockets import Channel, load_keys
+from ..protocol.link.frames import FrameReader, frame
+from ..protocol.link.sockets import Channel, load_keys
 
 OnMessage = Callable[[int, bytes], None]
 # Requests have tags from 1.

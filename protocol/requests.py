@@ -17,10 +17,11 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import ErrorDetails
 
-from . import lines, presets, reax
+from . import presets, reax
 from .answer_options import Recorded, RecordedAsDigest, RecordedIfInexact, Unrecorded
 from .errors import DuoscoreError, InvalidRequest, TooLarge
 from .images import Images, gather, has_images, is_assets
+from .link import lines
 from .logprobs import MOST_ALTERNATIVES
 from .questions import Question, json_type
 from .settings import Limits, Settings

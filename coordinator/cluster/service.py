@@ -22,7 +22,7 @@ from starlette.types import Message
 
 from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.images import has_images
-from ...protocol.lines import decode
+from ...protocol.link.lines import decode
 from ..calls import encode
 from ..http.app import create_app
 from ..http.bodies import inflate

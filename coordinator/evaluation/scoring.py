@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ...protocol import lines, requests
+from ...protocol import requests
 from ...protocol.errors import DuoscoreError, InvalidRequest
 from ...protocol.images import has_images
+from ...protocol.link import lines
 from ...protocol.question_fit import question_digest
 from ...protocol.settings import Limits
 from ..calls import encode

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from ...protocol.errors import DuoscoreError, StartupError
-from ...protocol.lines import decode, read_lines
+from ...protocol.link.lines import decode, read_lines
 from ...protocol.settings import Limits
 from .columns import Roles, folded, listed
 

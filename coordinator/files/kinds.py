@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from ...protocol.errors import DuoscoreError, InvalidRequest
-from ...protocol.lines import decode
+from ...protocol.link.lines import decode
 from ..calls import inputs_field
 from ..request_options import RowKind
 from .columns import Columns, Roles, folded, is_empty, listed

@@ -9,7 +9,7 @@ import yaml
 from yaml.composer import Composer
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
-from ...protocol.lines import check, decode
+from ...protocol.link.lines import check, decode
 from ...protocol.questions import json_type
 from ...protocol.requests import validate
 from ...protocol.settings import Limits

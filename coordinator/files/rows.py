@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ...protocol.images import has_images
-from ...protocol.lines import check, decode
+from ...protocol.link.lines import check, decode
 from ...protocol.requests import salt_of, unread_fields
 from ...protocol.settings import Limits
 from ..calls import encode

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from ...protocol.answers import choice_confidence, own_confidence
 from ...protocol.errors import InvalidRequest
-from ...protocol.link import error_of
+from ...protocol.link.frames import error_of
 from ..calls import encode
 from .columns import Columns, find_columns, folded
 

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...protocol.link import error_of
+from ...protocol.link.frames import error_of
 from ...protocol.replies import Explained, Ready, Record, Weighed
 from ..metrics import Metrics
 from ..settings import CoordinatorSettings

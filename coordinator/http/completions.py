@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from ...protocol.link import error_of, is_partial
+from ...protocol.link.frames import error_of, is_partial
 from ...protocol.replies import Generated, Partial
 from ..metrics import Metrics
 from ..supervisor import Supervisor

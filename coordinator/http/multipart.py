@@ -6,8 +6,8 @@ from collections import Counter
 from python_multipart import FormParser
 from python_multipart.multipart import Field, File, parse_options_header
 
-from ...protocol import lines
 from ...protocol.errors import DuoscoreError
+from ...protocol.link import lines
 from ...protocol.settings import Limits
 from ..calls import encode
 from .failures import Failure

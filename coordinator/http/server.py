@@ -8,7 +8,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ...protocol.errors import StartupError
-from ...protocol.sockets import is_loopback
+from ...protocol.link.sockets import is_loopback
 
 
 def listen(address: str, guarded: bool) -> socket.socket:

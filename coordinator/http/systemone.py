@@ -6,10 +6,11 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 
-from ...protocol import lines, requests
+from ...protocol import requests
 from ...protocol.answers import Answer, omitted_if_null
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.images import is_assets
+from ...protocol.link import lines
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
 from ...protocol.replies import Opinion, Optimization, Record, Timings, Usage
 from ..calls import NOT_SCORING, encode

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ...protocol import lines, requests
+from ...protocol import requests
 from ...protocol.errors import DuoscoreError, InvalidRequest, TooLarge
+from ...protocol.link import lines
 from ..calls import encode
 from ..settings import CoordinatorSettings
 from .failures import Failure

@@ -10,7 +10,7 @@ from duoscore.coordinator.cli import app
 from duoscore.coordinator.files import Source
 from duoscore.coordinator.request_options import FLAGS, RequestOptions
 from duoscore.protocol.errors import StartupError
-from duoscore.protocol.lines import check, decode
+from duoscore.protocol.link.lines import check, decode
 from duoscore.protocol.requests import validate
 from duoscore.protocol.settings import Limits
 from labelled import ORIGIN, results, write

@@ -9,7 +9,7 @@ import openai
 import pytest
 from duoscore.coordinator.cli import app
 from duoscore.coordinator.display import show_reply
-from duoscore.protocol.link import warnings_of
+from duoscore.protocol.link.frames import warnings_of
 from labelled import results, write
 from rich.console import Console
 from services import PATIENCE_S, QUESTIONS, connected, line, request, run

@@ -1,7 +1,7 @@
 import json
 
 import zmq
-from duoscore.protocol.router import MAX_UNREAD_BYTES
+from duoscore.protocol.link.router import MAX_UNREAD_BYTES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from services import BIG_NUMBER, connected, eventually, line, receive, request

@@ -21,9 +21,10 @@ import threading
 import time
 from pathlib import Path
 
-from duoscore.protocol import answers, lines, replies, requests
+from duoscore.protocol import answers, replies, requests
 from duoscore.protocol.answer_options import answer_options
 from duoscore.protocol.errors import ERRORS, DuoscoreError, InvalidRequest, StartupError
+from duoscore.protocol.link import lines
 
 
 def warnings_for(text):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from duoscore.protocol.cli.options import as_arguments
 from duoscore.protocol.errors import StartupError, WorkerLost
-from duoscore.protocol.link import refusal
+from duoscore.protocol.link.frames import refusal
 from duoscore.protocol.settings import Settings
 from harness import QUESTIONS, Worker, shares
 

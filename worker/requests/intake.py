@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from ...protocol import lines, presets, requests
+from ...protocol import presets, requests
 from ...protocol.errors import DuoscoreError, TooLarge
 from ...protocol.images import has_images
+from ...protocol.link import lines
 from ...protocol.replies import Explained, Reply, Stats
 from ...protocol.settings import Settings
 from ..engine.job import Job

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...protocol.errors import Overloaded, WorkerLost
-from ...protocol.link import OnPartial, Pong, client_of, refusal
-from ...protocol.router import Router
+from ...protocol.link.frames import OnPartial, Pong, client_of, refusal
+from ...protocol.link.router import Router
 from ...protocol.settings import Settings
 from .process import Output, abort, describe
 

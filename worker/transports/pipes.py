@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from ...protocol.link import CANCEL, PING, FrameReader, Pong, client_of, frame
+from ...protocol.link.frames import CANCEL, PING, FrameReader, Pong, client_of, frame
 from ...protocol.settings import Settings
 from .process import Output, abort
 

@@ -5,8 +5,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from ...protocol.errors import WorkerLost
-from ...protocol.lines import read_lines
-from ...protocol.link import refusal
+from ...protocol.link.frames import refusal
+from ...protocol.link.lines import read_lines
 from ...protocol.read_ahead import read_ahead
 from ...protocol.settings import Settings
 from .process import Output, abort, describe

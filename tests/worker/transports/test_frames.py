@@ -4,8 +4,8 @@ from concurrent.futures import Future
 
 import pytest
 from duoscore.protocol.errors import WorkerLost
-from duoscore.protocol.lines import read_lines
-from duoscore.protocol.link import FrameReader, error_of, frame, refusal
+from duoscore.protocol.link.frames import FrameReader, error_of, frame, refusal
+from duoscore.protocol.link.lines import read_lines
 from duoscore.protocol.read_ahead import read_ahead
 from duoscore.protocol.settings import Limits
 from hypothesis import given, settings

@@ -9,7 +9,7 @@ import zmq
 import zmq.auth
 from zmq.utils.monitor import parse_monitor_message
 
-from .errors import StartupError
+from ..errors import StartupError
 
 _MESSAGES_PER_TURN = 64
 

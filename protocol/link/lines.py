@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from .errors import InvalidRequest, TooLarge
-from .questions import json_type
-from .settings import Limits
+from ..errors import InvalidRequest, TooLarge
+from ..questions import json_type
+from ..settings import Limits
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

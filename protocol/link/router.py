@@ -16,10 +16,10 @@ from pathlib import Path
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from .errors import DuoscoreError, InvalidRequest, Overloaded, StartupError
-from .link import CANCEL, PING, OnPartial, Pong
-from .replies import ErrorReply, Partial
-from .settings import Limits
+from ..errors import DuoscoreError, InvalidRequest, Overloaded, StartupError
+from ..replies import ErrorReply, Partial
+from ..settings import Limits
+from .frames import CANCEL, PING, OnPartial, Pong
 from .sockets import Channel, is_loopback, load_keys
 
 log = logging.getLogger("duoscore")

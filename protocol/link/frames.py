@@ -11,12 +11,12 @@ from typing import Literal
 
 from pydantic_core import from_json
 
-from .answers import omitted_if_null
-from .errors import ERRORS, DuoscoreError
+from ..answers import omitted_if_null
+from ..errors import ERRORS, DuoscoreError
+from ..replies import ErrorReply, Ready, Record, Stats
+from ..requests import echoed_id
+from ..settings import Limits, Settings
 from .lines import decode
-from .replies import ErrorReply, Ready, Record, Stats
-from .requests import echoed_id
-from .settings import Limits, Settings
 
 PING = b"ping"
 CANCEL = b"cancel"

@@ -1,0 +1,1 @@
+"""How messages travel: JSON lines, frames and sockets."""
