@@ -12,8 +12,8 @@ from ..protocol.errors import (
 )
 from ..protocol.questions import Choice, Noul, Score
 from ..protocol.replies import Classified, Generated, Partial, Reranked, Scored, Stats, Weighed
-from .client import Client
-from .local import Coordinator
+from .api.client import Client
+from .api.local import Coordinator
 
 __all__ = [
     "Choice",

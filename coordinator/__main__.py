@@ -1,5 +1,5 @@
 """`python -m duoscore.coordinator` is `duoscore`."""
 
-from .cli import main
+from .commands.cli import main
 
 main()

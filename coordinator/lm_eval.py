@@ -12,9 +12,9 @@ from ..protocol.cli.terminal import printable
 from ..protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ..protocol.replies import Generated, ModelInfo, Weighed
 from ..protocol.settings import Limits
-from .calls import Fields, R, Window
-from .client import Client
-from .local import Coordinator
+from .api.calls import Fields, R, Window
+from .api.client import Client
+from .api.local import Coordinator
 
 try:
     from lm_eval.api.instance import Instance

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 from duoscore.coordinator.evaluation import sources
-from duoscore.coordinator.settings import CoordinatorSettings
+from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.protocol import answers
 from duoscore.protocol.question_fit import question_digest
 from duoscore.protocol.questions import Question

@@ -12,8 +12,8 @@ from typing import Any
 from unittest import mock
 
 from ...protocol.errors import StartupError
-from ..files.runs import absolute
-from ..settings import CoordinatorSettings
+from ..runs.record import absolute
+from ..supervision.settings import CoordinatorSettings
 
 LOCAL = "local"
 

@@ -23,14 +23,14 @@ from rich.console import Console
 
 from ...protocol.errors import StartupError
 from ...protocol.read_ahead import WINDOW_LINES
-from ..display import plain
-from ..files import Row, Source
-from ..files.runs import Loaded, differences
-from ..order_hint import hinting
-from ..request_options import RequestOptions
-from ..row_replies import Replies
-from ..row_scorer import RowScorer
-from ..settings import CoordinatorSettings
+from ..commands.display import plain
+from ..commands.request_options import RequestOptions
+from ..runs.order_hint import hinting
+from ..runs.record import Loaded, differences
+from ..runs.row_replies import Replies
+from ..runs.row_scorer import RowScorer
+from ..supervision.settings import CoordinatorSettings
+from ..tables import Row, Source
 from .connection import Placement, connected, portable
 
 # How often a batch is tried again after its actor has died.

@@ -23,15 +23,15 @@ from starlette.types import Message
 from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.images import has_images
 from ...protocol.link.lines import decode
-from ..calls import encode
-from ..http.app import create_app
-from ..http.bodies import inflate
-from ..http.failures import Failure
-from ..http.server import listen, url_of
-from ..isolation import fetch_models
-from ..metrics import Metrics
-from ..settings import CoordinatorSettings
-from ..supervisor import Supervisor
+from ..api.calls import encode
+from ..serving.app import create_app
+from ..serving.bodies import inflate
+from ..serving.failures import Failure
+from ..serving.metrics import Metrics
+from ..serving.server import listen, url_of
+from ..supervision.isolation import fetch_models
+from ..supervision.settings import CoordinatorSettings
+from ..supervision.supervisor import Supervisor
 from .connection import Placement, connected, keep_replica_private, portable
 
 NAME = "duoscore"

@@ -12,9 +12,9 @@ from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
 from ...protocol.question_fit import QuestionType
 from ...protocol.questions import Question
-from ..files.rows import state_digest
-from ..files.runs import Origin
-from ..warned import Warned
+from ..runs.record import Origin
+from ..runs.warned import Warned
+from ..tables.rows import state_digest
 from . import gold
 from .options import merged
 from .results import Omissions, Result, Role

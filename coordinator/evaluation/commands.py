@@ -10,9 +10,9 @@ import typer
 from ...protocol.cli.options import with_settings
 from ...protocol.cli.outputs import check_outputs, files_of, is_stream, writing
 from ...protocol.errors import StartupError
-from ..input_options import Columns, Encoding, Fill, Image, NoHeader, Sheet, reading
-from ..request_options import RequestOptions, with_request_options
-from ..settings import RunSettings
+from ..commands.input_options import Columns, Encoding, Fill, Image, NoHeader, Sheet, reading
+from ..commands.request_options import RequestOptions, with_request_options
+from ..supervision.settings import RunSettings
 
 File = Annotated[Path, typer.Argument(help="Requests with `gold`, a table with labels, or saved results; - for stdin.")]
 Questions = Annotated[Path | None, typer.Option(help="The questions for every row of a table, as JSON or YAML.")]
@@ -141,7 +141,7 @@ def _takes_stdout(*paths: Path | None) -> bool:
 def _check_outputs(
     outputs: Mapping[str, Path | None], inputs: Iterable[Path | None], overwrite: bool, resume: bool
 ) -> None:
-    from ..files.runs import partial_path, record_path
+    from ..runs.record import partial_path, record_path
 
     if _takes_stdout(save := outputs["--save"]):
         raise StartupError("--save: name a file")

@@ -10,8 +10,8 @@ from ...protocol.calibration import Calibration, Model, Tempered
 from ...protocol.errors import StartupError
 from ...protocol.question_fit import Answerer, QuestionFit, QuestionType, Scaling, Side
 from ...protocol.replies import Record
-from ..files.runs import Origin
-from ..warned import Warned
+from ..runs.record import Origin
+from ..runs.warned import Warned
 from . import summary
 from .cascade import Cascade, Point
 from .metrics import Change, Marks

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ...protocol.questions import Choice, Noul, Question, json_type
-from ..files.columns import MISSING, folded, is_empty, listed
+from ..tables.columns import MISSING, folded, is_empty, listed
 
 _YES_NO = dict.fromkeys(["true", "yes", "y", "t", "1"], 0) | dict.fromkeys(["false", "no", "n", "f", "0"], 1)
 # A spreadsheet may save 1 as 1.0, 1,0 or 1.00E+00. It does not save it as 1,000.

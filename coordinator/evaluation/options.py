@@ -2,8 +2,8 @@
 
 from ...protocol.answer_options import FIRST_RELEASE, AnswerOptions, differences
 from ...protocol.errors import StartupError
-from ..files.runs import Origin
-from ..request_options import RequestOptions, naming_flags
+from ..commands.request_options import RequestOptions, naming_flags
+from ..runs.record import Origin
 
 # Stands for the value of an option in which a run's replies differ.
 MIXED = "mixed"

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from ...protocol.answer_options import FIRST_RELEASE, differences
 from ...protocol.calibration import Model
 from ...protocol.errors import StartupError
-from ..files.runs import Origin, RunRecord, record_path
-from ..request_options import naming_flags
+from ..commands.request_options import naming_flags
+from ..runs.record import Origin, RunRecord, record_path
 from .run import Run
 
 

@@ -11,8 +11,8 @@ from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import Confidence
 from ...protocol.calibration import Calibration
 from ...protocol.question_fit import QuestionFit, QuestionType, Side
-from ..files.runs import Origin
-from ..warned import Warned
+from ..runs.record import Origin
+from ..runs.warned import Warned
 from .results import Omissions, Role
 
 Floats = NDArray[np.float64]

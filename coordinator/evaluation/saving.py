@@ -11,10 +11,10 @@ from pydantic_core import from_json
 from ...protocol.cli.outputs import is_stream, writing
 from ...protocol.errors import StartupError
 from ...protocol.settings import Settings
-from ..calls import encode
-from ..files import Row, Source
-from ..files.results import Append, Results, append_to
-from ..files.runs import Facts, Loaded, asked_facts, differences, partial_path, record_path
+from ..api.calls import encode
+from ..runs.record import Facts, Loaded, asked_facts, differences, partial_path, record_path
+from ..runs.results import Append, Results, append_to
+from ..tables import Row, Source
 from .scoring import Fields
 
 _MOST_FIRST_LINE_BYTES = 2**20

@@ -12,9 +12,9 @@ from ...protocol.images import has_images
 from ...protocol.link import lines
 from ...protocol.question_fit import question_digest
 from ...protocol.settings import Limits
-from ..calls import encode
-from ..files import Row
-from ..row_scorer import RemoteRowScorer, RowScorer
+from ..api.calls import encode
+from ..runs.row_scorer import RemoteRowScorer, RowScorer
+from ..tables import Row
 from . import gold
 from .results import Omissions
 

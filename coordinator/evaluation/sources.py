@@ -18,14 +18,14 @@ from ...protocol.calibration import Calibration
 from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.question_fit import mismatch_warning
 from ...protocol.settings import Limits
-from ..calls import encode
-from ..display import plain
-from ..files import Row, Source
-from ..files.progress import progress
-from ..files.streams import name_of
-from ..request_options import check_calibration
-from ..score import start
-from ..settings import CoordinatorSettings
+from ..api.calls import encode
+from ..commands.display import plain
+from ..commands.request_options import check_calibration
+from ..runs.progress import progress
+from ..runs.score import start
+from ..supervision.settings import CoordinatorSettings
+from ..tables import Row, Source
+from ..tables.streams import name_of
 from . import origins, scoring
 from .collect import Collector
 from .options import check_flags

@@ -10,7 +10,7 @@ from ...protocol.answers import THRESHOLD
 from ...protocol.calibration import Model
 from ...protocol.question_fit import QuestionType
 from ...protocol.replies import Record
-from ..warned import Warned
+from ..runs.warned import Warned
 from . import intervals
 from .cascade import Cascade, Point
 from .compare import Comparison

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ...protocol.answer_options import AnswerOptions
-from ..display import plain
-from ..files.columns import listed
+from ..commands.display import plain
+from ..tables.columns import listed
 from . import words
 from .compare import Comparison
 from .fit import Gain

@@ -5,7 +5,7 @@ import math
 from ...protocol.answer_options import AnswerOptions, differences, in_words
 from ...protocol.calibration import Model
 from ...protocol.question_fit import Side
-from ..request_options import naming_flags
+from ..commands.request_options import naming_flags
 from .cascade import Point
 from .compare import Comparison
 from .intervals import Estimate

@@ -6,9 +6,9 @@ import sys
 import tracemalloc
 
 import pytest
-from duoscore.coordinator.http.bodies import Bodies, inflate, zstd
-from duoscore.coordinator.http.failures import Failure
-from duoscore.coordinator.settings import CoordinatorSettings
+from duoscore.coordinator.serving.bodies import Bodies, inflate, zstd
+from duoscore.coordinator.serving.failures import Failure
+from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from fastapi import Request
 from services import BIG_NUMBER, H2C, PATIENCE_S, QUESTIONS, connected, eventually, line, receive
 from typesafe_sdk import TypeSafeClient

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from duoscore.coordinator.cli import app
+from duoscore.coordinator.commands.cli import app
 from services import PATIENCE_S, QUESTIONS, eventually, line, run, running, serving
 from typer.testing import CliRunner
 

@@ -7,9 +7,9 @@ from statistics import fmean, median
 
 import pytest
 from duoscore.coordinator import Coordinator
-from duoscore.coordinator.files import Row
-from duoscore.coordinator.order_hint import hint, hinting
-from duoscore.coordinator.request_options import NO_OPTIONS, RequestOptions
+from duoscore.coordinator.commands.request_options import NO_OPTIONS, RequestOptions
+from duoscore.coordinator.runs.order_hint import hint, hinting
+from duoscore.coordinator.tables import Row
 from duoscore.protocol.errors import InvalidRequest, StartupError
 from labelled import write
 from services import QUESTIONS, line, request, run

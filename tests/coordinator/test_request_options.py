@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
-from duoscore.coordinator.calls import ScoreOptions, request_of
-from duoscore.coordinator.cli import app
-from duoscore.coordinator.files import Source
-from duoscore.coordinator.request_options import FLAGS, RequestOptions
+from duoscore.coordinator.api.calls import ScoreOptions, request_of
+from duoscore.coordinator.commands.cli import app
+from duoscore.coordinator.commands.request_options import FLAGS, RequestOptions
+from duoscore.coordinator.tables import Source
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.link.lines import check, decode
 from duoscore.protocol.requests import validate

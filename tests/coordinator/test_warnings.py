@@ -7,8 +7,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from duoscore.coordinator.cli import app
-from duoscore.coordinator.display import show_reply
+from duoscore.coordinator.commands.cli import app
+from duoscore.coordinator.commands.display import show_reply
 from duoscore.protocol.link.frames import warnings_of
 from labelled import results, write
 from rich.console import Console

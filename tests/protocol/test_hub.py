@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from duoscore.coordinator.isolation import fetch_models
+from duoscore.coordinator.supervision.isolation import fetch_models
 from duoscore.protocol.calibration import fingerprint, sampled
 from duoscore.protocol.checkpoints.families import detect
 from duoscore.protocol.checkpoints.folder import Contents, locate

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from duoscore.coordinator.calls import encode
+from duoscore.coordinator.api.calls import encode
 from duoscore.protocol.errors import InvalidRequest
 from duoscore.protocol.requests import validate
 from duoscore.protocol.settings import Limits

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from duoscore.coordinator.evaluation import sources
-from duoscore.coordinator.settings import CoordinatorSettings
+from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.protocol.question_fit import question_digest
 from labelled import ASKED, ORIGIN, alone, results, write
 from rich.console import Console

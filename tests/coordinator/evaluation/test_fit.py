@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from duoscore.coordinator.evaluation.fit import calibrate
 from duoscore.coordinator.evaluation.terminal import show_gain
-from duoscore.coordinator.files import Source
-from duoscore.coordinator.files.results import result_line
+from duoscore.coordinator.runs.results import result_line
+from duoscore.coordinator.tables import Source
 from duoscore.protocol import answers
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.question_fit import question_digest

@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 from duoscore.coordinator.evaluation import sources
-from duoscore.coordinator.files import progress
-from duoscore.coordinator.settings import CoordinatorSettings
+from duoscore.coordinator.runs import progress
+from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from labelled import write
 from rich.console import Console
 from services import DUOSCORE, PATIENCE_S, eventually, request, run

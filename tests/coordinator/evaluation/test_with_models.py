@@ -5,9 +5,9 @@ import json
 
 import pytest
 from duoscore.coordinator import Coordinator
-from duoscore.coordinator.display import show_reply
+from duoscore.coordinator.commands.display import show_reply
 from duoscore.coordinator.evaluation.summary import evaluate
-from duoscore.coordinator.files.tables import write_table
+from duoscore.coordinator.runs.result_tables import write_table
 from duoscore.protocol import answers
 from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.replies import Scored

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from duoscore.coordinator.files import Source
+from duoscore.coordinator.tables import Source
 from duoscore.protocol.settings import Limits
 from services import QUESTIONS
 

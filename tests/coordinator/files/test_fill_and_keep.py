@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from duoscore.coordinator.files.swap import Swap
+from duoscore.coordinator.tables.swap import Swap
 from duoscore.protocol.answers import answer, entropy_confidence
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.questions import Choice

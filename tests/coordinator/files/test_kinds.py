@@ -8,11 +8,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from duoscore.coordinator.classifiers import with_implied_kind
-from duoscore.coordinator.cli import app
-from duoscore.coordinator.display import show_reply
-from duoscore.coordinator.files import Source
-from duoscore.coordinator.request_options import RequestOptions
+from duoscore.coordinator.commands.cli import app
+from duoscore.coordinator.commands.display import show_reply
+from duoscore.coordinator.commands.request_options import RequestOptions
+from duoscore.coordinator.runs.classifiers import with_implied_kind
+from duoscore.coordinator.tables import Source
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.settings import Settings
 from rich.console import Console

@@ -4,7 +4,7 @@ import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from duoscore.coordinator.files import Source
+from duoscore.coordinator.tables import Source
 from duoscore.protocol.settings import Limits
 from services import QUESTIONS
 

@@ -3,7 +3,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from duoscore.coordinator.files import Source
+from duoscore.coordinator.tables import Source
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.settings import Limits
 from services import QUESTIONS, line, run

@@ -11,11 +11,11 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 from duoscore.coordinator.evaluation import origins
-from duoscore.coordinator.files import Source
-from duoscore.coordinator.files.progress import pace
-from duoscore.coordinator.files.results import Results, result_line
-from duoscore.coordinator.files.runs import Loaded, Origin, RunRecord
-from duoscore.coordinator.files.tables import write_table
+from duoscore.coordinator.runs.progress import pace
+from duoscore.coordinator.runs.record import Loaded, Origin, RunRecord
+from duoscore.coordinator.runs.result_tables import write_table
+from duoscore.coordinator.runs.results import Results, result_line
+from duoscore.coordinator.tables import Source
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.settings import Settings
 from services import BIG_NUMBER, QUESTIONS, eventually, line, run, running

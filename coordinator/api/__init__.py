@@ -1,0 +1,1 @@
+"""The Python API: `Coordinator` and `Client`, over one base class."""

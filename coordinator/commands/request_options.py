@@ -1,0 +1,181 @@
+"""Options of a request that a flag sets for every row of a file. A new one is an entry in `FLAGS`."""
+
+import functools
+import inspect
+import io
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import typer
+
+from ...protocol.answer_options import AnswerOptions, answer_options
+from ...protocol.calibration import Calibration
+from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
+from ...protocol.link.frames import error_of
+from ...protocol.link.lines import decode
+from ...protocol.requests import PromptOrder, Request, validate
+from ...protocol.settings import Limits, Settings
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    # A `Path` names a text file, and the option's value is that text.
+    type: Any
+    help: str
+    metavar: str | None = None
+
+    def option(self) -> Any:
+        names = f"{self.name}/--no-{self.name[2:]}" if self.type is bool else self.name
+        return typer.Option(names, help=self.help, metavar=self.metavar, rich_help_panel="For every row")
+
+
+# By the request's field.
+FLAGS = {
+    "_prompt_order": Flag(
+        "--prompt-order", PromptOrder, "In the chat format: state-first (the default) or question-first.", "ORDER"
+    ),
+    "_system": Flag("--system-file", Path, "Text to put before every prompt, such as a rubric or examples.", "FILE"),
+    "_prior": Flag("--prior", bool, "In the cloze format: subtract the scores of an empty state (the default)."),
+    "_read_twice": Flag("--read-twice", bool, "In the knowline format: read a short prompt twice (the default)."),
+    "_debias": Flag("--debias", bool, "Also ask each choice and score with its options reversed, and average."),
+    "_cache_salt": Flag("--cache-salt", str, "Share cached prefixes only with requests of the same salt.", "TEXT"),
+}
+
+# What `score --kind` can do to each row, in place of asking it questions.
+RowKind = Literal["classify", "rerank"]
+# The flags that only `score` has, by the request's field.
+KIND_FLAGS = {"_kind": "--kind", "instruction": "--instruction", "max_tokens_per_doc": "--max-tokens-per-doc"}
+_SMALLEST: dict[RowKind | None, dict[str, Any]] = {
+    None: {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}},
+    "classify": {"input": "?"},
+    "rerank": {"query": "?", "documents": ["?"]},
+}
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    """The options for each row that has no value of its own."""
+
+    # As on the wire, such as `{"_system": "Be strict."}`.
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    # The files that they were read from.
+    files: tuple[Path, ...] = ()
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], limits: Limits) -> Self:
+        """From the flags' values, by field. Each file is read once, here, so it may be a pipe."""
+        files = {name: path for name, path in given.items() if isinstance(path, Path)}
+        texts = {name: _read_text(FLAGS[name].name, path, limits) for name, path in files.items()}
+        options = cls({name: x for name, x in given.items() if x is not None} | texts, tuple(files.values()))
+        return options._validated(limits)
+
+    def with_kind(self, kind: RowKind | None, limits: Limits, **for_kind: Any) -> Self:
+        """These options and the values of `KIND_FLAGS`."""
+        given = {name: x for name, x in for_kind.items() if x is not None}
+        if "instruction" in given and kind != "rerank":
+            raise StartupError("--instruction needs --kind rerank")
+        given = {"_kind": kind, **given} if kind else given
+        return replace(self, fields={**self.fields, **given})._validated(limits) if given else self
+
+    @property
+    def kind(self) -> RowKind | None:
+        return self.fields.get("_kind")
+
+    def _validated(self, limits: Limits) -> Self:
+        try:
+            validate(self.smallest_request(), limits)
+        except DuoscoreError as error:
+            raise StartupError(naming_flags(str(error))) from None
+        return self
+
+    def smallest_request(self) -> dict[str, Any]:
+        """A request with these options and next to nothing else. If it is refused, every row would be."""
+        return {**_SMALLEST[self.kind], **self.fields}
+
+    def recorded(self) -> AnswerOptions:
+        """Those that change answers, as a reply would record them."""
+        return answer_options(Request.model_validate(self.smallest_request()))
+
+    def check_reply(self, reply: bytes) -> None:
+        """Stops a run if these options made the worker refuse `smallest_request`."""
+        error = error_of(reply)
+        name, _, cause = str(error).partition(": ")
+        if isinstance(error, InvalidRequest | TooLarge) and name in self.fields and name not in KIND_FLAGS:
+            raise StartupError(naming_flags(str(error)))
+        if isinstance(error, InvalidRequest | TooLarge) and self.kind:
+            raise StartupError(f"--kind {self.kind}: {str(error).removeprefix('_kind: ')}")
+        if isinstance(error, TooLarge) and self.files:
+            raise StartupError(f"{self.files[0]} leaves no room for a row: {cause or error}; shorten it")
+
+    def check_first_row(self, line: bytes, settings: Settings) -> None:
+        """Stops a run whose calibration refuses both these options and the first row, which may have its own."""
+        if not settings.calibration:
+            return
+        calibration = Calibration.load(settings.calibration)
+        try:
+            request = validate(decode(line, settings), settings)
+        except DuoscoreError:
+            return
+        if request.questions and request.kind != "explain":
+            try:
+                calibration.check_options(self.recorded())
+            except InvalidRequest:
+                check_calibration(calibration, answer_options(request))
+
+
+NO_OPTIONS = RequestOptions()
+
+
+def naming_flags(message: str) -> str:
+    """A message about a request's fields, for someone who sets them with flags."""
+    return re.sub(r"(?<!\S)_\w+", lambda name: FLAGS[name[0]].name if name[0] in FLAGS else name[0], message)
+
+
+def check_calibration(calibration: Calibration, options: AnswerOptions) -> None:
+    """Stops a command whose options are not those of the fit."""
+    try:
+        calibration.check_options(options)
+    except InvalidRequest as error:
+        raise StartupError(naming_flags(str(error))) from None
+
+
+def with_request_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns a command's `options` parameter into the flags. It goes below `with_settings`."""
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
+    flags = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[flag.type | None, flag.option()],
+        )
+        for name, flag in FLAGS.items()
+    ]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> Any:
+        # The worker applies --force-opt. It is among the options so that the run records it.
+        fields = {name: given.pop(name) for name in FLAGS} | {"_opt": given["settings"].force_opt}
+        return command(options=RequestOptions.of(fields, given["settings"]), **given)
+
+    run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
+    return run
+
+
+def _read_text(flag: str, path: Path, limits: Limits) -> str:
+    from ..tables.streams import open_input
+
+    try:
+        with io.TextIOWrapper(open_input(path), "utf-8-sig") as file:
+            text = file.read(limits.max_line_bytes + 1)
+    except UnicodeDecodeError:
+        raise StartupError(f"{flag}: {path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text.encode()) > limits.max_line_bytes:
+        raise StartupError(f"{flag}: {path} is over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
+    if not text.strip():
+        raise StartupError(f"{flag}: {path} is empty; write the text into it, or leave out {flag}")
+    return text

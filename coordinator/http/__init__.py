@@ -1,1 +1,0 @@
-"""The HTTP front: the System One API, OpenAI's chat completions, health and metrics."""

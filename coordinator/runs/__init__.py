@@ -1,0 +1,1 @@
+"""Running the rows of a file or a DataFrame through the models, and writing their results."""

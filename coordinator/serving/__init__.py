@@ -1,0 +1,1 @@
+"""`duoscore serve`: the HTTP routes, the ZMQ front and the metrics."""

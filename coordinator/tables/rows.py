@@ -1,0 +1,259 @@
+"""From the records that a file's reader gives to requests."""
+
+import functools
+import hashlib
+import itertools
+import json
+import logging
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
+from ...protocol.images import has_images
+from ...protocol.link.lines import check, decode
+from ...protocol.requests import salt_of, unread_fields
+from ...protocol.settings import Limits
+from ..api.calls import encode
+from .columns import Columns, Roles, find_columns, folded, is_empty, resembled_option
+from .images import has_request_images, images_in
+from .placeholders import Placeholders
+from .streams import NOT_UTF8
+from .swap import Swap, Swapped
+
+# What a format gives for a row: its JSON, its cells by column, or what is wrong with it.
+Record = bytes | Mapping[str, Any] | DuoscoreError
+Records = Iterator[tuple[int, Record]]
+
+
+class Row(NamedTuple):
+    # The line that it starts on. In a JSON array or Parquet, its position from 1.
+    number: int
+    # The request as one line of JSON. Of a bad row, as much as could be read, which may be nothing.
+    line: bytes
+    error: DuoscoreError | None = None
+    gold: Any = None
+    # Of a row with `gold` and a state.
+    state_digest: str | None = None
+    # The cells that --keep copies to the results.
+    kept: dict[str, Any] | None = None
+    swapped: Swapped | None = None
+
+
+def state_digest(state: Any) -> str:
+    """Tells equal states in results that do not hold them."""
+    return hashlib.blake2b(json.dumps(state).encode(), digest_size=8).hexdigest()
+
+
+def request_digest(fields: dict[str, Any]) -> str:
+    """The same for a request's state together with its images."""
+    images = [fields.get("images"), fields.get("assets")] if has_images(fields) else []
+    return state_digest([fields["state"], *images] if images else fields["state"])
+
+
+class SharedFields:
+    """Fields for every row that lacks them. They are encoded once, however long they are."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self._encoded = {name: b"," + encode({name: value})[1:-1] for name, value in fields.items()}
+        self.names = self._encoded.keys()
+
+    def added_to(self, line: bytes, own: Mapping[str, Any]) -> bytes:
+        """`line` is the JSON of the object `own`."""
+        if not (self._encoded and own):
+            return line
+        if "cache_salt" in own and salt_of(own) is not None:
+            own = {**own, "_cache_salt": None}
+        return b"".join([line.rstrip()[:-1], *(text for name, text in self._encoded.items() if name not in own), b"}"])
+
+
+class Kept:
+    """The columns of --keep. The first row must have them all. In a later JSON row, one that is missing is null."""
+
+    def __init__(self, name: str, wanted: Sequence[str]) -> None:
+        self._name, self.wanted = name, wanted
+        self._columns: dict[str, str] | None = None
+
+    def of(self, cells: Mapping[str, Any]) -> dict[str, Any] | None:
+        if self._columns is None:
+            try:
+                self._columns = find_columns(list(cells), self.wanted, "--keep")
+            except InvalidRequest as error:
+                raise StartupError(f"{self._name}: {error}") from None
+        return {name: cells.get(column) for name, column in self._columns.items()} or None
+
+
+def keeping(row: Row, record: Record, kept: Kept, limits: Limits) -> Row:
+    """The row with its kept cells. A row that has failed keeps them too, if they can be read."""
+    if not kept.wanted or isinstance(record, DuoscoreError):
+        return row
+    try:
+        cells = kept.of(_decode(record, limits) if isinstance(record, bytes) else record)
+        check(cells, limits)
+    except DuoscoreError as error:
+        return row if row.error else row._replace(error=error)
+    return row._replace(kept=cells)
+
+
+def request_row(number: int, line: Any, limits: Limits, shared: SharedFields) -> Row:
+    """A row that is a whole request. The worker validates it, so it is read here only for its labels and state."""
+    try:
+        # This parser is several times as fast as `decode`, which is left with the lines that need a message or repair.
+        fields = from_json(line, allow_inf_nan=False) if len(line) <= limits.max_line_bytes else None
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict) or _nulls(fields, shared):
+        try:
+            fields = _decode(line, limits)
+            if (nulls := _nulls(fields, shared)) or b"NaN" in line or b"Infinity" in line:
+                for name in nulls:
+                    del fields[name]
+                _empty(fields, [name for name in unread_fields(fields) if name != "gold"])
+                check(fields, limits)
+                line = encode(fields)
+        except DuoscoreError as error:
+            return Row(number, line, error)
+    return _row(number, shared.added_to(line, fields), fields)
+
+
+def _nulls(fields: dict[str, Any], shared: SharedFields) -> list[str]:
+    """The shared fields that are null in a row. A null is no value of the row's own."""
+    return [name for name in shared.names if fields.get(name, "") is None]
+
+
+class Table:
+    """Rows whose cells are a state. Every row gets the `shared` fields, and may have a label for each question."""
+
+    def __init__(
+        self,
+        name: str,
+        limits: Limits,
+        questions: dict[str, Any],
+        shared: Mapping[str, Any],
+        roles: Roles,
+        note: Callable[[str], object],
+        keep: Sequence[str] = (),
+        swap: Swap | None = None,
+        folder: Path = Path(),
+    ) -> None:
+        """The paths of images start at `folder`."""
+        self._folder = folder
+        self._name, self._limits, self._questions, self._note = name, limits, questions, note
+        self._shared = SharedFields(shared)
+        self._roles, self._begun = roles, False
+        self._kept, self._swap, self._placeholders = Kept(name, keep), swap, Placeholders(questions)
+        # JSON rows need not all have the same keys.
+        self._columns = functools.lru_cache(64)(self._columns_of)
+
+    def rows(self, records: Records) -> Iterator[Row]:
+        return itertools.starmap(self._row_of, records)
+
+    def _row_of(self, number: int, record: Record) -> Row:
+        fields: dict[str, Any] = {}
+        try:
+            columns, cells = self._read(fields, record)
+            row = _row(number, self._line(fields), fields)
+            if self._swap:
+                other = fields | self._content(columns, self._swap.cells(cells))
+                row = row._replace(swapped=Swapped(self._line(other), self._swap))
+        except DuoscoreError as error:
+            row = Row(number, encode({"id": fields.get("id")}), error)
+        return keeping(row, record, self._kept, self._limits)
+
+    def _line(self, fields: dict[str, Any]) -> bytes:
+        line = self._shared.added_to(to_json(fields), fields)
+        if len(line) > (limit := self._limits.max_line_bytes):
+            whole = "with its questions" if "questions" in self._shared.names else "as a request"
+            raise TooLarge(f"{whole}, the row is over the limit of {limit} bytes (--max-line-bytes)")
+        return line
+
+    def _columns_of(self, names: Sequence[str], has_images: bool) -> Columns:
+        columns = Columns.of(names, self._roles, has_images)
+        if self._swap:
+            self._swap.check(names, columns)
+        return columns
+
+    def _begin(self, names: Sequence[str], columns: Columns) -> None:
+        self._begun = True
+        self._note(columns.describe())
+        present = set(map(folded, names))
+        if unfilled := [x for x in self._placeholders.names if folded(x) in present and x not in columns.fills]:
+            logging.getLogger("duoscore").warning(
+                "%r names a column, but stays text in the questions; to fill it from each row, pass --fill",
+                "{{" + unfilled[0] + "}}",
+            )
+        for name in (*columns.unused, *(() if self._roles.state else columns.state.values())):
+            if option := resembled_option(name):
+                logging.getLogger("duoscore").warning(
+                    "the column %r sets no option; if you meant %r, rename it", name[:40], option
+                )
+
+    def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
+        """The request's fields that hold what the models read."""
+        content = {"state": columns.state_of(cells)}
+        if columns.images:
+            content["images"] = [image for name in columns.images for image in cells[name]]
+        if columns.fills:
+            values = {name: cells[column] for name, column in columns.fills.items()}
+            content["questions"] = self._placeholders.filled(values, self._limits)
+        return content
+
+    def _read(self, fields: dict[str, Any], record: Record) -> tuple[Columns, Mapping[str, Any]]:
+        """Sets the request's `fields`. The id comes first, so that a row that fails later can still be named."""
+        if isinstance(record, DuoscoreError):
+            raise record
+        cells: Any = _decode(record, self._limits) if isinstance(record, bytes) else record
+        try:
+            columns = self._columns(tuple(cells), not self._roles.images and has_request_images(cells))
+        except InvalidRequest as error:
+            fields["id"] = cells.get("id")
+            raise error if self._begun else StartupError(f"{self._name}: {error}") from None
+        if not self._begun:
+            self._begin(list(cells), columns)
+        if isinstance(record, bytes):
+            _empty(cells, columns.unused)
+        if columns.id and (id := cells[columns.id]) != "":
+            fields["id"] = id
+        given = cells
+        if columns.images:
+            cells = ChainMap(
+                {name: images_in(cells, name, self._folder, self._limits) for name in columns.images}, cells
+            )
+        if columns.options:
+            fields |= columns.options_of(cells)
+        fields |= self._content(columns, cells)
+        if (gold := columns.gold_of(cells, self._questions)) is not None:
+            fields["gold"] = gold
+        # Only the decoded object knows of a key that it held twice.
+        check(given if isinstance(record, bytes) else fields, self._limits)
+        return columns, cells
+
+
+def _row(number: int, line: bytes, fields: dict[str, Any]) -> Row:
+    gold = fields.get("gold")
+    digest = request_digest(fields) if gold is not None and "state" in fields else None
+    return Row(number, line, None, gold, digest)
+
+
+def _decode(line: bytes, limits: Limits) -> dict[str, Any]:
+    """The object on a line. A field or a label that is NaN becomes null, since pandas spells an empty cell so."""
+    try:
+        fields = decode(line, limits)
+    except InvalidRequest as error:
+        if isinstance(error.__context__, UnicodeDecodeError):
+            raise InvalidRequest(f"{error}; {NOT_UTF8}") from None
+        raise
+    if b"NaN" in line:
+        for cells in (fields, fields.get("gold")):
+            if isinstance(cells, dict):
+                _empty(cells, [name for name, cell in cells.items() if isinstance(cell, float) and is_empty(cell)])
+    return fields
+
+
+def _empty(fields: dict[str, Any], names: list[str]) -> None:
+    """Sets fields to null, so that whatever they held cannot fail the row."""
+    for name in names:
+        fields[name] = None

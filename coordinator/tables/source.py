@@ -1,0 +1,182 @@
+"""An input: which format it has, and which reader therefore gives its rows."""
+
+import codecs
+import hashlib
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError
+from ...protocol.settings import Limits
+from ..commands.request_options import NO_OPTIONS, RequestOptions
+from ..runs.result_tables import is_results
+from .columns import Roles
+from .delimited import delimited_rows
+from .grid import Grid
+from .json_rows import array_items, json_lines, unless_wrapped
+from .kinds import LABEL, TABLES
+from .placeholders import Placeholders
+from .questions import read_questions
+from .rows import Kept, Records, Row, SharedFields, Table, keeping, request_row
+from .streams import COMPRESSED_SUFFIXES, NOT_UTF8, decompressed, is_stdin, name_of, open_input, recoded
+from .swap import Swap
+
+Note = Callable[[str], object]
+
+_WHAT_TO_DO = "--questions FILE, or in `score` either --kind classify or --kind rerank"
+_ARRAY = re.compile(rb"\[\s*([{\]]|\Z)")
+# The first bytes of .xlsx and .ods, which are zip archives, and of .xls.
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input and how it is to be read."""
+
+    path: Path
+    questions: Path | None = None
+    state: Sequence[str] = ()
+    encoding: str | None = field(default=None, kw_only=True)
+    # None if a table has a header. Otherwise its columns' names, or no names, to number them from 1.
+    columns: Sequence[str] | None = field(default=None, kw_only=True)
+    sheet: str | None = field(default=None, kw_only=True)
+    options: RequestOptions = field(default=NO_OPTIONS, kw_only=True)
+    # The values of --image, --fill, --swap, --keep and --limit.
+    images: Sequence[str] = field(default=(), kw_only=True)
+    fill: bool = field(default=False, kw_only=True)
+    swap: str | None = field(default=None, kw_only=True)
+    keep: Sequence[str] = field(default=(), kw_only=True)
+    limit: int | None = field(default=None, kw_only=True)
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it can be read again, as a pipe cannot."""
+        is_stored = not is_stdin(self.path) and (self.path.is_file() or self.path.is_dir())
+        return is_stored and (not self.questions or self.questions.is_file())
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its rows are cells to make requests from. Otherwise they are whole requests."""
+        return bool(self.questions or self.options.kind)
+
+    def resolved(self) -> Self:
+        return replace(self, path=self.path.absolute(), questions=self.questions and self.questions.absolute())
+
+    def asked(self, limits: Limits) -> dict[str, Any] | None:
+        return read_questions(self.questions, limits) if self.questions else None
+
+    def digest(self) -> str:
+        """The SHA-256 of the file. Of a folder, that of its shards' names and digests."""
+        if self.path.is_dir():
+            from .parquet import shards
+
+            listing = [(str(shard.relative_to(self.path)), Source(shard).digest()) for shard in shards(self.path)]
+            return hashlib.sha256(ascii(listing).encode()).hexdigest()
+        with open_input(self.path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def rows(self, limits: Limits, note: Note = lambda _: None) -> Iterator[Row]:
+        """The rows, lazily. What is wrong with the file as a whole raises `StartupError`, mostly at once.
+
+        Label columns become the request's `gold`. `note` is told which columns were taken, and which lines skipped.
+        """
+        if self.state and not self.is_table:
+            raise StartupError(f"--state needs {_WHAT_TO_DO}")
+        if (kind := self.options.kind) and self.questions:
+            raise StartupError(f"--kind {kind} asks no questions; leave out either it or --questions")
+        if "max_tokens_per_doc" in self.options.fields and self.questions:
+            raise StartupError("--max-tokens-per-doc cuts texts to classify or rerank, and cannot go with --questions")
+        if (self.fill or self.swap is not None) and not self.questions:
+            raise StartupError(f"{'--fill' if self.fill else '--swap'} needs --questions FILE")
+        if self.images and not self.questions:
+            raise StartupError("--image needs --questions FILE; a whole request holds its images in `images`")
+        asked, name, options = self.asked(limits), name_of(self.path), self.options.fields
+        try:
+            roles = self._roles(asked)
+            swap = Swap.of(self.swap, asked) if asked and self.swap is not None else None
+        except InvalidRequest as error:
+            raise StartupError(f"{self.questions}: {error}") from None
+        records = itertools.islice(self._records(limits, roles, note), self.limit)
+        if kind:
+            rows = TABLES[kind](name, limits, {LABEL: None}, options, roles, note, self.keep).rows(records)
+        elif asked:
+            shared, folder = {**options, "questions": asked}, self.path.parent
+            rows = Table(name, limits, asked, shared, roles, note, self.keep, swap, folder).rows(records)
+        else:
+            common, kept = SharedFields(options), Kept(name, self.keep)
+            rows = (keeping(request_row(number, line, limits, common), line, kept, limits) for number, line in records)
+        if not (first := next(rows, None)):
+            raise StartupError(f"{name} holds no {'rows' if self.is_table else 'requests'}")
+        return itertools.chain([first], rows)
+
+    def records(self, limits: Limits) -> Records:
+        """The rows as the file holds them, which are quicker to count than requests."""
+        return itertools.islice(self._records(limits, self._roles(self.asked(limits)), lambda _: None), self.limit)
+
+    def _roles(self, asked: dict[str, Any] | None) -> Roles:
+        if not (kind := self.options.kind):
+            placeholders = Placeholders(asked).to_fill() if asked and self.fill else ()
+            return Roles(asked or (), self.state, placeholders, self.images)
+        roles = Roles([LABEL], self.state)
+        roles.known.update(*TABLES[kind].DEFAULTS)  # A row with one of these names is the header.
+        return roles
+
+    def _records(self, limits: Limits, roles: Roles, note: Note) -> Records:
+        grid = Grid(name_of(self.path), roles, note if self.is_table else lambda _: None, self.columns)
+        try:
+            if not is_stdin(self.path) and self.path.is_dir():
+                from .parquet import folder_rows
+
+                yield from self._table(lambda: folder_rows(self.path))
+            else:
+                with open_input(self.path) as stream:
+                    yield from self._read(decompressed(stream), limits, grid)
+        except OSError as error:
+            raise StartupError(f"cannot read {grid.name}: {error.strerror or error}") from None
+        except UnicodeError as error:
+            raise StartupError(f"{grid.name} is not in {self.encoding} (--encoding): {error}") from None
+
+    def _read(self, stream: io.BufferedReader, limits: Limits, grid: Grid) -> Records:
+        path = Path(self.path.name.lower())
+        suffix = Path(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
+        if suffix == ".parquet" or stream.peek().startswith(b"PAR1\x15"):
+            from .parquet import parquet_rows
+
+            return self._table(lambda: parquet_rows(stream, grid.name))
+        if stream.peek().startswith(_WORKBOOKS):
+            from .workbook import workbook_rows
+
+            return self._table(lambda: workbook_rows(io.BytesIO(stream.read()), self.sheet, grid))
+        text = recoded(stream, self.encoding) if self.encoding else stream
+        head = text.peek().removeprefix(codecs.BOM_UTF8).lstrip()
+        if b"\0" in head[:16]:
+            raise StartupError(
+                f"{grid.name} is not {self.encoding or 'UTF-8'} text; {NOT_UTF8}, "
+                "or unpack it if it is an archive other than gzip, bzip2 or zstd"
+            )
+        if suffix not in (".csv", ".tsv"):
+            if _ARRAY.match(head):
+                return array_items(text, grid.name, limits)
+            if suffix in (".json", ".jsonl", ".ndjson") or head[:1] in b"{[" or b'\n{"' in head:
+                lines = json_lines(text, grid.name, limits)
+                return unless_wrapped(lines, grid.name, limits, grid.roles, grid.note) if self.is_table else lines
+        return self._table(lambda: delimited_rows(text, suffix == ".tsv", limits.max_line_bytes, grid))
+
+    def _table(self, read: Callable[[], Records]) -> Records:
+        """Without questions or a kind no table can be used, and that is then the fault to report."""
+        name, head, records = name_of(self.path), [], iter(())
+        with suppress(*(() if self.is_table else [StartupError])):
+            head += itertools.islice(records := read(), 1)
+        if any(not isinstance(cells, bytes | DuoscoreError) and is_results(list(cells)) for _, cells in head):
+            raise StartupError(
+                f"{name} is a table of results, which holds neither the states nor each model's answers; "
+                "use the file that was scored, or for `eval` and `calibrate` the JSON lines of `score -o OUT.jsonl`"
+            )
+        if not self.is_table:
+            raise StartupError(f"{name} is read as a table, so it needs {_WHAT_TO_DO}")
+        return itertools.chain(head, records)
