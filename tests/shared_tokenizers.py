@@ -5,7 +5,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from duoscore.worker.formats.tokenizer import Tokenizer
+from duoscore.worker.text.tokenizer import Tokenizer
 
 _KEPT = 6
 _WEIGHTS = (".safetensors", ".index.json", ".bin", ".pt")

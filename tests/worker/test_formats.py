@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import tiny
 from duoscore.protocol.checkpoints.folder import locate
-from duoscore.worker.formats.chat_template import SLOT
-from duoscore.worker.formats.fast_bpe import _PLAIN
-from duoscore.worker.formats.tokenizer import Head, Tokenizer
 from duoscore.worker.formats.wording import Labels
+from duoscore.worker.text.chat_template import SLOT
+from duoscore.worker.text.fast_bpe import _PLAIN
+from duoscore.worker.text.tokenizer import Head, Tokenizer
 from harness import QUESTIONS, REQUEST, Worker, shares
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -93,11 +93,11 @@ def test_the_fast_encoder_gives_the_tokenizers_ids_and_divides_them_at_the_same_
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece", "one pattern"])
 def test_a_state_tokenized_once_gives_the_ids_of_each_whole_prompt(kind, sentencepiece, one_pattern, monkeypatch):
-    monkeypatch.setattr("duoscore.worker.formats.tokenizer._SEAM", 48)
-    monkeypatch.setattr("duoscore.worker.formats.pieces._PIECE", 9)
-    monkeypatch.setattr("duoscore.worker.formats.pieces._FAST_PIECE", 9)
+    monkeypatch.setattr("duoscore.worker.text.tokenizer._SEAM", 48)
+    monkeypatch.setattr("duoscore.worker.text.pieces._PIECE", 9)
+    monkeypatch.setattr("duoscore.worker.text.pieces._FAST_PIECE", 9)
     for name, value in {"_THREADS": 3, "_THREAD_CHARACTERS": 40, "_LONG_PIECE": 1}.items():
-        monkeypatch.setattr(f"duoscore.worker.formats.fast_bpe.{name}", value)
+        monkeypatch.setattr(f"duoscore.worker.text.fast_bpe.{name}", value)
     folder = {"sentencepiece": sentencepiece, "one pattern": one_pattern}.get(kind) or locate(tiny.SMOL, weights=False)
     ours, stock = Tokenizer(folder, 8192), AutoTokenizer.from_pretrained(folder)
     assert (ours._pieces.first_boundary("a:", " b") == 0) == (kind != "sentencepiece")

@@ -13,11 +13,11 @@ from duoscore.protocol.checkpoints.folder import locate
 from duoscore.protocol.errors import InvalidRequest
 from duoscore.protocol.requests import Request
 from duoscore.worker.formats.chat import Chat
-from duoscore.worker.formats.chat_template import SLOT
 from duoscore.worker.formats.knowline import ASK
-from duoscore.worker.formats.tokenizer import Tokenizer
 from duoscore.worker.requests.detokenize import Detokenizer
 from duoscore.worker.requests.likelihood import _encode
+from duoscore.worker.text.chat_template import SLOT
+from duoscore.worker.text.tokenizer import Tokenizer
 from harness import Oracle, Worker, shares
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, trainers

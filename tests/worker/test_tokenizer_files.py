@@ -5,7 +5,7 @@ import json
 import pytest
 import sentencepiece
 import tiny
-from duoscore.worker.formats.tokenizer import Tokenizer
+from duoscore.worker.text.tokenizer import Tokenizer
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template

@@ -6,6 +6,7 @@ from ...protocol.checkpoints.families import JOINT_CONFIG, is_reax_part_g
 from ...protocol.errors import StartupError
 from ...protocol.settings import FormatName, ModelSpec, Settings
 from ..loading.checkpoint import Checkpoint
+from ..text.tokenizer import Tokenizer
 from .base import Format
 from .chat import Chat
 from .classifier import Classifier
@@ -19,7 +20,6 @@ from .knowline import KnowLine
 from .pplx import Pplx, Pplx4
 from .ranker import Qwen3Reranker
 from .slot import Slot
-from .tokenizer import Tokenizer
 
 # The number of layers times the square of the hidden size. Smaller models cannot follow lettered options.
 _FOLLOWS_LETTERS = 5e7

@@ -19,10 +19,10 @@ from ...protocol.requests import REPEATED_QUESTION_BYTES, Request
 from ..engine.prompt import Attention, Prompt
 from ..loading.readouts import ReadoutName
 from ..models.base import Reading
+from ..text.marks import without_signs
+from ..text.tokenizer import Head, Tokenizer
+from ..text.turns import first_with_media, with_roles
 from .images import PromptImages
-from .marks import without_signs
-from .tokenizer import Head, Tokenizer
-from .turns import first_with_media, with_roles
 from .wording import Wording
 
 if TYPE_CHECKING:

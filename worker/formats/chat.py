@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.requests import Request
+from ..text.tokenizer import Head, Tokenizer
 from .base import Draft
 from .flatten import flatten
 from .phrases import Untrained, about, opening, stem
-from .tokenizer import Head, Tokenizer
 from .wording import Labels, Wording
 
 

@@ -13,10 +13,10 @@ from ..engine.prompt import Prompt
 from ..loading.checkpoint import Checkpoint
 from ..loading.model import is_ours
 from ..models.padded import TYPE_SHIFT
+from ..text.tokenizer import Tokenizer
 from .base import softmax
 from .messages import encode_chat
 from .ranker import Ranker, qwen3_pairs, sigmoid
-from .tokenizer import Tokenizer
 
 # A long text is cut this far past the tokens to keep, since the word at the cut may be tokenized differently.
 _SPARE_TOKENS = 32

@@ -11,9 +11,9 @@ from ...protocol.answers import largest_share
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import Request
+from ..text.controls import MARK, SPLIT
+from ..text.tokenizer import Head, Tokenizer
 from .base import Draft, Format
-from .controls import MARK, SPLIT
-from .tokenizer import Head, Tokenizer
 from .wording import Wording
 
 _BEFORE = (

@@ -6,9 +6,9 @@ from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.replies import PromptView, Usage
 from ...protocol.requests import Request
+from ..text.tokenizer import Head
 from .base import Asked, Draft, Read, softmax
 from .phrases import Untrained, about, opening, stem
-from .tokenizer import Head
 from .wording import Wording
 
 # An option's gain is divided by this for each of its tokens, or long texts would win or lose by their length.

@@ -12,12 +12,12 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import Request
+from ..text.controls import MARK
+from ..text.tokenizer import Head, Tokenizer
+from ..text.turns import user
 from .base import Draft, Format
-from .controls import MARK
 from .decision_files import Decision
 from .decision_template import FIELDS, DecisionTemplate
-from .tokenizer import Head, Tokenizer
-from .turns import user
 from .wording import Wording, as_text
 
 # A state that no prompt is likely to hold. A prompt differs from the same one with this where its own state stands.

@@ -13,9 +13,9 @@ from jinja2.utils import missing
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from ...protocol.errors import InvalidRequest
-from .chat_template import REPLY, TODAY
-from .tokenizer import Tokenizer
-from .turns import user
+from ..text.chat_template import REPLY, TODAY
+from ..text.tokenizer import Tokenizer
+from ..text.turns import user
 
 # What a template gets as `question`.
 FIELDS: Sequence[str] = ("name", "type", "instructions", "options", "labels", "descriptions")

@@ -12,8 +12,8 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.images import PLACEHOLDER, Images
 from ..engine.prompt import Prompt
+from ..text.tokenizer import Head, Tokenizer
 from ..vision.image import Image, Run, runs_in
-from .tokenizer import Head, Tokenizer
 
 if TYPE_CHECKING:
     from ..vision.tower import Tower

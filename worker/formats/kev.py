@@ -6,9 +6,9 @@ from typing import Any
 
 from ...protocol.questions import Noul, Question, Score
 from ...protocol.requests import Request
+from ..text.controls import MARK
+from ..text.tokenizer import Head, Tokenizer
 from .base import Draft, Format
-from .controls import MARK
-from .tokenizer import Head, Tokenizer
 from .wording import Wording
 
 _TAG = re.compile(r"<\|([A-Za-z0-9_]+)\|>")

@@ -14,11 +14,11 @@ from ...protocol.questions import Choice, Noul, Question
 from ...protocol.replies import Usage
 from ...protocol.requests import Request, State
 from ..loading.checkpoint import Checkpoint
+from ..text.chat_template import SLOT, unshown_warning
+from ..text.tokenizer import Head, Tokenizer
+from ..text.turns import Turn, first_with_media, is_turn, parts_of, user, with_roles
 from .base import Asked, Draft, Format
-from .chat_template import SLOT, unshown_warning
 from .flatten import flatten
-from .tokenizer import Head, Tokenizer
-from .turns import Turn, first_with_media, is_turn, parts_of, user, with_roles
 from .wording import Labels, Wording
 
 ASK = (

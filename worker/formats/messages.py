@@ -6,9 +6,9 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest
 from ...protocol.images import as_parts
 from ...protocol.requests import Message
-from .chat_template import unshown_warning
+from ..text.chat_template import unshown_warning
+from ..text.tokenizer import Tokenizer
 from .images import PromptImages
-from .tokenizer import Tokenizer
 
 
 def encode_chat(

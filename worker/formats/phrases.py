@@ -7,11 +7,11 @@ from typing import Any
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Noul, Question
 from ...protocol.requests import State
+from ..text.chat_template import SLOT
+from ..text.tokenizer import Tokenizer
+from ..text.turns import user
 from .base import Format
-from .chat_template import SLOT
 from .flatten import flatten
-from .tokenizer import Tokenizer
-from .turns import user
 
 
 class Untrained(Format):

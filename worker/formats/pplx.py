@@ -11,9 +11,9 @@ from ...protocol.questions import Question
 from ...protocol.requests import Request
 from ...protocol.settings import Settings
 from ..loading.checkpoint import Checkpoint
+from ..text.tokenizer import Head, Tokenizer
 from .base import Draft
 from .d3 import D3, Config, option_texts
-from .tokenizer import Head, Tokenizer
 from .wording import as_text
 
 _SEPARATOR, _MARKER = "<|fim_middle|>", "<|fim_suffix|>"

@@ -10,9 +10,9 @@ from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Question
 from ...protocol.requests import Request
 from ..engine.prompt import Prompt
+from ..text.controls import SPLIT
+from ..text.tokenizer import Head, Tokenizer
 from .base import Draft, Format
-from .controls import SPLIT
-from .tokenizer import Head, Tokenizer
 from .wording import Wording
 
 _BEFORE = (

@@ -9,10 +9,10 @@ from ...protocol.replies import PromptView
 from ...protocol.requests import Request
 from ..engine.prompt import Attention
 from ..loading.checkpoint import Checkpoint
+from ..text.chat_template import SLOT
+from ..text.tokenizer import Head, Tokenizer
+from ..text.turns import user
 from .base import Asked, Draft, Format
-from .chat_template import SLOT
-from .tokenizer import Head, Tokenizer
-from .turns import user
 from .wording import Labels, Wording
 
 _SYSTEM = (

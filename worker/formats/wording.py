@@ -9,7 +9,7 @@ from typing import Any
 
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import MAX_OPTIONS
-from .tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer
 
 _LETTERS = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from ..formats.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer
 
 
 class Detokenizer:

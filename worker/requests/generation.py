@@ -20,13 +20,13 @@ from ..engine.memory import Crowded
 from ..engine.prompt import Prompt
 from ..engine.runner import Runner
 from ..engine.work import Outcome, Work, runs_whole
-from ..formats import token_ids
 from ..formats.images import PromptImages
 from ..formats.messages import encode_chat
-from ..formats.tokenizer import Tokenizer
 from ..models.decoder import Decoder
 from ..models.mtp import MtpDecoder
 from ..models.sampling import PICK, Draw
+from ..text import token_ids
+from ..text.tokenizer import Tokenizer
 from ..vision.image import Run
 from .detokenize import Detokenizer
 from .logprobs import Recorder

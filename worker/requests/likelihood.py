@@ -11,9 +11,9 @@ from ...protocol.requests import Request
 from ..engine.job import Job, Steps
 from ..engine.prompt import Prompt
 from ..engine.runner import Runner
-from ..formats import token_ids
 from ..formats.messages import encode_chat
-from ..formats.tokenizer import Tokenizer
+from ..text import token_ids
+from ..text.tokenizer import Tokenizer
 from . import passes
 from .warnings import reported
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from ...patches.layout import Tokens
 from ...protocol.logprobs import Logprobs, spell
-from ..formats.fast_bpe import TO_BYTE
-from ..formats.tokenizer import Tokenizer
 from ..models.sampling import ALTERNATIVES, LOGPROB, PICK, PICK_LOGPROB
+from ..text.fast_bpe import TO_BYTE
+from ..text.tokenizer import Tokenizer
 
 # How SentencePiece spells a byte.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

@@ -24,12 +24,12 @@ from ...patches.packing import lay_out
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.images import NOT_FETCHED, Encoded
 from ...protocol.settings import Limits
-from ..formats.tokenizer import Tokenizer
 from ..loading.checkpoint import Checkpoint
 from ..loading.stock import hide_gpu_kernels
 from ..loading.tower import family_of, load_modules, load_processor
 from ..models.base import Layers
 from ..models.passes import Pass
+from ..text.tokenizer import Tokenizer
 from .decoding import decoded, opened
 from .families import Processed
 from .image import FIRST_ID, Image, Outline
