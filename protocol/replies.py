@@ -87,7 +87,7 @@ class Usage(Record):
     output_tokens: int
 
 
-class Opinion(Record):
+class ModelAnswers(Record):
     """One model's answers."""
 
     answers: dict[str, Answer]
@@ -145,8 +145,8 @@ class Optimization(Record):
 
 
 class Scored(Reply):
-    K: Opinion | None
-    U: Opinion | None
+    K: ModelAnswers | None
+    U: ModelAnswers | None
     Duo: Mix | None
     timings_ms: Timings
     peak_bytes: int | None

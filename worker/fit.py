@@ -59,18 +59,18 @@ def fit(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON, in bytes.")] = False,
 ) -> None:
     """Predict the size of the weights under each scheme, and the longest state that fits. Downloads no weights."""
-    from .sizing import QUESTION_TOKENS, Sketch, Subject, longest_state
+    from .sizing import QUESTION_TOKENS, MetaModel, SizingInput, longest_state
 
     if settings.backend == "stock" or (settings.device or "").lower() == "cpu":
         raise StartupError("fit predicts duoscore's own backend on a GPU; leave out --backend stock and --device cpu")
     limits, states = _limits(settings), state_tokens or _STATES
-    subjects = [Subject(spec, settings, question_count) for spec in settings.models()]
+    subjects = [SizingInput(spec, settings, question_count) for spec in settings.models()]
     context, fits = min(subject.context for subject in subjects), []
     every = [None] if settings.scheme else _possible_schemes([each.checkpoint.config for each in subjects])
     for names in dict.fromkeys(
         tuple(each.spec.scheme or each.checkpoint.scheme or scheme or "" for each in subjects) for scheme in every
     ):
-        models = {each.spec.role: Sketch(each, name) for each, name in zip(subjects, names, strict=True)}
+        models = {each.spec.role: MetaModel(each, name) for each, name in zip(subjects, names, strict=True)}
         sketches = list(models.values())
         fits.append(
             Fit(

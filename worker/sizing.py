@@ -43,7 +43,7 @@ QUESTION_TOKENS = 60
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt")
 
 
-class Subject:
+class SizingInput:
     """A model's configuration and format, and the prompts of one request to it."""
 
     def __init__(self, spec: ModelSpec, settings: Settings, questions: int) -> None:
@@ -82,10 +82,10 @@ class Subject:
         return len(self.format.tokenizer.encode(" the" * 1000)) / 1000
 
 
-class Sketch:
+class MetaModel:
     """A subject under one scheme. Sizes are in bytes, and a request does not use the prefix cache."""
 
-    def __init__(self, subject: Subject, scheme_name: str) -> None:
+    def __init__(self, subject: SizingInput, scheme_name: str) -> None:
         self._subject, settings, format = subject, subject.settings, subject.format
         # Without its files, a checkpoint gives random tensors, which on this device have only a shape.
         checkpoint = replace(subject.checkpoint, parts=None, quantization=None)
@@ -141,7 +141,7 @@ class Sketch:
         return predict(plan.shape, plan.reads, self._ops, chunk, replayed) + sum(each.nbytes for each in plan.blocks)
 
 
-def longest_state(sketches: Sequence[Sketch], limit: int, context: int) -> tuple[int, bool]:
+def longest_state(sketches: Sequence[MetaModel], limit: int, context: int) -> tuple[int, bool]:
     """The most tokens that fit, with the models in turn, and whether the context is what bounds them."""
     room = limit - sum(sketch.weights + sketch.graph_pool for sketch in sketches)
 

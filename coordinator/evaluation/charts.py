@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .metrics import BINS, Marks
+from .metrics import BINS, LabelScores
 from .results import Role
 from .summary import CascadeFigures
 
@@ -64,7 +64,7 @@ class Chart:
     dots: list[Dot] = field(default_factory=list)
 
 
-def reliability(marks: Mapping[Role, Marks]) -> Chart:
+def reliability(marks: Mapping[Role, LabelScores]) -> Chart:
     lines, dots = [Line("guide", [(0, 0), (1, 1)])], []
     for role, each in marks.items():
         bins, points = each.bins(), []
@@ -79,7 +79,7 @@ def reliability(marks: Mapping[Role, Marks]) -> Chart:
     return Chart("Reliability", *axes, lines, dots)
 
 
-def coverage(marks: Mapping[Role, Marks]) -> Chart:
+def coverage(marks: Mapping[Role, LabelScores]) -> Chart:
     lines = []
     for role, each in marks.items():
         order = np.argsort(-each.confidence, kind="stable")

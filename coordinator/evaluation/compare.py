@@ -9,7 +9,7 @@ from ...protocol.answer_options import AnswerOptions
 from ...protocol.replies import Record
 from . import intervals
 from .intervals import Estimate
-from .metrics import Change, Marks
+from .metrics import Change, LabelScores
 from .results import Role
 from .run import Case, Run
 
@@ -58,7 +58,7 @@ def compare(run: Run, other: Run, file: str) -> Comparison:
         shifts = np.maximum.reduceat(np.abs(run.p[role][slots_here] - other.p[other_role][slots_there]), starts)
         changed = counterpart[run.picks(role)[here]] != other.picks(other_role)[there]
         return Drift(
-            change=Marks.of(run, role).at(here).less(Marks.of(other, other_role).at(there)),
+            change=LabelScores.of(run, role).at(here).less(LabelScores.of(other, other_role).at(there)),
             answers_changed=intervals.share(changed.astype(float), run.request[here]),
             mean_shift=float(shifts.mean()),
             largest_shift=float(shifts.max()),

@@ -14,7 +14,7 @@ from ..runs.record import Origin
 from ..runs.warned import Warned
 from . import summary
 from .cascade import Cascade, Point
-from .metrics import Change, Marks
+from .metrics import Change, LabelScores
 from .options import for_calibration
 from .results import Problem, Role
 from .run import TYPES, Flags, Floats, Ints, Run, Wording
@@ -71,7 +71,7 @@ def calibrate(
     calibration, applied, _ = _fit(run, origin, np.ones(len(run.gold), bool), digests, tolerance)
     held_out = replace(applied, p=p)
     before, after = summary.marks_of(run), summary.marks_of(held_out)
-    answerers: dict[Answerer, Marks] = {role: marks for role, marks in after.items()}
+    answerers: dict[Answerer, LabelScores] = {role: marks for role, marks in after.items()}
     if run.paired:
         answerers["cascade"] = after["K"].where(escalated, after["U"])
     fits, by_question = dict(calibration.questions), []

@@ -41,7 +41,7 @@ class Change(Record):
 
 
 @dataclass(frozen=True)
-class Marks:
+class LabelScores:
     """How one model did on each label, `[labels]`. `confidence` is the probability of the option that it picked."""
 
     request: Ints
@@ -88,7 +88,7 @@ class Marks:
             calibration_error=self._calibration_error(),
         )
 
-    def less(self, other: "Marks") -> Change:
+    def less(self, other: "LabelScores") -> Change:
         return Change(
             accuracy=intervals.difference(self.correct - other.correct, self.request),
             log_loss=intervals.difference(self.log_loss - other.log_loss, self.request),

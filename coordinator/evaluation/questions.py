@@ -11,7 +11,7 @@ from ...protocol.question_fit import Side
 from ...protocol.replies import Record
 from . import intervals
 from .intervals import Difference, Estimate
-from .metrics import Marks
+from .metrics import LabelScores
 from .results import Role
 from .run import Flags, Floats, Ints, Run, grouped
 from .thresholds import Accepted
@@ -59,12 +59,12 @@ class Details(Record):
     accepted: dict[Side, Accepted]
 
 
-def commonest_class(marks: Marks) -> int:
+def commonest_class(marks: LabelScores) -> int:
     classes, counts = np.unique(marks.gold_class, return_counts=True)
     return int(classes[counts.argmax()])
 
 
-def details(run: Run, role: Role, labels: Ints, marks: Marks) -> Details:
+def details(run: Run, role: Role, labels: Ints, marks: LabelScores) -> Details:
     """`labels` are those of one question, and `marks` are the model's on them."""
     type = run.questions[run.question[labels[0]]][1]
     over = intervals.difference(marks.correct - (marks.gold_class == commonest_class(marks)), marks.request)
@@ -82,7 +82,7 @@ def details(run: Run, role: Role, labels: Ints, marks: Marks) -> Details:
     )
 
 
-def _yes_figures(p: Floats, is_yes: Flags, marks: Marks) -> YesFigures:
+def _yes_figures(p: Floats, is_yes: Flags, marks: LabelScores) -> YesFigures:
     said_yes = is_yes == (marks.correct > 0)
     precision, recall = (
         intervals.share(marks.correct[among], marks.request[among]) if among.any() else None
@@ -130,7 +130,7 @@ def _expected_levels(run: Run, role: Role, labels: Ints) -> Floats:
     return np.add.reduceat(level * run.p[role][np.repeat(run.starts[labels], sizes) + level], starts)
 
 
-def _recalls(run: Run, marks: Marks) -> list[ClassRecall]:
+def _recalls(run: Run, marks: LabelScores) -> list[ClassRecall]:
     classes, index = np.unique(marks.gold_class, return_inverse=True)
     recalls = [
         ClassRecall(
@@ -141,7 +141,7 @@ def _recalls(run: Run, marks: Marks) -> list[ClassRecall]:
     return sorted(recalls, key=lambda each: (each.recall.value, -each.labels))
 
 
-def _confusions(run: Run, marks: Marks) -> list[Confusion]:
+def _confusions(run: Run, marks: LabelScores) -> list[Confusion]:
     wrong = marks.correct == 0
     pairs = Counter(zip(marks.gold_class[wrong].tolist(), marks.picked_class[wrong].tolist(), strict=True))
     return [

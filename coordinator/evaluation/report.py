@@ -8,7 +8,7 @@ import numpy as np
 
 from . import charts, words
 from .cascade import Cascade
-from .metrics import Marks
+from .metrics import LabelScores
 from .results import Role
 from .run import Case, Floats, Ints, Run
 from .summary import Evaluation, QuestionGroup, cascade_figures, listed_questions, marks_of
@@ -77,7 +77,7 @@ def _sections(run: Run, evaluation: Evaluation, picks: dict[Role, Ints]) -> dict
         if index not in detailed:
             continue
         labels = run.members[index]
-        own: dict[Role, Marks] = {role: each.at(labels) for role, each in marks.items()}
+        own: dict[Role, LabelScores] = {role: each.at(labels) for role, each in marks.items()}
         figures = cascade and cascade_figures(run, cascade.among(labels) if len(run.questions) > 1 else cascade)
         surest_first = np.argsort(-own[run.final].confidence, kind="stable")
         wrong = labels[surest_first[own[run.final].correct[surest_first] == 0]]

@@ -15,7 +15,7 @@ from . import intervals
 from .cascade import Cascade, Point
 from .compare import Comparison
 from .intervals import Estimate
-from .metrics import Marks, Metrics
+from .metrics import LabelScores, Metrics
 from .questions import Details, commonest_class, details
 from .results import Problem, Role
 from .run import TYPES, Flags, Ints, Run
@@ -95,19 +95,19 @@ def evaluate(run: Run, against: Comparison | None = None) -> Evaluation:
     )
 
 
-def marks_of(run: Run) -> dict[Role, Marks]:
-    return {role: Marks.of(run, role) for role in run.p}
+def marks_of(run: Run) -> dict[Role, LabelScores]:
+    return {role: LabelScores.of(run, role) for role in run.p}
 
 
 def problems_of(run: Run) -> list[Problem]:
     return sorted(run.omissions.problems, key=lambda problem: problem.line)
 
 
-def overall(run: Run, marks: Mapping[Role, Marks]) -> Group:
+def overall(run: Run, marks: Mapping[Role, LabelScores]) -> Group:
     return _group(run, marks, np.arange(len(run.gold)), "all", None)
 
 
-def by_type(run: Run, marks: Mapping[Role, Marks]) -> list[Group]:
+def by_type(run: Run, marks: Mapping[Role, LabelScores]) -> list[Group]:
     present = np.unique(run.types).tolist()
     return [_group(run, marks, np.flatnonzero(run.types == index), TYPES[index], TYPES[index]) for index in present]
 
@@ -117,9 +117,9 @@ def listed_questions(run: Run, most: int = _MOST_QUESTIONS) -> list[int]:
     return sorted(np.argsort(-np.bincount(run.question), kind="stable")[:most].tolist())
 
 
-def by_question(run: Run, marks: Mapping[Role, Marks], index: int) -> QuestionGroup:
+def by_question(run: Run, marks: Mapping[Role, LabelScores], index: int) -> QuestionGroup:
     labels = run.members[index]
-    own: dict[Role, Marks] = {role: each.at(labels) for role, each in marks.items()}
+    own: dict[Role, LabelScores] = {role: each.at(labels) for role, each in marks.items()}
     return QuestionGroup(
         **dict(_group(run, marks, labels, *run.questions[index])),
         commonest=run.classes[commonest_class(own[run.final])][1],
@@ -128,7 +128,7 @@ def by_question(run: Run, marks: Mapping[Role, Marks], index: int) -> QuestionGr
     )
 
 
-def _group(run: Run, marks: Mapping[Role, Marks], labels: Ints, name: str, type: QuestionType | None) -> Group:
+def _group(run: Run, marks: Mapping[Role, LabelScores], labels: Ints, name: str, type: QuestionType | None) -> Group:
     commonest: dict[int, int] = {}
     for gold, count in zip(*np.unique(run.slot_class[run.gold[labels]], return_counts=True), strict=True):
         question = run.classes[gold][0]

@@ -9,7 +9,7 @@ from ...protocol.question_fit import Side
 from ...protocol.replies import Record
 from . import intervals
 from .intervals import Estimate
-from .metrics import Marks
+from .metrics import LabelScores
 from .run import Flags, Floats, Ints, Run
 
 # The bound is the lower end of a 95% interval.
@@ -24,7 +24,7 @@ class Accepted(Record):
     precision: Estimate | None
 
     @classmethod
-    def of(cls, marks: Marks, accepted: Flags) -> "Accepted":
+    def of(cls, marks: LabelScores, accepted: Flags) -> "Accepted":
         precision = intervals.share(marks.correct[accepted], marks.request[accepted]) if accepted.any() else None
         return cls(answers=int(accepted.sum()), coverage=float(accepted.mean()), precision=precision)
 
@@ -41,7 +41,9 @@ class OperatingPoint(Record):
     best_bound: float
 
 
-def operating_points(run: Run, labels: Ints, marks: Marks, fold: Ints, precision: float) -> dict[Side, OperatingPoint]:
+def operating_points(
+    run: Run, labels: Ints, marks: LabelScores, fold: Ints, precision: float
+) -> dict[Side, OperatingPoint]:
     """For the labels of one question. `marks` and `fold` are `[labels]`, and `marks` must be of held-out answers.
 
     The answers that a calibration was fitted on look better than new ones will, so their threshold would be too low.

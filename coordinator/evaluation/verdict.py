@@ -7,7 +7,7 @@ import numpy as np
 
 from ...protocol.replies import Record
 from .intervals import Difference
-from .metrics import Change, Marks
+from .metrics import Change, LabelScores
 from .results import Role
 from .run import Run
 
@@ -29,7 +29,7 @@ class Verdict(Record):
     duo_less_u: Change
 
 
-def judge(run: Run, marks: Mapping[Role, Marks]) -> Verdict:
+def judge(run: Run, marks: Mapping[Role, LabelScores]) -> Verdict:
     over_k, over_u = marks["Duo"].less(marks["K"]), marks["Duo"].less(marks["U"])
     if len(run.cases) < FEWEST_REQUESTS:
         text = f"Too few labelled requests to tell: the test needs {FEWEST_REQUESTS}, and a few hundred are better."

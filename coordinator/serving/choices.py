@@ -18,7 +18,7 @@ class TokenCounts(Record):
         return cls(prompt_tokens=read, completion_tokens=written, total_tokens=read + written)
 
 
-class Said(Record):
+class ReplyMessage(Record):
     role: Literal["assistant"] | None = omitted_if_null()
     content: str | None = omitted_if_null()
 
@@ -74,8 +74,8 @@ class Alternative(Record):
     """A chat completion has `message`, its chunks have `delta`, and a text completion has `text`."""
 
     index: int = 0
-    message: Said | None = omitted_if_null()
-    delta: Said | None = omitted_if_null()
+    message: ReplyMessage | None = omitted_if_null()
+    delta: ReplyMessage | None = omitted_if_null()
     text: str | None = omitted_if_null()
     logprobs: ChatLogprobs | TextLogprobs | None = None
     finish_reason: Literal["stop", "length"] | None = None

@@ -14,7 +14,7 @@ from ...protocol.replies import Generated, Partial
 from ..supervision.supervisor import Supervisor
 from .callers import client_of, unless_caller_leaves, watch_caller
 from .chat import ChatRequest, GenerationRequest
-from .choices import Alternative, ChatLogprobs, Completion, Said, TextLogprobs, TokenCounts
+from .choices import Alternative, ChatLogprobs, Completion, ReplyMessage, TextLogprobs, TokenCounts
 from .failures import Failure
 from .metrics import Metrics
 from .translation import Call
@@ -93,16 +93,16 @@ class _Writer:
         return self.write(*(self._choice(index, Partial.model_validate_json(line)) for index, line in lines))
 
     def end(self, index: int, reply: Generated) -> bytes:
-        nothing: dict[str, Any] = {"delta": Said()} if self.is_chat else {"text": ""}
+        nothing: dict[str, Any] = {"delta": ReplyMessage()} if self.is_chat else {"text": ""}
         return self.write(Alternative(index=index, **nothing, **self._ending(reply)), **self._beside(reply))
 
     def _choice(self, index: int, part: Generated | Partial, **more: Any) -> Alternative:
         if not self.is_chat:
             more["text"] = part.text
         elif isinstance(part, Partial):
-            more["delta"] = Said(content=part.text)
+            more["delta"] = ReplyMessage(content=part.text)
         else:
-            more["message"] = Said(role="assistant", content=part.text)
+            more["message"] = ReplyMessage(role="assistant", content=part.text)
         logprobs = part.logprobs and (ChatLogprobs if self.is_chat else TextLogprobs).of(part.logprobs)
         return Alternative(index=index, logprobs=logprobs, token_ids=part.token_ids, **more)
 
@@ -117,7 +117,7 @@ class _Writer:
 async def _events(writer: _Writer, first: Line, lines: asyncio.Queue[Line], prompts: int) -> AsyncIterator[bytes]:
     """The data of each event, from the worker's first line and those to come."""
     if writer.is_chat:
-        yield writer.write(Alternative(delta=Said(role="assistant", content="")))
+        yield writer.write(Alternative(delta=ReplyMessage(role="assistant", content="")))
     (index, line), usages = first, []
     while line:
         if is_partial(line):

@@ -12,7 +12,7 @@ from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.images import is_assets
 from ...protocol.link import lines
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
-from ...protocol.replies import Opinion, Optimization, Record, Timings, Usage
+from ...protocol.replies import ModelAnswers, Optimization, Record, Timings, Usage
 from ..api.calls import NOT_SCORING, encode
 from ..supervision.settings import CoordinatorSettings
 from .failures import Failure
@@ -28,8 +28,8 @@ class SystemOneResponse(Record):
     answers: dict[str, Answer]
     usage: Usage
     warnings: list[str] | None = omitted_if_null()
-    K: Opinion | None = omitted_if_null()
-    U: Opinion | None = omitted_if_null()
+    K: ModelAnswers | None = omitted_if_null()
+    U: ModelAnswers | None = omitted_if_null()
     timings_ms: Timings | None = omitted_if_null()
     optimization: Optimization | None = omitted_if_null()
     escalated: list[str] | None = omitted_if_null()

@@ -8,7 +8,7 @@ import socket
 import openai
 import pytest
 import torch
-from duoscore.worker.models.sampling import Draw, tops
+from duoscore.worker.models.sampling import SamplingParams, tops
 from services import PATIENCE_S, client_of, eventually, serving
 
 ROUTE = "/v1/chat/completions"
@@ -73,7 +73,7 @@ def test_a_top_p_of_zero_an_empty_stop_and_a_null_assistant_content_are_taken(sc
     sent = scripted.stage.generations()[-1]
     assert (completion.choices[0].message.content, sent["stop"]) == ("hi", stops)
     assert [message["content"] for message in sent["messages"]] == ["", "No.", "hi"]
-    draws = {row: Draw(sent["temperature"], sent["top_p"], seed=row) for row in range(20)}
+    draws = {row: SamplingParams(sent["temperature"], sent["top_p"], seed=row) for row in range(20)}
     assert tops(torch.tensor([[0.9, 1.0, 0.8]] * 20), draws).unique().tolist() == [1]
 
 

@@ -219,7 +219,7 @@ class Service:
                         for x, text in zip(weights, question.criteria.values(), strict=True)
                     ]
                 given[name] = answers.answer(question, [weight / sum(weights) for weight in weights])
-            return replies.Opinion(answers=given, usage=replies.Usage(input_tokens=power, output_tokens=1))
+            return replies.ModelAnswers(answers=given, usage=replies.Usage(input_tokens=power, output_tokens=1))
 
         k = None if request.kind == "single_u" else opinion(1)
         u = None if request.kind == "single_k" else opinion(2)
@@ -230,7 +230,7 @@ class Service:
             # With a threshold, K answers the first question.
             more["escalated"] = list(request.questions)[: bool(request.threshold)]
             checked = {name: k.answers[name] for name in more["escalated"]}
-            k = replies.Opinion(answers=checked, usage=k.usage) if checked else None
+            k = replies.ModelAnswers(answers=checked, usage=k.usage) if checked else None
             mixed = replies.Mix(model=model, answers=u.answers | checked)
         return replies.Scored(id=request.id, K=k, U=u, Duo=mixed, **more)
 

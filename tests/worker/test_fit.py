@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from duoscore.protocol.settings import Settings
 from duoscore.worker.fit import app
-from duoscore.worker.sizing import Sketch, Subject, longest_state
+from duoscore.worker.sizing import MetaModel, SizingInput, longest_state
 from harness import Worker
 from typer.testing import CliRunner
 
@@ -68,8 +68,8 @@ def test_llama_is_within_5_percent_of_its_measured_peaks():
 
 def test_the_longest_state_is_the_last_that_fits():
     settings = Settings(target="random:qwen3-0.6b", tokenizer=TOKENIZER)
-    subject = Subject(settings.models()[0], settings, questions=2)
-    sketch = Sketch(subject, "bf16")
+    subject = SizingInput(settings.models()[0], settings, questions=2)
+    sketch = MetaModel(subject, "bf16")
     fixed = sketch.weights + sketch.graph_pool
     tokens, is_context = longest_state([sketch], fixed + sketch.least(10_000), subject.context)
     assert 9_900 < tokens <= 10_000 and not is_context

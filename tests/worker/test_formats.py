@@ -11,7 +11,7 @@ from duoscore.protocol.checkpoints.folder import locate
 from duoscore.worker.formats.wording import Labels
 from duoscore.worker.text.chat_template import SLOT
 from duoscore.worker.text.fast_bpe import _PLAIN
-from duoscore.worker.text.tokenizer import Head, Tokenizer
+from duoscore.worker.text.tokenizer import PromptPrefix, Tokenizer
 from harness import QUESTIONS, REQUEST, Worker, shares
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -111,12 +111,14 @@ def test_a_state_tokenized_once_gives_the_ids_of_each_whole_prompt(kind, sentenc
     @given(st.lists(texts, max_size=30).map(" a ".join), st.lists(texts, min_size=1, max_size=3))
     def holds(state, questions):
         head, tails = f"{before}{state}\n\nQuestion:", [question + after for question in questions]
-        whole = Head(before + state, len(before + state), len(before))
+        whole = PromptPrefix(before + state, len(before + state), len(before))
         assert [token for part in ours.encode_prompts([(whole, [after])])[0][0] for token in part] == stock.encode(
             ours.reveal(whole.text + after), add_special_tokens=False
         )
         for tail, (shared, rest) in zip(
-            tails, ours.encode_prompts([(Head(head, repeated=len(before) + len(state) // 3), tails)])[0], strict=True
+            tails,
+            ours.encode_prompts([(PromptPrefix(head, repeated=len(before) + len(state) // 3), tails)])[0],
+            strict=True,
         ):
             assert [*shared, *rest] == stock.encode(ours.reveal(head + tail), add_special_tokens=False)
 

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from duoscore.protocol.checkpoints.folder import locate
-from duoscore.worker.models.sampling import Draw, tops
+from duoscore.worker.models.sampling import SamplingParams, tops
 from harness import REQUEST, Oracle, Worker
 from safetensors.torch import load_file, save_file
 from scipy.stats import chisquare
@@ -138,7 +138,7 @@ def test_samples_come_from_the_tokens_that_transformers_keeps(cuts):
     kept = logits / 0.8
     for name, warper in {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}.items():
         kept = warper(cuts[name])(None, kept) if name in cuts else kept
-    draws = {row: Draw(**{"temperature": 0.8, "top_p": 1, "seed": row} | cuts) for row in range(300)}
+    draws = {row: SamplingParams(**{"temperature": 0.8, "top_p": 1, "seed": row} | cuts) for row in range(300)}
     assert set(tops(logits.repeat(300, 1), draws).flatten().tolist()) == set(
         kept[0].isfinite().nonzero().flatten().tolist()
     )

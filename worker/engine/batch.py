@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .binding import Binding
+from .binding import ModelBatch
 from .clock import Clock
 from .job import Job, Step
 from .memory import Memory
@@ -22,7 +22,7 @@ class Slice:
     """Some layers of a batch that are queued on the device, between two clocks for each model that takes part."""
 
     batch: "Batch"
-    clocks: dict[Binding, tuple[Clock, Clock]]
+    clocks: dict[ModelBatch, tuple[Clock, Clock]]
     is_last: bool
 
     def is_done(self) -> bool:
@@ -44,7 +44,7 @@ class Batch:
             "split_for_memory": course.split,
             "oom_fallback": first.lean,
         }
-        self._passes: dict[Binding, Iterator[None]] = {binding: binding.launch() for binding in course.bindings}
+        self._passes: dict[ModelBatch, Iterator[None]] = {binding: binding.launch() for binding in course.bindings}
         self._ms = dict.fromkeys(course.bindings, 0.0)
         self._peaks = 0, 0
 

@@ -30,7 +30,7 @@ from .work import Outcome, Work
 _EAGER_LAYER_BYTES = 24 * 2**20
 
 
-class Binding:
+class ModelBatch:
     def __init__(
         self, works: Sequence[Work], cache: PrefixCache, chunk: int, admission: Admission | None, reads: bool = True
     ) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..cache.spans import Kinds, Prefix
 from ..models.base import Branches
-from ..models.sampling import Draw
+from ..models.sampling import SamplingParams
 from .planner import Group, Plan, Start
 from .prompt import Prompt
 
@@ -22,7 +22,7 @@ class Round(NamedTuple):
     state: Prefix | None
     drafts: int
     # By the number of a draft. Only chains use them.
-    draws: Mapping[int, Draw]
+    draws: Mapping[int, SamplingParams]
 
 
 def plan_branches(rounds: Sequence[Round], kinds: Kinds, page: int, align: int) -> Branches:

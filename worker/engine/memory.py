@@ -13,7 +13,7 @@ from ...protocol.replies import MemoryStats
 from ...protocol.settings import Settings
 from ..cache.prefix_cache import PrefixCache
 from ..models.passes import CHUNK_ROWS
-from .binding import Binding
+from .binding import ModelBatch
 from .runner import Runner
 from .work import Work
 
@@ -54,7 +54,7 @@ class Crowded(OutOfMemory):
     """The pass would fit, were it not for what other jobs hold."""
 
 
-def _bytes_alone(bindings: Sequence[Binding]) -> int:
+def _bytes_alone(bindings: Sequence[ModelBatch]) -> int:
     """What they need with the models in turn, and nothing else on the device."""
     return max(each.pass_bytes for each in bindings) + sum(block.nbytes for each in bindings for block in each.blocks)
 
@@ -78,10 +78,10 @@ def _host_bytes() -> int:
 
 
 @dataclass(frozen=True)
-class Course:
+class MemoryPlan:
     """How a batch will run. Its bindings are reserved."""
 
-    bindings: list[Binding]
+    bindings: list[ModelBatch]
     serialized: bool
     split: bool
     # The most that its passes take at once, beside their blocks.
@@ -135,7 +135,7 @@ class Memory:
     def _free(self) -> int:
         return self._limit - self._fixed - self.cache.live.bytes - self.paused_bytes
 
-    def fit(self, works: Sequence[Sequence[Work]], in_turn: bool, lean: bool) -> Course:
+    def fit(self, works: Sequence[Sequence[Work]], in_turn: bool, lean: bool) -> MemoryPlan:
         """`works` has each model's. Evicts prefixes if need be, and raises if nothing helps.
 
         The models run together if they fit; else in turn, in one stream's memory; else in smaller chunks of rows.
@@ -143,7 +143,7 @@ class Memory:
         cache, room, least = self.cache, self._limit - self._fixed, math.inf
         for attempt in _LEAN if lean else _FOR_ONE_JOB if len(works[0]) == 1 else _FOR_BATCHES:
             admission = cache.admission() if attempt.fills else None
-            bindings = [Binding(own, cache, attempt.chunk, admission, attempt.reads) for own in works]
+            bindings = [ModelBatch(own, cache, attempt.chunk, admission, attempt.reads) for own in works]
             new, passes = sum(each.new_bytes for each in bindings), [each.pass_bytes for each in bindings]
             if new + max(passes) > self._free:
                 least = min(least, _bytes_alone(bindings))
@@ -156,7 +156,7 @@ class Memory:
                 pass
             pair, slack = len(bindings) > 1, int(SLACK * sum(passes)) if self._has_streams else 0
             together = pair and not (lean or in_turn) and self._make_room_for_both(bindings, sum(passes) + slack)
-            return Course(
+            return MemoryPlan(
                 bindings,
                 serialized=pair and (lean or not (together or in_turn)),
                 split=attempt.chunk < CHUNK_ROWS,
@@ -170,14 +170,14 @@ class Memory:
             raise Crowded(f"the request needs {sizes}, but other requests hold too much of that; try again")
         raise DoesNotFit(f"the request needs {sizes}; send a shorter state")
 
-    def _make_room_for_both(self, bindings: Sequence[Binding], need: int) -> bool:
+    def _make_room_for_both(self, bindings: Sequence[ModelBatch], need: int) -> bool:
         """Whether `need` bytes are free. To use both streams, it evicts prefixes that were never reused."""
         if self._has_streams and need > self._free:
             could_free = self._limit - self._fixed - self._bytes_after_evicting(bindings, False)
             self.cache.evict_never_reused(lambda: self._free < need <= could_free)
         return need <= self._free
 
-    def evict_ahead(self, course: Course) -> None:
+    def evict_ahead(self, course: MemoryPlan) -> None:
         """Call after the first of a batch's slices. Makes room for what it stores, and for a next batch of its size.
 
         The copies to the host then overlap its layers. If they began when it ends, the next pass would wait for them.
@@ -190,10 +190,10 @@ class Memory:
 
     def exceeds(self, works: Sequence[Work]) -> bool:
         """Whether a job's step is too large even with the device to itself."""
-        attempts = ([Binding([work], self.cache, each.chunk, None, each.reads) for work in works] for each in _LEAN)
+        attempts = ([ModelBatch([work], self.cache, each.chunk, None, each.reads) for work in works] for each in _LEAN)
         return all(_bytes_alone(bindings) > self._limit - self._fixed for bindings in attempts)
 
-    def _bytes_after_evicting(self, bindings: Sequence[Binding], evicts_reused: bool) -> int:
+    def _bytes_after_evicting(self, bindings: Sequence[ModelBatch], evicts_reused: bool) -> int:
         """At most this much stays: what other jobs hold, the bindings' own blocks, and perhaps the reused prefixes."""
         cache = self.cache
         own = [block for each in bindings for block in each.blocks if block not in cache.in_use]

@@ -16,7 +16,7 @@ from ...patches.layout import NO_TOKENS, ROOT, Segment, Shape
 from ..cache.radix import TOKEN, Node
 from ..cache.spans import Kinds, Prefix, Span, extend
 from ..models.base import Marked, Reading, Reads
-from ..models.sampling import Draw
+from ..models.sampling import SamplingParams
 from ..vision.placement import Placement
 from .prompt import Prompt
 
@@ -51,7 +51,7 @@ class Group:
     # By the `id` of a state.
     starts: Mapping[int, Start] = field(default_factory=dict)
     # By the number of a read, among the group's.
-    draws: Mapping[int, Draw] = field(default_factory=dict)
+    draws: Mapping[int, SamplingParams] = field(default_factory=dict)
     alternatives: int | None = None
 
 
@@ -205,7 +205,7 @@ class Plan:
         for segment in segments:
             offsets.append(row - segment.position)
             row += len(segment.tokens)
-        rows, tokens, draws = list[int](), list[int](), dict[int, Draw]()
+        rows, tokens, draws = list[int](), list[int](), dict[int, SamplingParams]()
         marked: list[Marked] = []
         for group, own in zip(groups, ends, strict=True):
             draws |= {len(rows) + read: draw for read, draw in group.draws.items()}

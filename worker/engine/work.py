@@ -12,7 +12,7 @@ from ..cache.prefix_cache import Lease, Match, PrefixCache
 from ..cache.prefix_tree import Key
 from ..cache.radix import TOKEN, common_bytes
 from ..models.base import Reading
-from ..models.sampling import Draw
+from ..models.sampling import SamplingParams
 from .planner import Sharing
 from .prompt import Prompt
 from .runner import Runner
@@ -60,12 +60,12 @@ class Work:
     holds: bool = False
     # For a generation: how many more tokens the lease takes room for, whenever it has run out.
     spare: int = 0
-    draws: Mapping[int, Draw] = field(default_factory=dict)
+    draws: Mapping[int, SamplingParams] = field(default_factory=dict)
     # Under `tops`, how many of the likeliest tokens each read gives.
     alternatives: int | None = None
     # For a generation that `holds`: how many tokens its model drafts after each pick, and their draws by number.
     drafts: int = 0
-    draft_draws: Mapping[int, Draw] = field(default_factory=dict)
+    draft_draws: Mapping[int, SamplingParams] = field(default_factory=dict)
 
     # `look_up` sets these: the remembered values of prompts, by number, and each state's match, by the state's `id`.
     known: dict[int, np.ndarray] = field(default_factory=dict)

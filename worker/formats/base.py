@@ -14,13 +14,13 @@ from ...patches.layout import Tokens
 from ...protocol.answers import Confidence, answer
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Question, Score
-from ...protocol.replies import Opinion, Prompts, PromptView, Usage
+from ...protocol.replies import ModelAnswers, Prompts, PromptView, Usage
 from ...protocol.requests import REPEATED_QUESTION_BYTES, Request
 from ..engine.prompt import Attention, Prompt
 from ..loading.readouts import ReadoutName
 from ..models.base import Reading
 from ..text.marks import without_signs
-from ..text.tokenizer import Head, Tokenizer
+from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import first_with_media, with_roles
 from .images import PromptImages
 from .wording import Wording
@@ -32,11 +32,11 @@ if TYPE_CHECKING:
 _WORDINGS = 1024
 
 
-class Draft(NamedTuple):
+class PromptText(NamedTuple):
     """A prompt before it is tokenized. Its text is that of `head`, then `tail`."""
 
     question: str
-    head: Head
+    head: PromptPrefix
     tail: str
     wording: Wording
     constant: bool = False
@@ -51,23 +51,23 @@ class Draft(NamedTuple):
         return [(self.question, self.wording), *self.others]
 
 
-class Asked(NamedTuple):
-    draft: Draft
+class EncodedPrompt(NamedTuple):
+    draft: PromptText
     prompt: Prompt
 
-    def by_question(self) -> list[tuple["Asked", slice]]:
+    def by_question(self) -> list[tuple["EncodedPrompt", slice]]:
         """For each of its questions, the same prompt as if it held no other, and which labels are that question's."""
         if not self.draft.others:
             return [(self, slice(None))]
         bounds = pairwise(accumulate((len(wording.tokens) for _, wording in self.draft.questions), initial=0))
         return [
-            (Asked(self.draft._replace(question=name, wording=wording, others=()), self.prompt), slice(*own))
+            (EncodedPrompt(self.draft._replace(question=name, wording=wording, others=()), self.prompt), slice(*own))
             for (name, wording), own in zip(self.draft.questions, bounds, strict=True)
         ]
 
 
 # A prompt that has run, and the score of each of its labels.
-Read = tuple[Asked, list[float]]
+Read = tuple[EncodedPrompt, list[float]]
 
 
 def softmax(scores: Sequence[float]) -> list[float]:
@@ -115,15 +115,15 @@ class Format(ABC):
         self._wordings: dict[tuple[int, bool], tuple[Question, Wording]] = {}
         self._ignored: set[str] = set()
 
-    def ask_all(self, requests: Sequence[Request]) -> list[list[Asked] | Exception]:
+    def ask_all(self, requests: Sequence[Request]) -> list[list[EncodedPrompt] | Exception]:
         """Each request's prompts, or why it has none. A question with one option needs no prompt."""
         return self._encoded(requests, self._drafts)
 
     def _encoded(
-        self, requests: Sequence[Request], draft: Callable[[Request, Mapping[str, Question]], list[Draft]]
-    ) -> list[list[Asked] | Exception]:
+        self, requests: Sequence[Request], draft: Callable[[Request, Mapping[str, Question]], list[PromptText]]
+    ) -> list[list[EncodedPrompt] | Exception]:
         """Drafts the prompts of all requests, and tokenizes them together."""
-        by_request: list[list[list[Draft]] | Exception] = []
+        by_request: list[list[list[PromptText]] | Exception] = []
         for request in requests:
             try:
                 self.check_options(request)
@@ -140,7 +140,7 @@ class Format(ABC):
         groups = [group for own in by_request if not isinstance(own, Exception) for group in own]
         groups = [group for group in groups if not group[0].images]
         encoded = iter(self.tokenizer.encode_prompts([(own[0].head, [each.tail for each in own]) for own in groups]))
-        results: list[list[Asked] | Exception] = []
+        results: list[list[EncodedPrompt] | Exception] = []
         for own in by_request:
             if isinstance(own, Exception):
                 results.append(own)
@@ -159,35 +159,37 @@ class Format(ABC):
         shares = request.cache and self.attention != "noncausal_full_attention"
         return PromptImages(request.images, (request.cache_salt,) if shares else None, self.tower(), self.tokenizer)
 
-    def _with_images(self, request: Request, groups: list[list[Draft]]) -> list[list[Draft]]:
+    def _with_images(self, request: Request, groups: list[list[PromptText]]) -> list[list[PromptText]]:
         images, drafts = self.images_of(request), [draft for group in groups for draft in group]
         if drafts:
             labels = (label for draft in drafts for label in draft.wording.labels)
             images.check_shown((text for draft in drafts for text in (draft.head.text, draft.tail)), labels)
         return [[draft._replace(images=images) for draft in group] for group in groups]
 
-    def _asked_with_images(self, drafts: Sequence[Draft]) -> list[Asked]:
+    def _asked_with_images(self, drafts: Sequence[PromptText]) -> list[EncodedPrompt]:
         images = drafts[0].images
         assert images
         asked = self._asked(drafts, images.encode_prompts(drafts[0].head, [draft.tail for draft in drafts]))
         images.locate([each.prompt for each in asked])
         return asked
 
-    def _asked(self, drafts: Sequence[Draft], encoded: Sequence[tuple[Tokens, Tokens]]) -> list[Asked]:
+    def _asked(self, drafts: Sequence[PromptText], encoded: Sequence[tuple[Tokens, Tokens]]) -> list[EncodedPrompt]:
         if not self.tokenizer.signs:
             return [
-                Asked(each, Prompt(each.question, state, rest, each.wording.tokens, self.attention, each.constant))
+                EncodedPrompt(
+                    each, Prompt(each.question, state, rest, each.wording.tokens, self.attention, each.constant)
+                )
                 for each, (state, rest) in zip(drafts, encoded, strict=True)
             ]
         asked = []
         for each, (state, rest, positions) in zip(drafts, without_signs(encoded), strict=True):
             labels = [label for _, wording in each.questions for label in wording.tokens]
             marks = self._marks(each, positions) if len(positions) else None
-            asked.append(Asked(each, Prompt(each.question, state, rest, labels, self.attention, marks=marks)))
+            asked.append(EncodedPrompt(each, Prompt(each.question, state, rest, labels, self.attention, marks=marks)))
         return asked
 
-    def _marks(self, draft: Draft, positions: Tokens) -> Tokens:
-        """`Prompt.marks`, from the position before each `MARK`. By default each label has one of its own."""
+    def _marks(self, draft: PromptText, positions: Tokens) -> Tokens:
+        """`Prompt.marks`, from the position before each `READOUT`. By default each label has one of its own."""
         return positions[:, None]
 
     def check_options(self, request: Request) -> None:
@@ -205,13 +207,13 @@ class Format(ABC):
             self._ignored.add(option)
             logging.warning("%s has no effect on the model that uses the %s format", option, self.name)
 
-    def _by_head(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
+    def _by_head(self, drafts: Sequence[PromptText]) -> list[list[PromptText]]:
         """Runs of drafts with the same head. Raises for text that is far over the limit."""
         groups = [list(group) for _, group in groupby(drafts, lambda draft: draft.head)]
         self.tokenizer.refuse_endless_prompts([(own[0].head.text, [each.tail for each in own]) for own in groups])
         return groups
 
-    def _too_long(self, asked: Sequence[Asked]) -> TooLarge | None:
+    def _too_long(self, asked: Sequence[EncodedPrompt]) -> TooLarge | None:
         for _, prompt in asked:
             longest = max(map(len, prompt.labels)) if prompt.reads > len(prompt.labels) else 1
             if (tokens := prompt.tokens + longest - 1) > self.tokenizer.context:
@@ -247,8 +249,8 @@ class Format(ABC):
         return wording
 
     def opinion(
-        self, request: Request, asked: Sequence[Asked], values: Sequence[np.ndarray], names: Sequence[str]
-    ) -> tuple[Opinion, list[str]]:
+        self, request: Request, asked: Sequence[EncodedPrompt], values: Sequence[np.ndarray], names: Sequence[str]
+    ) -> tuple[ModelAnswers, list[str]]:
         """On the questions `names`, from each prompt's values; and warnings. A label's score sums its tokens'."""
         by_question: dict[str, list[Read]] = {name: [] for name in names}
         for each, own in zip(asked, values, strict=True):
@@ -263,15 +265,15 @@ class Format(ABC):
             p, mass = self._read(request, question, reads) if reads else ([1.0], None)
             answers[name] = answer(question, p, confidence=self.confidence, label_mass=mass)
         warnings = [*self.warnings(request, asked), *self._doubts(request, by_question)]
-        return Opinion(answers=answers, usage=self._usage(asked)), warnings
+        return ModelAnswers(answers=answers, usage=self._usage(asked)), warnings
 
-    def warnings(self, request: Request, asked: Sequence[Asked]) -> Sequence[str]:
+    def warnings(self, request: Request, asked: Sequence[EncodedPrompt]) -> Sequence[str]:
         """What the caller should know about how the request reached the model."""
         if not isinstance(request.state, str) and (turn := first_with_media(with_roles(request.state))) is not None:
             return [f"state: turn {turn} has a part such as a sound, whose fields the model reads only as text"]
         return asked[0].draft.warnings if asked else ()
 
-    def explain(self, asked: Sequence[Asked]) -> Prompts:
+    def explain(self, asked: Sequence[EncodedPrompt]) -> Prompts:
         """Each question's first prompt."""
         views: dict[str, PromptView] = {}
         for each in asked:
@@ -285,7 +287,7 @@ class Format(ABC):
         """`name` is for error messages only."""
 
     @abstractmethod
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]: ...
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]: ...
 
     def _temperature(self, request: Request, question: Question) -> float:
         return 1.0
@@ -309,10 +311,10 @@ class Format(ABC):
         """Warnings about answers that their scores do not support. `reads` is by question."""
         return ()
 
-    def _usage(self, asked: Sequence[Asked]) -> Usage:
+    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
         return usage_of([each.prompt for each in asked])
 
-    def _view(self, asked: Asked) -> PromptView:
+    def _view(self, asked: EncodedPrompt) -> PromptView:
         text = self.tokenizer.reveal(asked.draft.head.text + asked.draft.tail)
         return PromptView(
             text=asked.draft.images.reveal(text) if asked.draft.images else text,

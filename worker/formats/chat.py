@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.requests import Request
-from ..text.tokenizer import Head, Tokenizer
-from .base import Draft
+from ..text.tokenizer import PromptPrefix, Tokenizer
+from .base import PromptText
 from .flatten import flatten
 from .phrases import Untrained, about, opening, stem
 from .wording import Labels, Wording
@@ -21,18 +21,18 @@ class Chat(Untrained):
         self.letters = Labels.of(tokenizer, self.after, " ")
         self.yes_no = Labels.of(tokenizer, self.after, " ", ["Yes", "No"])
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         before, worded = self._before(request.system) + request.leading_images, self._worded(request, questions)
         if request.prompt_order == "state-first":
-            head = Head(before + opening(request.state), repeated=len(before))
-            return [Draft(name, head, wording.text + self.after, wording) for name, wording in worded]
+            head = PromptPrefix(before + opening(request.state), repeated=len(before))
+            return [PromptText(name, head, wording.text + self.after, wording) for name, wording in worded]
         state, drafts = flatten(request.state), []
         for name, wording in worded:
             # The labels are not the next thing that the model reads, so a noul has to name them too.
             cue = "\nAnswer with Yes or No." if isinstance(questions[name], Noul) else ""
             asked = f'{before}Question:{wording.text}{cue}\n\nText: "'
             head = f'{asked}{state}"'
-            drafts.append(Draft(name, Head(head, len(head), len(asked)), self.after, wording))
+            drafts.append(PromptText(name, PromptPrefix(head, len(head), len(asked)), self.after, wording))
         return drafts
 
     def _word(self, name: str, question: Question) -> Wording:

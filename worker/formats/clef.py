@@ -11,9 +11,9 @@ from ...protocol.answers import largest_share
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import Request
-from ..text.controls import MARK, SPLIT
-from ..text.tokenizer import Head, Tokenizer
-from .base import Draft, Format
+from ..text.controls import READOUT, SPLIT
+from ..text.tokenizer import PromptPrefix, Tokenizer
+from .base import Format, PromptText
 from .wording import Wording
 
 _BEFORE = (
@@ -43,9 +43,9 @@ class Clef(Format):
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
         tokenizer.context = min(tokenizer.context, _CONTEXT)
-        self._mark, self._split, self._before, self._after = map(tokenizer.rename, (MARK, SPLIT, _BEFORE, _AFTER))
+        self._mark, self._split, self._before, self._after = map(tokenizer.rename, (READOUT, SPLIT, _BEFORE, _AFTER))
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         mark, split, worded = self._mark, self._split, self._worded(request, questions)
         lines = ["", "\n\nSCHEMA FIELDS:\n"]
         for number, (name, wording) in enumerate(worded, 1):
@@ -57,7 +57,9 @@ class Clef(Format):
         images = request.leading_images and f"{request.leading_images}\n{split}"
         state = f"{self._before}{split}{images}{_text(request.state)}"
         (name, wording), *others = worded
-        return [Draft(name, Head(state, len(state)), split.join([*lines, self._after]), wording, others=others)]
+        return [
+            PromptText(name, PromptPrefix(state, len(state)), split.join([*lines, self._after]), wording, others=others)
+        ]
 
     def _word(self, name: str, question: Question) -> Wording:
         if isinstance(question, Noul):
@@ -73,7 +75,7 @@ class Clef(Format):
         names = list(described)
         return Wording(self._split.join([*lines, "END FIELD\n"]), names, names, [[_TYPES[question.type]]] * len(names))
 
-    def _marks(self, draft: Draft, positions: Tokens) -> Tokens:
+    def _marks(self, draft: PromptText, positions: Tokens) -> Tokens:
         """See `models/joint.py`."""
         spans = positions.reshape(-1, 2) + np.array([1, 0], np.int32)
         counts = np.array([len(wording.options) for _, wording in draft.questions])

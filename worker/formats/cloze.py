@@ -6,8 +6,8 @@ from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.replies import PromptView, Usage
 from ...protocol.requests import Request
-from ..text.tokenizer import Head
-from .base import Asked, Draft, Read, softmax
+from ..text.tokenizer import PromptPrefix
+from .base import EncodedPrompt, PromptText, Read, softmax
 from .phrases import Untrained, about, opening, stem
 from .wording import Wording
 
@@ -33,17 +33,19 @@ class Cloze(Untrained):
         if request.prompt_order != "state-first":
             self._ignore(request, "_prompt_order")
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         before = self._before(request.system)
         shown = request.leading_images + opening(request.state)
-        heads = [Head(before + text, repeated=len(before)) for text in (shown, opening(""))[: 1 + request.prior]]
+        heads = [
+            PromptPrefix(before + text, repeated=len(before)) for text in (shown, opening(""))[: 1 + request.prior]
+        ]
         # Wording a question tokenizes all its options.
         if new := [question for question in questions.values() if (id(question), False) not in self._wordings]:
             longest = [f"{tail} {max(texts, key=len)}" for tail, texts in map(self._texts, new)]
             self.tokenizer.refuse_endless_prompts([(heads[0].text, longest)])
         worded = self._worded(request, questions)
         return [
-            Draft(name, head, wording.text, wording, constant=head is not heads[0])
+            PromptText(name, head, wording.text, wording, constant=head is not heads[0])
             for head in heads
             for name, wording in worded
         ]
@@ -76,10 +78,10 @@ class Cloze(Untrained):
             "it moves them; if the question can be answered without the state, set _prior to false (--no-prior)"
         ]
 
-    def _usage(self, asked: Sequence[Asked]) -> Usage:
+    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
         return super()._usage([each for each in asked if not each.prompt.constant])
 
-    def _view(self, asked: Asked) -> PromptView:
+    def _view(self, asked: EncodedPrompt) -> PromptView:
         return super()._view(asked).model_copy(update={"label_ids": asked.prompt.labels})
 
 
@@ -89,7 +91,7 @@ def _gains(reads: Sequence[Read]) -> list[float]:
     return [score - prior for score, prior in zip(scores, priors[0][1], strict=True)] if priors else scores
 
 
-def _per_token(question: Question, asked: Asked, scores: list[float]) -> list[float]:
+def _per_token(question: Question, asked: EncodedPrompt, scores: list[float]) -> list[float]:
     if isinstance(question, Noul):
         return scores
     labels = asked.prompt.labels

@@ -16,9 +16,9 @@ from ...protocol.settings import Settings
 from ..engine.prompt import Attention
 from ..loading.checkpoint import Checkpoint
 from ..text.chat_template import SLOT
-from ..text.tokenizer import Head, Tokenizer
+from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import user
-from .base import Asked, Draft, Format
+from .base import EncodedPrompt, Format, PromptText
 from .wording import Labels, Wording, as_text
 
 SYSTEM = (
@@ -88,14 +88,14 @@ class D3(Format):
         """The prompt before and after the user's text. The chat template sees none of that, so it runs once."""
         return self.tokenizer.render([{"role": "system", "content": self.system}, user(SLOT)])
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         worded = self._worded(request, questions)
         header = _header(questions) if self.config.prompt_layout else ""
         self.tokenizer.refuse_endless(header, "questions")
         opening = f"{self.before}{request.leading_images}{header}State:\n"
         state = opening + (self.empty_state if request.state in ("", None) else as_text(request.state))
-        head = Head(f"{state}\n\nQuestion:", len(state), len(opening))
-        return [Draft(name, head, wording.text, wording) for name, wording in worded]
+        head = PromptPrefix(f"{state}\n\nQuestion:", len(state), len(opening))
+        return [PromptText(name, head, wording.text, wording) for name, wording in worded]
 
     def _word(self, name: str, question: Question) -> Wording:
         texts = self._texts(name, question)
@@ -116,12 +116,12 @@ class D3(Format):
             return schedule.temperature[bisect_left(schedule.max_questions, len(request.questions))]
         return self.config.temperature
 
-    def _usage(self, asked: Sequence[Asked]) -> Usage:
+    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
         if self.attention == "noncausal_full_attention":
             return Usage(input_tokens=sum(each.prompt.tokens for each in asked), output_tokens=0)
         return super()._usage(asked)
 
-    def _view(self, asked: Asked) -> PromptView:
+    def _view(self, asked: EncodedPrompt) -> PromptView:
         own = {"label_ids": self.codes.ids[: len(asked.prompt.labels)], "state_tokens": len(asked.prompt.state)}
         return super()._view(asked).model_copy(update=own)
 

@@ -12,10 +12,10 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import Request
-from ..text.controls import MARK
-from ..text.tokenizer import Head, Tokenizer
+from ..text.controls import READOUT
+from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import user
-from .base import Draft, Format
+from .base import Format, PromptText
 from .decision_files import Decision
 from .decision_template import FIELDS, DecisionTemplate
 from .wording import Wording, as_text
@@ -39,7 +39,7 @@ class Templated(Format):
 
     def __init__(self, tokenizer: Tokenizer, decision: Decision) -> None:
         super().__init__(tokenizer)
-        self._decision, self._mark = decision, tokenizer.rename(MARK)
+        self._decision, self._mark = decision, tokenizer.rename(READOUT)
         self.digests = {"template": f"sha256:{sha256(decision.model_dump_json().encode()).hexdigest()[:16]}"}
         self._template = None if decision.chat_template is None else DecisionTemplate(decision.chat_template, tokenizer)
         if self._template:
@@ -83,7 +83,7 @@ class Templated(Format):
         other = "" if self.joint else self._with_other_state([fields])
         return _Shown(as_text(fields), list(described), labels, ids, fields, other)
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         worded = self._worded(request, questions)
         groups = [[each] for each in worded]
         if self.joint:  # Under `_debias`, a second prompt has all the reversed wordings.
@@ -91,7 +91,7 @@ class Templated(Format):
             groups = [[(name, first[name]) for name in questions], list(dict(worded).items())]
             groups = groups[: 1 + (len(worded) > len(questions))]
         self.tokenizer.refuse_endless(as_text(request.state), "state")
-        drafts, heads, size = [], dict[Head, Head](), 0
+        drafts, heads, size = [], dict[PromptPrefix, PromptPrefix](), 0
         for group in groups:
             draft = self._draft(request.state, group, request.leading_images)
             # Where each question comes before the state, each prompt has a copy of it.
@@ -107,7 +107,7 @@ class Templated(Format):
         warnings = list(dict.fromkeys(warning for draft in drafts for warning in draft.warnings))
         return [draft._replace(warnings=warnings) for draft in drafts] if warnings else drafts
 
-    def _draft(self, state: Any, group: Sequence[tuple[str, Wording]], images: str) -> Draft:
+    def _draft(self, state: Any, group: Sequence[tuple[str, Wording]], images: str) -> PromptText:
         (name, wording), *others = group
         shown = [each for _, each in group if isinstance(each, _Shown)]
         fields = [each.fields for each in shown]
@@ -125,12 +125,12 @@ class Templated(Format):
         if images:
             text, end = text[:start] + images + text[start:], end + len(images)
         # The state's last token stays out of the cache if nothing follows it.
-        head = Head(text[:end], end if end < len(text) else None, start)
+        head = PromptPrefix(text[:end], end if end < len(text) else None, start)
         warnings = [
             f"state: the template reads the field {field[:40]!r}, which is missing, so the prompt has nothing there"
             for field in absent[:_MOST_WARNINGS]
         ]
-        return Draft(name, head, text[end:], wording, warnings=warnings, others=others)
+        return PromptText(name, head, text[end:], wording, warnings=warnings, others=others)
 
     def _with_other_state(self, questions: list[dict[str, Any]]) -> str:
         with suppress(InvalidRequest):  # The template may take only objects as states.
@@ -147,12 +147,12 @@ class Templated(Format):
         text, absent = self._template.render(state, questions)
         *read, rest = text.split(self._mark)
         if len(read or [rest]) != len(questions):
-            raise InvalidRequest(f"the template must write one {MARK} for each question, and wrote {len(read)}")
+            raise InvalidRequest(f"the template must write one {READOUT} for each question, and wrote {len(read)}")
         if not self.tokenizer.reveal((read or [rest])[0]):
             raise InvalidRequest("the template writes nothing before the place where the answer is read")
         return self._mark.join([*read, ""]) if len(read) > 1 else (read or [rest])[0], absent
 
-    def _marks(self, draft: Draft, positions: Tokens) -> Tokens:
+    def _marks(self, draft: PromptText, positions: Tokens) -> Tokens:
         """All labels of a question are read at its mark."""
         return positions.repeat([len(wording.tokens) for _, wording in draft.questions])[:, None]
 

@@ -12,7 +12,7 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.images import PLACEHOLDER, Images
 from ..engine.prompt import Prompt
-from ..text.tokenizer import Head, Tokenizer
+from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..vision.image import Image, Run, runs_in
 
 if TYPE_CHECKING:
@@ -40,12 +40,12 @@ class PromptImages:
         *before, last = self._split(text)
         return self._joined(before, self._tokenizer.encode(str(last)))
 
-    def encode_prompts(self, head: Head, tails: Sequence[str]) -> list[tuple[Tokens, Tokens]]:
+    def encode_prompts(self, head: PromptPrefix, tails: Sequence[str]) -> list[tuple[Tokens, Tokens]]:
         """As `Tokenizer.encode_prompts`. The state has all the images of the head."""
         *before, last = self._split(head.text)
         split, last = [self._split(tail) for tail in tails], str(last)
         state_end = len(head.text) - 1 if head.state_end is None else head.state_end
-        inner = Head(last, max(0, state_end - len(head.text) + len(last)))
+        inner = PromptPrefix(last, max(0, state_end - len(head.text) + len(last)))
         (encoded,) = self._tokenizer.encode_prompts([(inner, [str(parts[0]) for parts in split])])
         states = {id(end): end for end, _ in encoded}
         states = {key: self._joined(before, end) for key, end in states.items()}

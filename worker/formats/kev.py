@@ -6,9 +6,9 @@ from typing import Any
 
 from ...protocol.questions import Noul, Question, Score
 from ...protocol.requests import Request
-from ..text.controls import MARK
-from ..text.tokenizer import Head, Tokenizer
-from .base import Draft, Format
+from ..text.controls import READOUT
+from ..text.tokenizer import PromptPrefix, Tokenizer
+from .base import Format, PromptText
 from .wording import Wording
 
 _TAG = re.compile(r"<\|([A-Za-z0-9_]+)\|>")
@@ -24,13 +24,13 @@ class Kev(Format):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
-        signs = "<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", f"<|box_end|>{MARK}", "<|fim_suffix|>"
+        signs = "<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", f"<|box_end|>{READOUT}", "<|fim_suffix|>"
         self._state, self._question, self._open, self._close, self._end = map(tokenizer.rename, signs)
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         state = self._state + _text(request.state)
-        head = Head(state, len(state))
-        return [Draft(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
+        head = PromptPrefix(state, len(state))
+        return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
 
     def _word(self, name: str, question: Question) -> Wording:
         options = question.options

@@ -15,9 +15,9 @@ from ...protocol.replies import Usage
 from ...protocol.requests import Request, State
 from ..loading.checkpoint import Checkpoint
 from ..text.chat_template import SLOT, unshown_warning
-from ..text.tokenizer import Head, Tokenizer
+from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import Turn, first_with_media, is_turn, parts_of, user, with_roles
-from .base import Asked, Draft, Format
+from .base import EncodedPrompt, Format, PromptText
 from .flatten import flatten
 from .wording import Labels, Wording
 
@@ -45,7 +45,7 @@ class KnowLine(Format):
         self.closing_tokens = 32 + len(tokenizer.encode(ASK))
         self.labels = Labels.of(tokenizer, self._render("x", twice=False)[0][-1], " ")
 
-    def ask_all(self, requests: Sequence[Request]) -> list[list[Asked] | Exception]:
+    def ask_all(self, requests: Sequence[Request]) -> list[list[EncodedPrompt] | Exception]:
         results = super().ask_all(requests)
         short = [
             number
@@ -58,13 +58,13 @@ class KnowLine(Format):
             results[number] = asked
         return results
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question], twice: bool = False) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question], twice: bool = False) -> list[PromptText]:
         worded = self._worded(request, questions)
         (before, *after), unshown = self._render(request.state, twice, request.leading_images)
-        head, warnings = Head(before + QUESTION), [unshown_warning("state", unshown)] if unshown else []
+        head, warnings = PromptPrefix(before + QUESTION), [unshown_warning("state", unshown)] if unshown else []
         tails = ["".join(wording.text + piece for piece in after) for _, wording in worded]
         return [
-            Draft(name, head, tail.removeprefix(QUESTION), wording, warnings=warnings)
+            PromptText(name, head, tail.removeprefix(QUESTION), wording, warnings=warnings)
             for (name, wording), tail in zip(worded, tails, strict=True)
         ]
 
@@ -72,7 +72,7 @@ class KnowLine(Format):
         labels = self.labels.first(len(question.options), name)
         return labels.wording(_block(question, labels.texts), question.options)
 
-    def _is_short(self, asked: Sequence[Asked]) -> bool:
+    def _is_short(self, asked: Sequence[EncodedPrompt]) -> bool:
         if asked[0].prompt.tokens > READ_TWICE_TOKENS:
             return False
         shared = len(self.tokenizer.encode(asked[0].draft.head.text.removesuffix(QUESTION)))
@@ -114,7 +114,7 @@ class KnowLine(Format):
     def _temperature(self, request: Request, question: Question) -> float:
         return self.temperatures.get(question.type, 1.0)
 
-    def _usage(self, asked: Sequence[Asked]) -> Usage:
+    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
         return Usage(input_tokens=sum(each.prompt.tokens for each in asked), output_tokens=len(asked))
 
 

@@ -11,8 +11,8 @@ from ...protocol.questions import Question
 from ...protocol.requests import Request
 from ...protocol.settings import Settings
 from ..loading.checkpoint import Checkpoint
-from ..text.tokenizer import Head, Tokenizer
-from .base import Draft
+from ..text.tokenizer import PromptPrefix, Tokenizer
+from .base import PromptText
 from .d3 import D3, Config, option_texts
 from .wording import as_text
 
@@ -66,10 +66,10 @@ class Pplx4(Pplx):
     def _around(self) -> list[str]:
         return [self.tokenizer.rename(_OPENING), self.tokenizer.rename(_MARKER)]
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         state = f"{self.before}{request.leading_images}State:\n{self._escaped(as_text(request.state))}{self._separator}"
-        head = Head(state, len(state))
-        return [Draft(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
+        head = PromptPrefix(state, len(state))
+        return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
 
     def _tail(self, stem: str, options: str) -> str:
         return self._escaped(f"Question:\n{stem}\nOptions:{options}") + self.after

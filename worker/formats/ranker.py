@@ -11,8 +11,8 @@ from ...protocol.questions import Question
 from ...protocol.requests import Request
 from ..engine.prompt import Prompt
 from ..text.controls import SPLIT
-from ..text.tokenizer import Head, Tokenizer
-from .base import Draft, Format
+from ..text.tokenizer import PromptPrefix, Tokenizer
+from .base import Format, PromptText
 from .wording import Wording
 
 _BEFORE = (
@@ -44,8 +44,8 @@ class Ranker(Format):
         kinds = "classify or rerank" if self.classes else "rerank"
         raise InvalidRequest(f"_kind: a checkpoint in the {self.name} format answers no questions; send it {kinds}")
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
-        return [Draft(name, Head(""), "", wording) for name, wording in self._worded(request, questions)]
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+        return [PromptText(name, PromptPrefix(""), "", wording) for name, wording in self._worded(request, questions)]
 
 
 def qwen3_pairs(
@@ -54,7 +54,7 @@ def qwen3_pairs(
     """The prompts that Qwen3-Reranker was trained on. Their state ends before the document."""
     asked = f"<Instruct>: {request.instruction or _INSTRUCTION}\n<Query>: {request.query}\n<Document>:"
     before, after = tokenizer.rename(_BEFORE + SPLIT), tokenizer.rename(_AFTER)
-    head = Head(before + asked, len(before) + len(asked))
+    head = PromptPrefix(before + asked, len(before) + len(asked))
     (encoded,) = tokenizer.encode_prompts([(head, [f" {document}{after}" for document in documents])])
     states = {id(state): state[state >= 0] for state, _ in encoded}
     return [Prompt(str(number), states[id(state)], rest, labels) for number, (state, rest) in enumerate(encoded)]

@@ -10,9 +10,9 @@ from ...protocol.requests import Request
 from ..engine.prompt import Attention
 from ..loading.checkpoint import Checkpoint
 from ..text.chat_template import SLOT
-from ..text.tokenizer import Head, Tokenizer
+from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import user
-from .base import Asked, Draft, Format
+from .base import EncodedPrompt, Format, PromptText
 from .wording import Labels, Wording
 
 _SYSTEM = (
@@ -41,10 +41,10 @@ class Slot(Format):
         self._before, self._after = tokenizer.render([{"role": "system", "content": _SYSTEM}, user(SLOT)])
         self._labels = Labels.of(tokenizer, self._after, "")
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[Draft]:
+    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
         block = f"{self._before}{request.leading_images}<state>\n{_text(request.state)}\n</state>\n\n"
-        head = Head(block, len(block), len(self._before))
-        return [Draft(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
+        head = PromptPrefix(block, len(block), len(self._before))
+        return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
 
     def _word(self, name: str, question: Question) -> Wording:
         if isinstance(question, Noul):
@@ -64,7 +64,7 @@ class Slot(Format):
         closing = f"Answer with one {'label' if len(described) > 26 else 'letter'}: {', '.join(labels.texts)}."
         return labels.wording(f"{opening} {asked}\n\nOptions:{lines}\n\n{closing}{self._after}", question.options)
 
-    def _view(self, asked: Asked) -> PromptView:
+    def _view(self, asked: EncodedPrompt) -> PromptView:
         return super()._view(asked).model_copy(update={"state_tokens": len(asked.prompt.state)})
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...patches.kv_cache import Kind
 from ...patches.layout import NO_TOKENS, Shape, Tokens
 from .passes import Pass
-from .sampling import Draw
+from .sampling import SamplingParams
 
 # What a read gives: its token's logit; its log-probability; or that and, beside it, the top token of its row.
 Reading = Literal["logits", "normalised", "tops"]
@@ -58,7 +58,7 @@ class Chains(NamedTuple):
     shape: Shape
     # `[drafts, len(reads)]`: where each repetition reads each chain. At a readout in `draws`, the token is drawn.
     readouts: Tokens
-    draws: Mapping[int, Draw]
+    draws: Mapping[int, SamplingParams]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Reads:
     readouts: Tokens
     tokens: Tokens
     reading: Reading = "logits"
-    draws: Mapping[int, Draw] = field(default_factory=dict)
+    draws: Mapping[int, SamplingParams] = field(default_factory=dict)
     marked: Sequence[Marked] = ()
     # Under `tops`, how many of the likeliest tokens each read also gives.
     alternatives: int | None = None

@@ -12,7 +12,7 @@ from ...patches.kv_cache import KeysKind, Place
 from ...patches.layout import Shape, upload
 from ...patches.linear import multiply
 from .base import Reads
-from .sampling import Draw, columns, likeliest, tops
+from .sampling import SamplingParams, columns, likeliest, tops
 
 # The reads, and the rows of the whole vocabulary's logits, that are taken at a time to bound their memory.
 _READS, _ROWS = 2048, 128
@@ -94,7 +94,7 @@ class Head(Readout):
         more = [] if reads.alternatives is None else [likeliest(logits, totals, picks, reads.alternatives)]
         return torch.cat([totals, picks, *more], 1)
 
-    def top(self, hidden: Tensor, draws: Mapping[int, Draw] | None = None) -> Tensor:
+    def top(self, hidden: Tensor, draws: Mapping[int, SamplingParams] | None = None) -> Tensor:
         """Each row's likeliest token or, at a row in `draws`, the one that is drawn. The ids are in fp32."""
         firsts = range(0, len(hidden), _ROWS)
         return torch.cat([tops(self._logits(hidden[at : at + _ROWS]), draws or {}, at) for at in firsts])[:, 0]

@@ -21,7 +21,7 @@ def columns(alternatives: int | None) -> int:
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingParams:
     temperature: float
     top_p: float
     seed: int
@@ -32,7 +32,7 @@ class Draw:
     banned: Collection[int] = ()
 
 
-def tops(logits: Tensor, draws: Mapping[int, Draw], first: int = 0) -> Tensor:
+def tops(logits: Tensor, draws: Mapping[int, SamplingParams], first: int = 0) -> Tensor:
     """`[rows, 1]` in fp32, which holds any token exactly. `draws` is by row, and `logits` starts at row `first`."""
     picks = logits.argmax(1, keepdim=True)
     for row, draw in draws.items():
@@ -48,7 +48,7 @@ def likeliest(logits: Tensor, totals: Tensor, picks: Tensor, count: int) -> Tens
     return torch.cat([logits.gather(1, picks.long()) - totals, pairs], 1)
 
 
-def _sample(logits: Tensor, draw: Draw) -> Tensor:
+def _sample(logits: Tensor, draw: SamplingParams) -> Tensor:
     """`logits` is changed. The cuts come in transformers' order: `top_k`, `top_p`, `min_p`."""
     for token in draw.banned:
         logits[token : token + 1] = -torch.inf

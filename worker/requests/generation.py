@@ -24,7 +24,7 @@ from ..formats.images import PromptImages
 from ..formats.messages import encode_chat
 from ..models.decoder import Decoder
 from ..models.mtp import MtpDecoder
-from ..models.sampling import PICK, Draw
+from ..models.sampling import PICK, SamplingParams
 from ..text import token_ids
 from ..text.tokenizer import Tokenizer
 from ..vision.image import Run
@@ -88,14 +88,16 @@ class _Model:
         work.draws, work.alternatives = draws, self.alternatives
         return work
 
-    def _draws(self, first: int, reads: range) -> dict[int, Draw]:
+    def _draws(self, first: int, reads: range) -> dict[int, SamplingParams]:
         """For the reads that are not simply greedy. Read 0 picks the token at position `first`."""
         request, draws = self.job.request, {}
         for read in reads:
             banned = self.end_tokens if first + read < self.shortest else ()
             if request.temperature or banned:
                 seed = random.Random(f"{self.seed} {first + read}").getrandbits(63)
-                draws[read] = Draw(request.temperature, request.top_p, seed, request.top_k, request.min_p, banned)
+                draws[read] = SamplingParams(
+                    request.temperature, request.top_p, seed, request.top_k, request.min_p, banned
+                )
         return draws
 
 

@@ -10,11 +10,11 @@ from ...protocol.replies import Explained, Reply, Stats
 from ...protocol.settings import Settings
 from ..engine.job import Job
 from ..engine.runner import Runner
-from ..formats.base import Asked
+from ..formats.base import EncodedPrompt
 from ..startup.start import Started
 from .classify import classify
 from .generation import generate
-from .likelihood import weigh
+from .likelihood import loglikelihood
 from .probe import probe
 from .rerank import rerank
 from .scoring import Asks, Scoring, prompts_of
@@ -41,7 +41,7 @@ class Intake:
         has images, gets `NotQuick`.
         """
         results: dict[Job, Reply | Exception | None] = {}
-        asks: dict[Job, dict[Runner, list[Asked] | Exception]] = {}
+        asks: dict[Job, dict[Runner, list[EncodedPrompt] | Exception]] = {}
         for job in jobs:
             try:
                 self._parse(job, quickly)
@@ -89,7 +89,7 @@ class Intake:
             case "cascade":
                 job.steps = self._scoring.cascade(job, asks)
             case "loglikelihood":
-                job.steps = weigh(job, runners)
+                job.steps = loglikelihood(job, runners)
             case "rerank":
                 job.steps = rerank(job, runners, drafts=bool(settings.draft_model))
             case "classify":
@@ -114,7 +114,7 @@ class Intake:
         return Explained(id=job.id, K=views["K"], U=views.get("U"), warnings=reported(warnings))
 
 
-def _ask(runner: Runner, jobs: Sequence[Job]) -> Sequence[list[Asked] | Exception]:
+def _ask(runner: Runner, jobs: Sequence[Job]) -> Sequence[list[EncodedPrompt] | Exception]:
     """If the tokenizer fails on the batch, only the job at fault fails."""
     try:
         return runner.format.ask_all([job.request for job in jobs]) if jobs else []

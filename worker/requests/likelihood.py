@@ -18,7 +18,7 @@ from . import passes
 from .warnings import reported
 
 
-def weigh(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
+def loglikelihood(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
     runners[0].need_head("loglikelihood")
     request, labels, asks, warnings = job.request, {}, [], []
     has_ids = isinstance(request.context, list) or isinstance(request.continuations[0], list)

@@ -17,7 +17,7 @@ from ...protocol.requests import Request
 from ..engine.job import Job, Steps
 from ..engine.prompt import Prompt
 from ..engine.runner import Runner
-from ..formats.base import Asked, Format, usage_of
+from ..formats.base import EncodedPrompt, Format, usage_of
 from ..formats.ranker import Ranker, sigmoid
 from . import passes
 from .warnings import reported
@@ -153,7 +153,7 @@ def _ask(format: Format, request: Request, documents: Sequence[str]) -> list[_Ca
     question = f"{_QUESTION} {request.instruction}" if request.instruction else _QUESTION
     asking = request.model_copy(update={"questions": {"relevant": Noul(instructions=question)}})
 
-    def relevance(asked: list[Asked], values: Sequence[np.ndarray]) -> _Relevance:
+    def relevance(asked: list[EncodedPrompt], values: Sequence[np.ndarray]) -> _Relevance:
         opinion, _ = format.opinion(asking, asked, values, ["relevant"])
         return _Relevance(probabilities(opinion.answers["relevant"])[0])
 

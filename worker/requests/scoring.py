@@ -9,15 +9,15 @@ from ...protocol.answers import THRESHOLD, Answer, mix, sureness
 from ...protocol.calibration import Calibration
 from ...protocol.errors import InvalidRequest
 from ...protocol.question_fit import Answerer, QuestionFit
-from ...protocol.replies import Mix, Opinion, Reply, Scored, Timings
+from ...protocol.replies import Mix, ModelAnswers, Reply, Scored, Timings
 from ..engine.job import Job, Steps
 from ..engine.runner import Runner
-from ..formats.base import Asked
+from ..formats.base import EncodedPrompt
 from . import passes
 from .warnings import reported
 
 # Each model's prompts for a request, or why its format cannot ask it.
-Asks = Mapping[Runner, list[Asked] | Exception]
+Asks = Mapping[Runner, list[EncodedPrompt] | Exception]
 # By question id: the calibration's fits for a request.
 Fits = Mapping[str, QuestionFit]
 
@@ -50,7 +50,7 @@ class Scoring:
         fits, warnings = self._fits(job)
         # From the whole request, on which a header, a second reading and a temperature depend.
         asked = prompts_of(asks[target])
-        opinions, escalated = dict[str, Opinion](), list(request.questions)
+        opinions, escalated = dict[str, ModelAnswers](), list(request.questions)
         try:
             opinions = yield from self._opinions(job, {drafter: prompts_of(asks[drafter])}, fits, warnings)
         except Exception as error:
@@ -70,7 +70,9 @@ class Scoring:
                 fits = {}
             answers = self._decided("cascade", answers, fits)
             if names:
-                opinions["K"] = Opinion(answers={name: answers[name] for name in escalated}, usage=opinions["K"].usage)
+                opinions["K"] = ModelAnswers(
+                    answers={name: answers[name] for name in escalated}, usage=opinions["K"].usage
+                )
         return self._reply(job, opinions, answers, warnings, escalated)
 
     def _fits(self, job: Job) -> tuple[Fits, list[str]]:
@@ -86,11 +88,11 @@ class Scoring:
     def _opinions(
         self,
         job: Job,
-        asks: Mapping[Runner, list[Asked]],
+        asks: Mapping[Runner, list[EncodedPrompt]],
         fits: Fits,
         warnings: list[str],
         names: Sequence[str] | None = None,
-    ) -> Steps[dict[str, Opinion]]:
+    ) -> Steps[dict[str, ModelAnswers]]:
         """By role, on the questions `names`, or on all. Adds to `warnings`, each after its model's role."""
         request, calibration, opinions = job.request, self._calibration, {}
         by_model = yield from passes.run(
@@ -106,14 +108,14 @@ class Scoring:
                     )
                     for name, given in opinion.answers.items()
                 }
-                opinion = Opinion(answers=calibration.decided(runner.role, answers, fits), usage=opinion.usage)
+                opinion = ModelAnswers(answers=calibration.decided(runner.role, answers, fits), usage=opinion.usage)
             opinions[runner.role] = opinion
         return opinions
 
     def _reply(
         self,
         job: Job,
-        opinions: dict[str, Opinion],
+        opinions: dict[str, ModelAnswers],
         duo: dict[str, Answer] | None,
         warnings: list[str],
         escalated: list[str] | None = None,
@@ -137,7 +139,7 @@ class Scoring:
         )
 
 
-def prompts_of(asked: list[Asked] | Exception) -> list[Asked]:
+def prompts_of(asked: list[EncodedPrompt] | Exception) -> list[EncodedPrompt]:
     if isinstance(asked, Exception):
         raise asked
     return asked

@@ -27,8 +27,8 @@ _CLOCK = "".join(f"|replace('%{code}', '{TODAY.strftime(f'%{code}')}')" for code
 REPLY = {"add_generation_prompt": True, "enable_thinking": False}
 _LOOP_OVER_RANGE = re.compile(r"\{%[-+]?\s*for \w+ in range\(.*?%\}")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MARK = "\ud802"
-_MARKED = re.compile(f"{_MARK}(\\d+){_MARK}")
+_SENTINEL = "\ud802"
+_MARKED = re.compile(f"{_SENTINEL}(\\d+){_SENTINEL}")
 _UNPRINTABLE = re.compile(f"{_MARKED.pattern}|[\ud800-\udfff]")
 # The most turns that a template gets. Some, such as Gemma-4's, loop over all earlier turns for each turn.
 _TURNS, _TURNS_IF_QUADRATIC = 2**15, 2**11
@@ -66,12 +66,12 @@ class Template:
         # Some templates build a control token around the role, so the source does not spell all that they write.
         written = f"{source}{stock.bos_token}{stock.eos_token}"
         # The steps of a template's loops show whether its time grows with the square of the turns.
-        counting, steps = _LOOP_OVER_RANGE.sub(lambda loop: loop[0] + _MARK, self._source), 0
+        counting, steps = _LOOP_OVER_RANGE.sub(lambda loop: loop[0] + _SENTINEL, self._source), 0
         chat = [{"role": role, "content": "x"} for role in ("user", "assistant") * 32 + ("user",)]
         for sample in (chat[:1], [{"role": "system", "content": "x"}, *chat[:1]], chat):
             with suppress(InvalidRequest):
                 written += self._apply(sample)
-                steps = self._apply(sample, source=counting).count(_MARK)
+                steps = self._apply(sample, source=counting).count(_SENTINEL)
         self.controls = Controls(spec, written, signs)
         # A turn takes at least two tokens.
         self._most_turns = min(_TURNS_IF_QUADRATIC if steps > 16 * len(chat) else _TURNS, max(8, context // 2))
@@ -214,7 +214,7 @@ def _marked(turn: Turn, number: int, texts: list[_Text], nested: bool) -> Turn:
         if not (isinstance(value, str) and (end := value.rstrip())):
             return value
         texts.append(_Text(number, field, end.lstrip()))
-        return f"{end}{_MARK}{len(texts) - 1}{_MARK}{value[len(end) :]}"
+        return f"{end}{_SENTINEL}{len(texts) - 1}{_SENTINEL}{value[len(end) :]}"
 
     def mark_part(part: dict[str, Any]) -> dict[str, Any]:
         return {key: x if key == "type" else mark("content" if key == "text" else key, x) for key, x in part.items()}

@@ -23,8 +23,8 @@ SHIELD = "\ud800"
 
 # A format's own signs in a prompt, with the numbers that stand for them. Tokenization splits at both, and the token
 # before a mark is read. They never reach the model.
-MARK, SPLIT = "<|mark|>", "<|split|>"
-SIGNS = {MARK: -1, SPLIT: -2}
+READOUT, SPLIT = "<|mark|>", "<|split|>"
+SIGNS = {READOUT: -1, SPLIT: -2}
 
 _TAG = re.compile(r"[<\[].*[>\]]")
 # Tokenizers often do not mark these as special: tags with a bar, such as <|fim_prefix|>, and those of tool calls.

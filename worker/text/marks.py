@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...patches.layout import Tokens
-from .controls import MARK, SIGNS
+from .controls import READOUT, SIGNS
 
 
 def without_signs(prompts: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[Tokens, Tokens, Tokens]]:
@@ -29,4 +29,4 @@ def _split(tokens: Tokens, start: int) -> tuple[Tokens, list[int]]:
     if not len(signs):
         return tokens, []
     places = enumerate(zip(signs.tolist(), tokens[signs].tolist(), strict=True), 1 - start)
-    return tokens[tokens >= 0], [place - before for before, (place, sign) in places if sign == SIGNS[MARK]]
+    return tokens[tokens >= 0], [place - before for before, (place, sign) in places if sign == SIGNS[READOUT]]

@@ -24,7 +24,7 @@ _PIECE = 2**16
 _SEAM = 256
 
 
-class Head(NamedTuple):
+class PromptPrefix(NamedTuple):
     """The start of a prompt, up to about the end of its state."""
 
     text: str
@@ -89,7 +89,9 @@ class Tokenizer:
         return _array(b"".join([known[piece][0] for piece in pieces]))
 
     def encode_each(self, texts: Sequence[str]) -> list[Tokens]:
-        return [state for ((state, _),) in self.encode_prompts([(Head(text, len(text)), [""]) for text in texts])]
+        return [
+            state for ((state, _),) in self.encode_prompts([(PromptPrefix(text, len(text)), [""]) for text in texts])
+        ]
 
     def truncate(self, text: str, most: int) -> str:
         """The start of a text, up to the end of its first `most` tokens."""
@@ -133,7 +135,7 @@ class Tokenizer:
         (inside,) = self.continuations("\n", [text]) if self._adds_space else [None]
         return inside or self.encode(text).tolist()
 
-    def encode_prompts(self, groups: Sequence[tuple[Head, Sequence[str]]]) -> list[list[tuple[Tokens, Tokens]]]:
+    def encode_prompts(self, groups: Sequence[tuple[PromptPrefix, Sequence[str]]]) -> list[list[tuple[Tokens, Tokens]]]:
         """For each head and each of its tails, the tokens of the two together, as a state and the rest.
 
         All new text is tokenized in one batch, and a head only once.
@@ -154,7 +156,7 @@ class Tokenizer:
         return prompts
 
     def _pieces_of(
-        self, head: Head, tails: Sequence[str]
+        self, head: PromptPrefix, tails: Sequence[str]
     ) -> tuple[list[str], Sequence[Piece | _Spliced], list[list[str]]]:
         """The head up to the state's last word; each tail's seam, from there to its own first space; and its rest."""
         pieces, text = self._pieces, head.text

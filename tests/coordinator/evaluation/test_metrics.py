@@ -3,7 +3,7 @@ import pytest
 from duoscore.coordinator.evaluation import intervals, words
 from duoscore.coordinator.evaluation.cascade import Cascade
 from duoscore.coordinator.evaluation.compare import compare
-from duoscore.coordinator.evaluation.metrics import Marks
+from duoscore.coordinator.evaluation.metrics import LabelScores
 from duoscore.coordinator.evaluation.summary import evaluate
 from duoscore.protocol import answers
 from duoscore.protocol.replies import Mix
@@ -164,7 +164,7 @@ def test_the_calibration_error_of_a_perfect_model_is_foreseen(count):
     random, same = np.random.default_rng(0), np.zeros(count, int)
     sure = np.append(random.uniform(0.3, 1, count - 1), 1)
     trials = (random.random((300, count)) < sure).astype(float)
-    errors = [Marks(same, same, same, hits, sure, sure, sure).metrics().calibration_error for hits in trials]
+    errors = [LabelScores(same, same, same, hits, sure, sure, sure).metrics().calibration_error for hits in trials]
     assert np.mean([error.value for error in errors]) == pytest.approx(errors[0].if_perfect, rel=0.06)
     assert words.interval(errors[0]).endswith("if perfect")
 
