@@ -219,6 +219,9 @@ class Request(BaseModel):
         return self
 
 
+QuestionRequest = Request
+
+
 def salt_of(fields: Mapping[str, Any]) -> Any:
     """`_cache_salt`, or else a text under vLLM's name for it. Ignoring that name would let tenants share a cache."""
     salt = fields.get("_cache_salt")

@@ -15,7 +15,7 @@ from ...protocol.answers import Confidence, answer
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Question, Score
 from ...protocol.replies import ModelAnswers, Prompts, PromptView, Usage
-from ...protocol.requests import REPEATED_QUESTION_BYTES, Request
+from ...protocol.requests import REPEATED_QUESTION_BYTES, QuestionRequest
 from ..engine.prompt import Attention, Prompt
 from ..loading.readouts import ReadoutName
 from ..models.base import Reading
@@ -115,12 +115,14 @@ class Format(ABC):
         self._wordings: dict[tuple[int, bool], tuple[Question, Wording]] = {}
         self._ignored: set[str] = set()
 
-    def ask_all(self, requests: Sequence[Request]) -> list[list[EncodedPrompt] | Exception]:
+    def ask_all(self, requests: Sequence[QuestionRequest]) -> list[list[EncodedPrompt] | Exception]:
         """Each request's prompts, or why it has none. A question with one option needs no prompt."""
         return self._encoded(requests, self._drafts)
 
     def _encoded(
-        self, requests: Sequence[Request], draft: Callable[[Request, Mapping[str, Question]], list[PromptText]]
+        self,
+        requests: Sequence[QuestionRequest],
+        draft: Callable[[QuestionRequest, Mapping[str, Question]], list[PromptText]],
     ) -> list[list[EncodedPrompt] | Exception]:
         """Drafts the prompts of all requests, and tokenizes them together."""
         by_request: list[list[list[PromptText]] | Exception] = []
@@ -153,13 +155,13 @@ class Format(ABC):
             results.append(self._too_long(asked) or asked)
         return results
 
-    def images_of(self, request: Request) -> PromptImages:
+    def images_of(self, request: QuestionRequest) -> PromptImages:
         """Reads the request's images. Call it on one thread only."""
         assert request.images
         shares = request.cache and self.attention != "noncausal_full_attention"
         return PromptImages(request.images, (request.cache_salt,) if shares else None, self.tower(), self.tokenizer)
 
-    def _with_images(self, request: Request, groups: list[list[PromptText]]) -> list[list[PromptText]]:
+    def _with_images(self, request: QuestionRequest, groups: list[list[PromptText]]) -> list[list[PromptText]]:
         images, drafts = self.images_of(request), [draft for group in groups for draft in group]
         if drafts:
             labels = (label for draft in drafts for label in draft.wording.labels)
@@ -192,7 +194,7 @@ class Format(ABC):
         """`Prompt.marks`, from the position before each `READOUT`. By default each label has one of its own."""
         return positions[:, None]
 
-    def check_options(self, request: Request) -> None:
+    def check_options(self, request: QuestionRequest) -> None:
         if self.trained and (request.system or request.prompt_order != "state-first"):
             raise InvalidRequest(
                 f"{'_system' if request.system else '_prompt_order'}: checkpoints in the {self.name} format were "
@@ -201,7 +203,7 @@ class Format(ABC):
         if request.debias and not self.reverses:
             self._ignore(request, "_debias")
 
-    def _ignore(self, request: Request, option: str) -> None:
+    def _ignore(self, request: QuestionRequest, option: str) -> None:
         """Says so once in the log, and not in each reply, since the option may be meant for the other model."""
         if option not in self._ignored and request.kind != "explain":
             self._ignored.add(option)
@@ -222,7 +224,7 @@ class Format(ABC):
                 )
         return None
 
-    def _worded(self, request: Request, questions: Mapping[str, Question]) -> list[tuple[str, Wording]]:
+    def _worded(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[tuple[str, Wording]]:
         """Each question's wording. Under `_debias`, another follows it if its options can be reversed."""
         return [
             (name, self._wording(name, question, reverse))
@@ -249,7 +251,11 @@ class Format(ABC):
         return wording
 
     def opinion(
-        self, request: Request, asked: Sequence[EncodedPrompt], values: Sequence[np.ndarray], names: Sequence[str]
+        self,
+        request: QuestionRequest,
+        asked: Sequence[EncodedPrompt],
+        values: Sequence[np.ndarray],
+        names: Sequence[str],
     ) -> tuple[ModelAnswers, list[str]]:
         """On the questions `names`, from each prompt's values; and warnings. A label's score sums its tokens'."""
         by_question: dict[str, list[Read]] = {name: [] for name in names}
@@ -267,7 +273,7 @@ class Format(ABC):
         warnings = [*self.warnings(request, asked), *self._doubts(request, by_question)]
         return ModelAnswers(answers=answers, usage=self._usage(asked)), warnings
 
-    def warnings(self, request: Request, asked: Sequence[EncodedPrompt]) -> Sequence[str]:
+    def warnings(self, request: QuestionRequest, asked: Sequence[EncodedPrompt]) -> Sequence[str]:
         """What the caller should know about how the request reached the model."""
         if not isinstance(request.state, str) and (turn := first_with_media(with_roles(request.state))) is not None:
             return [f"state: turn {turn} has a part such as a sound, whose fields the model reads only as text"]
@@ -287,12 +293,14 @@ class Format(ABC):
         """`name` is for error messages only."""
 
     @abstractmethod
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]: ...
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]: ...
 
-    def _temperature(self, request: Request, question: Question) -> float:
+    def _temperature(self, request: QuestionRequest, question: Question) -> float:
         return 1.0
 
-    def _read(self, request: Request, question: Question, reads: Sequence[Read]) -> tuple[list[float], float | None]:
+    def _read(
+        self, request: QuestionRequest, question: Question, reads: Sequence[Read]
+    ) -> tuple[list[float], float | None]:
         """A question's probabilities in the order of its options, and the vocabulary's share on its labels.
 
         Several readings are averaged.
@@ -307,7 +315,7 @@ class Format(ABC):
         mean = p[0] if len(p) == 1 else [sum(shares) / len(p) for shares in zip(*p, strict=True)]
         return mean, min(1.0, mass) if self.reading == "normalised" else None
 
-    def _doubts(self, request: Request, reads: Mapping[str, Sequence[Read]]) -> Sequence[str]:
+    def _doubts(self, request: QuestionRequest, reads: Mapping[str, Sequence[Read]]) -> Sequence[str]:
         """Warnings about answers that their scores do not support. `reads` is by question."""
         return ()
 

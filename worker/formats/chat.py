@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ...protocol.questions import Choice, Noul, Question, Score
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ..text.tokenizer import PromptPrefix, Tokenizer
 from .base import PromptText
 from .flatten import flatten
@@ -21,7 +21,7 @@ class Chat(Untrained):
         self.letters = Labels.of(tokenizer, self.after, " ")
         self.yes_no = Labels.of(tokenizer, self.after, " ", ["Yes", "No"])
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         before, worded = self._before(request.system) + request.leading_images, self._worded(request, questions)
         if request.prompt_order == "state-first":
             head = PromptPrefix(before + opening(request.state), repeated=len(before))

@@ -10,7 +10,7 @@ from ...patches.layout import Tokens
 from ...protocol.answers import largest_share
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT, SPLIT
 from ..text.tokenizer import PromptPrefix, Tokenizer
 from .base import Format, PromptText
@@ -45,7 +45,7 @@ class Clef(Format):
         tokenizer.context = min(tokenizer.context, _CONTEXT)
         self._mark, self._split, self._before, self._after = map(tokenizer.rename, (READOUT, SPLIT, _BEFORE, _AFTER))
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         mark, split, worded = self._mark, self._split, self._worded(request, questions)
         lines = ["", "\n\nSCHEMA FIELDS:\n"]
         for number, (name, wording) in enumerate(worded, 1):

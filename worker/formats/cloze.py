@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.replies import PromptView, Usage
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ..text.tokenizer import PromptPrefix
 from .base import EncodedPrompt, PromptText, Read, softmax
 from .phrases import Untrained, about, opening, stem
@@ -28,12 +28,12 @@ class Cloze(Untrained):
     name = "cloze"
     reverses = ()
 
-    def check_options(self, request: Request) -> None:
+    def check_options(self, request: QuestionRequest) -> None:
         super().check_options(request)
         if request.prompt_order != "state-first":
             self._ignore(request, "_prompt_order")
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         before = self._before(request.system)
         shown = request.leading_images + opening(request.state)
         heads = [
@@ -64,10 +64,12 @@ class Cloze(Untrained):
             raise InvalidRequest(f"questions.{name}.criteria: the tokenizer joins an option's text to its prompt")
         return Wording(tail, question.options, texts, labels)
 
-    def _read(self, request: Request, question: Question, reads: Sequence[Read]) -> tuple[list[float], float | None]:
+    def _read(
+        self, request: QuestionRequest, question: Question, reads: Sequence[Read]
+    ) -> tuple[list[float], float | None]:
         return softmax(_per_token(question, reads[0][0], _gains(reads))), None
 
-    def _doubts(self, request: Request, reads: Mapping[str, Sequence[Read]]) -> Sequence[str]:
+    def _doubts(self, request: QuestionRequest, reads: Mapping[str, Sequence[Read]]) -> Sequence[str]:
         """Subtracting the prior also cancels what the question itself says, and leaves only what the state adds."""
         names = [name for name, own in reads.items() if len(own) == 2 and _cancels(request, name, own)]
         if not names:
@@ -98,7 +100,7 @@ def _per_token(question: Question, asked: EncodedPrompt, scores: list[float]) ->
     return [score / (_TEMPERATURE_PER_TOKEN * len(label)) for score, label in zip(scores, labels, strict=True)]
 
 
-def _cancels(request: Request, name: str, reads: Sequence[Read]) -> bool:
+def _cancels(request: QuestionRequest, name: str, reads: Sequence[Read]) -> bool:
     """Whether the state is empty, or barely moves the scores and yet overturns what the question alone settles."""
     (asked, _), (empty, priors) = reads
     gains, question = _gains(reads), request.questions[name]

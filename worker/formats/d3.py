@@ -11,7 +11,7 @@ from ...protocol.checkpoints.families import DECISION_CONFIG as CONFIG
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.replies import PromptView, Usage
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ...protocol.settings import Settings
 from ..engine.prompt import Attention
 from ..loading.checkpoint import Checkpoint
@@ -88,7 +88,7 @@ class D3(Format):
         """The prompt before and after the user's text. The chat template sees none of that, so it runs once."""
         return self.tokenizer.render([{"role": "system", "content": self.system}, user(SLOT)])
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         worded = self._worded(request, questions)
         header = _header(questions) if self.config.prompt_layout else ""
         self.tokenizer.refuse_endless(header, "questions")
@@ -111,7 +111,7 @@ class D3(Format):
     def _tail(self, stem: str, options: str) -> str:
         return f"\n{stem}\n\nOptions:{options}\n\n{self.reply}{self.after}"
 
-    def _temperature(self, request: Request, question: Question) -> float:
+    def _temperature(self, request: QuestionRequest, question: Question) -> float:
         if schedule := self.config.temperature_by_questions:
             return schedule.temperature[bisect_left(schedule.max_questions, len(request.questions))]
         return self.config.temperature

@@ -11,7 +11,7 @@ from typing import Any
 from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Noul, Question
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT
 from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import user
@@ -83,7 +83,7 @@ class Templated(Format):
         other = "" if self.joint else self._with_other_state([fields])
         return _Shown(as_text(fields), list(described), labels, ids, fields, other)
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         worded = self._worded(request, questions)
         groups = [[each] for each in worded]
         if self.joint:  # Under `_debias`, a second prompt has all the reversed wordings.
@@ -156,7 +156,7 @@ class Templated(Format):
         """All labels of a question are read at its mark."""
         return positions.repeat([len(wording.tokens) for _, wording in draft.questions])[:, None]
 
-    def _temperature(self, request: Request, question: Question) -> float:
+    def _temperature(self, request: QuestionRequest, question: Question) -> float:
         return self._decision.temperature.get(question.type, 1.0)
 
 

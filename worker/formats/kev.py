@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...protocol.questions import Noul, Question, Score
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT
 from ..text.tokenizer import PromptPrefix, Tokenizer
 from .base import Format, PromptText
@@ -27,7 +27,7 @@ class Kev(Format):
         signs = "<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", f"<|box_end|>{READOUT}", "<|fim_suffix|>"
         self._state, self._question, self._open, self._close, self._end = map(tokenizer.rename, signs)
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         state = self._state + _text(request.state)
         head = PromptPrefix(state, len(state))
         return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]

@@ -12,7 +12,7 @@ from ...protocol.checkpoints.families import TEMPERATURES
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.replies import Usage
-from ...protocol.requests import Request, State
+from ...protocol.requests import QuestionRequest, State
 from ..loading.checkpoint import Checkpoint
 from ..text.chat_template import SLOT, unshown_warning
 from ..text.tokenizer import PromptPrefix, Tokenizer
@@ -45,7 +45,7 @@ class KnowLine(Format):
         self.closing_tokens = 32 + len(tokenizer.encode(ASK))
         self.labels = Labels.of(tokenizer, self._render("x", twice=False)[0][-1], " ")
 
-    def ask_all(self, requests: Sequence[Request]) -> list[list[EncodedPrompt] | Exception]:
+    def ask_all(self, requests: Sequence[QuestionRequest]) -> list[list[EncodedPrompt] | Exception]:
         results = super().ask_all(requests)
         short = [
             number
@@ -58,7 +58,9 @@ class KnowLine(Format):
             results[number] = asked
         return results
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question], twice: bool = False) -> list[PromptText]:
+    def _drafts(
+        self, request: QuestionRequest, questions: Mapping[str, Question], twice: bool = False
+    ) -> list[PromptText]:
         worded = self._worded(request, questions)
         (before, *after), unshown = self._render(request.state, twice, request.leading_images)
         head, warnings = PromptPrefix(before + QUESTION), [unshown_warning("state", unshown)] if unshown else []
@@ -111,7 +113,7 @@ class KnowLine(Format):
             yield turns
         yield [user(flatten(state))]
 
-    def _temperature(self, request: Request, question: Question) -> float:
+    def _temperature(self, request: QuestionRequest, question: Question) -> float:
         return self.temperatures.get(question.type, 1.0)
 
     def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from ...protocol.checkpoints.families import JOINT_CONFIG
 from ...protocol.questions import Question
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ...protocol.settings import Settings
 from ..loading.checkpoint import Checkpoint
 from ..text.tokenizer import PromptPrefix, Tokenizer
@@ -66,7 +66,7 @@ class Pplx4(Pplx):
     def _around(self) -> list[str]:
         return [self.tokenizer.rename(_OPENING), self.tokenizer.rename(_MARKER)]
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         state = f"{self.before}{request.leading_images}State:\n{self._escaped(as_text(request.state))}{self._separator}"
         head = PromptPrefix(state, len(state))
         return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]

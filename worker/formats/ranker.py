@@ -8,7 +8,7 @@ import numpy as np
 
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Question
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ..engine.prompt import Prompt
 from ..text.controls import SPLIT
 from ..text.tokenizer import PromptPrefix, Tokenizer
@@ -33,7 +33,7 @@ class Ranker(Format):
     reverses = ()
 
     @abstractmethod
-    def pairs(self, request: Request, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
+    def pairs(self, request: QuestionRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
         """A prompt for the request's query with each document; and warnings."""
 
     def logit(self, values: np.ndarray) -> float:
@@ -44,12 +44,12 @@ class Ranker(Format):
         kinds = "classify or rerank" if self.classes else "rerank"
         raise InvalidRequest(f"_kind: a checkpoint in the {self.name} format answers no questions; send it {kinds}")
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         return [PromptText(name, PromptPrefix(""), "", wording) for name, wording in self._worded(request, questions)]
 
 
 def qwen3_pairs(
-    tokenizer: Tokenizer, request: Request, documents: Sequence[str], labels: list[list[int]]
+    tokenizer: Tokenizer, request: QuestionRequest, documents: Sequence[str], labels: list[list[int]]
 ) -> list[Prompt]:
     """The prompts that Qwen3-Reranker was trained on. Their state ends before the document."""
     asked = f"<Instruct>: {request.instruction or _INSTRUCTION}\n<Query>: {request.query}\n<Document>:"
@@ -70,7 +70,7 @@ class Qwen3Reranker(Ranker):
         if any(len(label) != 1 for label in self._labels):
             raise ValueError("its tokenizer does not make 'yes' and 'no' one token each")
 
-    def pairs(self, request: Request, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
+    def pairs(self, request: QuestionRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
         return qwen3_pairs(self.tokenizer, request, documents, self._labels), []
 
     def logit(self, values: np.ndarray) -> float:

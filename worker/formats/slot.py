@@ -6,7 +6,7 @@ from typing import Any
 
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.replies import PromptView
-from ...protocol.requests import Request
+from ...protocol.requests import QuestionRequest
 from ..engine.prompt import Attention
 from ..loading.checkpoint import Checkpoint
 from ..text.chat_template import SLOT
@@ -41,7 +41,7 @@ class Slot(Format):
         self._before, self._after = tokenizer.render([{"role": "system", "content": _SYSTEM}, user(SLOT)])
         self._labels = Labels.of(tokenizer, self._after, "")
 
-    def _drafts(self, request: Request, questions: Mapping[str, Question]) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         block = f"{self._before}{request.leading_images}<state>\n{_text(request.state)}\n</state>\n\n"
         head = PromptPrefix(block, len(block), len(self._before))
         return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
