@@ -21,9 +21,9 @@ from ..api.calls import NOT_SCORING, Fields, encode, once_admitted
 from ..tables.columns import Roles, find_columns, listed
 from ..tables.parquet import Cells, readable
 from ..tables.placeholders import Placeholders
+from ..tables.result_tables import tabulate
 from ..tables.rows import Table
 from ..tables.swap import Swap
-from .result_tables import tabulate
 from .results import result_line
 from .row_replies import Submit, replies_to, windowed
 

@@ -23,13 +23,13 @@ from ...protocol.errors import StartupError
 from ...protocol.question_fit import question_digest
 from ...protocol.settings import Settings
 from ..api.calls import encode
+from ..tables.result_tables import TABLE_SUFFIXES, write_table
 from ..tables.rows import Row
 from ..tables.source import Source
 from ..tables.streams import COMPRESSED_SUFFIXES
 from ..tables.swap import ORDER_DECIDED
 from . import record as runs
 from .record import Loaded, RunRecord, Tally, partial_path, record_path
-from .result_tables import TABLE_SUFFIXES, write_table
 
 # Takes one line of results.
 Append = Callable[[bytes], None]

@@ -14,7 +14,6 @@ from typing import Any, Self
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError
 from ...protocol.settings import Limits
 from ..commands.request_options import NO_OPTIONS, RequestOptions
-from ..runs.result_tables import is_results
 from .columns import Roles
 from .delimited import delimited_rows
 from .grid import Grid
@@ -22,6 +21,7 @@ from .json_rows import array_items, json_lines, unless_wrapped
 from .kinds import LABEL, TABLES
 from .placeholders import Placeholders
 from .questions import read_questions
+from .result_tables import is_results
 from .rows import Kept, Records, Row, SharedFields, Table, keeping, request_row
 from .streams import COMPRESSED_SUFFIXES, NOT_UTF8, decompressed, is_stdin, name_of, open_input, recoded
 from .swap import Swap

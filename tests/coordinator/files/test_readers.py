@@ -13,9 +13,9 @@ import tracemalloc
 import pyarrow as pa
 import pytest
 from duoscore.coordinator.commands.request_options import RequestOptions
-from duoscore.coordinator.runs.result_tables import write_table
 from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.coordinator.tables import Source, columns, delimited, json_rows
+from duoscore.coordinator.tables.result_tables import write_table
 from duoscore.protocol.errors import StartupError, TooLarge
 from duoscore.protocol.requests import validate
 from duoscore.protocol.settings import Limits

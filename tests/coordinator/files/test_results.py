@@ -13,9 +13,9 @@ import pytest
 from duoscore.coordinator.evaluation import origins
 from duoscore.coordinator.runs.progress import pace
 from duoscore.coordinator.runs.record import Loaded, Origin, RunRecord
-from duoscore.coordinator.runs.result_tables import write_table
 from duoscore.coordinator.runs.results import Results, result_line
 from duoscore.coordinator.tables import Source
+from duoscore.coordinator.tables.result_tables import write_table
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.settings import Settings
 from services import BIG_NUMBER, QUESTIONS, eventually, line, run, running

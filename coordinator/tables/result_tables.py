@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from ...protocol.cli.outputs import writing
 from ...protocol.errors import StartupError, TooLarge
-from ..tables.swap import ORDER_DECIDED
+from .swap import ORDER_DECIDED
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 VERSION = 1
