@@ -4,9 +4,24 @@ from typing import ClassVar
 
 
 class DuoscoreError(Exception):
-    """A request failed. The message says what is wrong and where."""
+    """A request failed. The message says what is wrong and where.
+
+    `path` leads to the field at fault, as in `InvalidRequest("missing", "questions", "team", "criteria")`.
+    """
 
     code: ClassVar[str] = "internal"
+
+    def __init__(self, cause: str = "", *path: str | int) -> None:
+        super().__init__(cause, *path)
+        self.cause, self.path = cause, path
+
+    @property
+    def field(self) -> str | None:
+        """The path as a message shows it, such as `questions.team.criteria`."""
+        return ".".join(map(str, self.path)) if self.path else None
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.cause}" if self.path else self.cause
 
 
 class InvalidRequest(DuoscoreError):

@@ -58,7 +58,7 @@ def gather(fields: dict[str, Any], limits: Limits) -> tuple[dict[str, Any], Imag
     """The fields with a placeholder for each image, and the images. It checks counts and sizes, and decodes nothing."""
     kind, gatherer, fields = fields.get("_kind"), _Gatherer(limits), dict(fields)
     if kind in _NO_IMAGES:
-        raise InvalidRequest(f"images: {kind} reads only text, and an answer without the images would be wrong")
+        raise InvalidRequest(f"{kind} reads only text, and an answer without the images would be wrong", "images")
     listed, assets, leading = fields.pop("images", None), fields.pop("assets", None), ""
     if _is_images(listed):
         leading = "".join(gatherer.listed(listed, "images"))
@@ -69,12 +69,13 @@ def gather(fields: dict[str, Any], limits: Limits) -> tuple[dict[str, Any], Imag
         fields[name] = {"messages": turns} if isinstance(chat, dict) else turns
     elif _has_stray_image(chat):
         raise InvalidRequest(
-            f"{name}: it holds an image but is not a chat, so the model would read the image's base64 as text; "
-            "send a list of turns with roles, or use `images` or `assets`"
+            "it holds an image but is not a chat, so the model would read the image's base64 as text; "
+            "send a list of turns with roles, or use `images` or `assets`",
+            name,
         )
     if is_assets(assets):
         if not isinstance(assets, dict):
-            raise InvalidRequest("assets: must be an object with an image for each placeholder")
+            raise InvalidRequest("must be an object with an image for each placeholder", "assets")
         gatherer.assets(assets, fields, ("messages",) if kind == "generate" else ("state", "questions"))
     if leading and kind == "generate":
         fields["messages"], leading = _before_last_user(fields.get("messages"), leading), ""
@@ -126,7 +127,9 @@ def _before_last_user(messages: Any, text: str) -> list[dict[str, Any]]:
         if turn["role"] == "user" and isinstance(turn.get("content"), str):
             turns[number] = turn | {"content": text + turn["content"]}
             return turns
-    raise InvalidRequest("images: they go at the start of the last user's turn, so generate needs `messages` with one")
+    raise InvalidRequest(
+        "they go at the start of the last user's turn, so generate needs `messages` with one", "images"
+    )
 
 
 class _Gatherer:
@@ -137,22 +140,22 @@ class _Gatherer:
         """The placeholder of a new image."""
         limits = self._limits
         if len(self.files) == limits.max_images:
-            raise TooLarge(f"{field}: the request is over the limit of {limits.max_images} images (--max-images)")
+            raise TooLarge(f"the request is over the limit of {limits.max_images} images (--max-images)", field)
         if not isinstance(source, str) or not source:
-            raise InvalidRequest(f"{field}: it holds no image; {NOT_FETCHED}")
+            raise InvalidRequest(f"it holds no image; {NOT_FETCHED}", field)
         data = source[url.end() :] if (url := _DATA_URL.match(source)) else source
         if ":" in data[:256] or "." in data[:256]:
-            raise InvalidRequest(f"{field}: it is not base64; {NOT_FETCHED}")
+            raise InvalidRequest(f"it is not base64; {NOT_FETCHED}", field)
         if "\n" in data:  # As the `base64` command writes it.
             data = data.replace("\n", "").replace("\r", "")
         if (size := len(data.rstrip("=")) * 3 // 4) > limits.max_image_bytes:
-            raise TooLarge(f"{field}: {size} bytes are over the limit of {limits.max_image_bytes} (--max-image-bytes)")
+            raise TooLarge(f"{size} bytes are over the limit of {limits.max_image_bytes} (--max-image-bytes)", field)
         self.files.append(Encoded(field, data))
         return f"[{_SECRET}:{len(self.files) - 1}{'^' * opens_turn}]"
 
     def listed(self, images: Any, field: str) -> list[str]:
         if not isinstance(images, list):
-            raise InvalidRequest(f"{field}: must be a list, even of one image")
+            raise InvalidRequest("must be a list, even of one image", field)
         return [self.add(image, f"{field}.{number}", not number) for number, image in enumerate(images)]
 
     def turn(self, turn: dict[str, Any], field: str, as_text: bool) -> dict[str, Any]:
@@ -176,7 +179,7 @@ class _Gatherer:
         def placed(found: re.Match[str]) -> str:
             nonlocal count
             if (count := count + 1) > most:
-                raise TooLarge(f"assets: a text shows images over {most} times, which is the limit (--max-images)")
+                raise TooLarge(f"a text shows images over {most} times, which is the limit (--max-images)", "assets")
             unused.discard(found[0])
             return ours.get(found[0], found[0])
 
@@ -197,17 +200,19 @@ class _Gatherer:
             fields[name] = {id: apart(each) for id, each in fields[name].items()} if by_id else apart(fields[name])
         if unused:
             raise InvalidRequest(
-                f"assets.{min(unused)}: no text of {' or '.join(names)} holds this placeholder, so no model would see "
-                "the image; write the placeholder where the image belongs"
+                f"no text of {' or '.join(names)} holds this placeholder, so no model would see "
+                "the image; write the placeholder where the image belongs",
+                "assets",
+                min(unused),
             )
 
     def _asset(self, name: str, asset: Any) -> str:
         if not 0 < len(name) <= _LONGEST_NAME:
-            raise InvalidRequest(f"assets: a placeholder has 1 to {_LONGEST_NAME} characters")
+            raise InvalidRequest(f"a placeholder has 1 to {_LONGEST_NAME} characters", "assets")
         if not isinstance(asset, dict) or asset.get("type") not in (None, "image"):
-            raise InvalidRequest(f"assets.{name}: must be an object whose type is 'image'")
+            raise InvalidRequest("must be an object whose type is 'image'", "assets", name)
         if asset.get("part") is not None:
-            raise InvalidRequest(f"assets.{name}: only a multipart body over HTTP has parts; send data_base64")
+            raise InvalidRequest("only a multipart body over HTTP has parts; send data_base64", "assets", name)
         return self.add(asset.get("data_base64"), f"assets.{name}")
 
 
@@ -226,7 +231,7 @@ def _joined(parts: list[Any], field: str) -> str:
     texts, after_text = [], False
     for part in parts:
         if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(text := part.get("text"), str)):
-            raise InvalidRequest(f"{field}.content: only text and images are supported")
+            raise InvalidRequest("only text and images are supported", field, "content")
         is_text = not PLACEHOLDER.fullmatch(text)
         texts.append("\n" * (is_text and after_text) + text)
         after_text = is_text

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from .answers import Answer, omitted_if_null
-from .errors import DuoscoreError
+from .errors import ERRORS, DuoscoreError
 from .logprobs import Logprobs
 from .reax import EXCEPTIONS
 
@@ -73,13 +73,19 @@ class ErrorReply(Record):
     error: str
     exception: str
     code: str
+    # The field at fault, with which `error` begins.
+    field: str | None = omitted_if_null()
     scope: str | None = omitted_if_null()
 
     @classmethod
     def of(cls, error: BaseException, id: Any = None, scope: str | None = None, reax: bool = False) -> "ErrorReply":
-        code = error.code if isinstance(error, DuoscoreError) else DuoscoreError.code
+        code, field = (error.code, error.field) if isinstance(error, DuoscoreError) else (DuoscoreError.code, None)
         name = (reax and EXCEPTIONS.get(code)) or type(error).__name__
-        return cls(id=id, error=str(error) or repr(error), exception=name, code=code, scope=scope)
+        return cls(id=id, error=str(error) or repr(error), exception=name, code=code, field=field, scope=scope)
+
+    def as_exception(self) -> DuoscoreError:
+        kind = ERRORS.get(self.code, DuoscoreError)
+        return kind(self.error) if self.field is None else kind(self.error[len(self.field) + 2 :], self.field)
 
 
 class Usage(Record):

@@ -12,7 +12,7 @@ from typing import Literal
 from pydantic_core import from_json
 
 from ..answers import omitted_if_null
-from ..errors import ERRORS, DuoscoreError
+from ..errors import DuoscoreError
 from ..replies import ErrorReply, Ready, Record, Stats
 from ..requests import echoed_id
 from ..settings import Limits, Settings
@@ -87,10 +87,7 @@ def is_partial(line: bytes) -> bool:
 
 def error_of(reply: bytes) -> DuoscoreError | None:
     """The error that a reply line reports, if it is one. `status` is every reply's first field."""
-    if not reply.startswith(b'{"status":"error"'):
-        return None
-    failure = ErrorReply.model_validate_json(reply)
-    return ERRORS.get(failure.code, DuoscoreError)(failure.error)
+    return ErrorReply.model_validate_json(reply).as_exception() if reply.startswith(b'{"status":"error"') else None
 
 
 def warnings_of(reply: bytes) -> list[str]:

@@ -88,7 +88,7 @@ def check(value: Any, limits: Limits, path: tuple[str | int, ...] = ()) -> None:
 
 
 def _invalid(path: tuple[str | int, ...], cause: str) -> InvalidRequest:
-    return InvalidRequest(f"{'.'.join(map(str, path)) or 'request'}: {cause}")
+    return InvalidRequest(cause, *path or ["request"])
 
 
 def _too_deep(limits: Limits) -> TooLarge:

@@ -79,7 +79,7 @@ class Job:
         if self.cancelled:
             raise Cancelled
         if not self.wanted:
-            raise DeadlineExceeded(f"_deadline_ms: no answer within {self.request.deadline_ms:g} ms")
+            raise DeadlineExceeded(f"no answer within {self.request.deadline_ms:g} ms", "_deadline_ms")
 
     def scope(self, runner: Runner) -> Hashable:
         """With whom it shares a model's tokens: requests of the same salt, under patches that round alike."""

@@ -128,7 +128,7 @@ class Runner:
             except Exception as error:  # A library can raise any error about a checkpoint.
                 self._no_tower = (str(error).strip() or repr(error)).partition("\n")[0]
         if not self.tower:
-            raise InvalidRequest(f"images: {self.name} cannot read images, since {self._no_tower}")
+            raise InvalidRequest(f"{self.name} cannot read images, since {self._no_tower}", "images")
         return self.tower
 
     def _load_tower(self) -> "Tower":
@@ -169,7 +169,7 @@ class Runner:
 
     def need_head(self, kind: str) -> None:
         if self.format.readout:
-            raise InvalidRequest(f"_kind: {kind} needs an LM head, and {self.name} has only a readout of labels")
+            raise InvalidRequest(f"{kind} needs an LM head, and {self.name} has only a readout of labels", "_kind")
 
     def usable(self, patches: frozenset[str]) -> frozenset[str]:
         return patches.difference(self.skipped)

@@ -197,8 +197,9 @@ class Format(ABC):
     def check_options(self, request: QuestionRequest) -> None:
         if self.trained and (request.system or request.prompt_order != "state-first"):
             raise InvalidRequest(
-                f"{'_system' if request.system else '_prompt_order'}: checkpoints in the {self.name} format were "
-                "trained on one fixed prompt; leave it out, or use the chat format"
+                f"checkpoints in the {self.name} format were "
+                "trained on one fixed prompt; leave it out, or use the chat format",
+                "_system" if request.system else "_prompt_order",
             )
         if request.debias and not self.reverses:
             self._ignore(request, "_debias")
@@ -220,7 +221,7 @@ class Format(ABC):
             longest = max(map(len, prompt.labels)) if prompt.reads > len(prompt.labels) else 1
             if (tokens := prompt.tokens + longest - 1) > self.tokenizer.context:
                 return TooLarge(
-                    f"questions.{prompt.question}: the prompt has {tokens} tokens, over {self.tokenizer.limit}"
+                    f"the prompt has {tokens} tokens, over {self.tokenizer.limit}", "questions", prompt.question
                 )
         return None
 

@@ -57,10 +57,10 @@ class Classifier(Ranker):
             else:
                 for field, text in zip(fields, texts, strict=True):
                     if tokenizer.is_endless(text):
-                        raise TooLarge(f"{field}: it is over {tokenizer.limit}; {_ADVICE}")
+                        raise TooLarge(f"it is over {tokenizer.limit}; {_ADVICE}", field)
             encoded = [np.concatenate([before, own[:most] + type, after]) for own in tokenizer.encode_each(texts)]
         elif not tokenizer.has_template:
-            raise InvalidRequest("messages: the model has no chat template; send the text as `input`")
+            raise InvalidRequest("the model has no chat template; send the text as `input`", "messages")
         else:
             fields, encoded = [f"messages.{number}" for number in range(len(request.chats))] or ["messages"], []
             for field, chat in zip(fields, request.chats or [request.messages or []], strict=True):
@@ -69,10 +69,10 @@ class Classifier(Ranker):
                 warnings += own
         for field, tokens in zip(fields, encoded, strict=True):
             if not len(tokens):
-                raise InvalidRequest(f"{field}: it is empty, and the tokenizer adds no token to a text")
+                raise InvalidRequest("it is empty, and the tokenizer adds no token to a text", field)
             if len(tokens) > tokenizer.context:
                 advice = _ADVICE if request.input else "shorten it"
-                raise TooLarge(f"{field}: it has {len(tokens)} tokens, over {tokenizer.limit}; {advice}")
+                raise TooLarge(f"it has {len(tokens)} tokens, over {tokenizer.limit}; {advice}", field)
         return [self._prompt(field, NO_TOKENS, tokens) for field, tokens in zip(fields, encoded, strict=True)], warnings
 
     def classification(self, values: np.ndarray) -> Classification:
@@ -84,7 +84,7 @@ class Classifier(Ranker):
         """A model with a chat template is a reward model, and takes each document as a reply to the query."""
         tokenizer, query, warnings = self.tokenizer, request.query or "", []
         if len(self._names) > 1:
-            raise InvalidRequest(f"_kind: rerank needs a classifier with one label, and this has {len(self._names)}")
+            raise InvalidRequest(f"rerank needs a classifier with one label, and this has {len(self._names)}", "_kind")
         if self.instructed:
             return qwen3_pairs(tokenizer, request, documents, self._labels), []
         if tokenizer.has_template:

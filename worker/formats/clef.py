@@ -51,7 +51,7 @@ class Clef(Format):
         for number, (name, wording) in enumerate(worded, 1):
             question = questions[name]
             if not (asked := name if question.instructions in (None, "") else _text(question.instructions)):
-                raise InvalidRequest("questions: the clef format needs an id or instructions for each question")
+                raise InvalidRequest("the clef format needs an id or instructions for each question", "questions")
             opening = f"\nFIELD {number}\nID: {name}\nTYPE: {question.type}\nINSTRUCTION: "
             lines.append(f"{opening}{mark}{asked}{mark}{wording.text}")
         images = request.leading_images and f"{request.leading_images}\n{split}"

@@ -61,7 +61,7 @@ class Cloze(Untrained):
         self.tokenizer.refuse_endless_prompts([(tail, texts)], "questions")
         labels = [label for label in self.tokenizer.continuations(tail, [f" {text}" for text in texts]) if label]
         if len(labels) < len(texts):
-            raise InvalidRequest(f"questions.{name}.criteria: the tokenizer joins an option's text to its prompt")
+            raise InvalidRequest("the tokenizer joins an option's text to its prompt", "questions", name, "criteria")
         return Wording(tail, question.options, texts, labels)
 
     def _read(

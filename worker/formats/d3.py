@@ -144,7 +144,9 @@ def _distinct_texts(name: str, question: Question) -> list[str]:
     if isinstance(question, Score) and (
         len(set(texts)) < len(texts) or not all(map(str.strip, texts)) or None in question.criteria
     ):
-        raise InvalidRequest(f"questions.{name}.criteria: the d3 format needs levels that are distinct and not empty")
+        raise InvalidRequest(
+            "the d3 format needs levels that are distinct and not empty", "questions", name, "criteria"
+        )
     return texts
 
 

@@ -71,13 +71,16 @@ class Templated(Format):
             described = dict(zip(question.options, about, strict=True))
         if len(labels := self._decision.labels_of(question.type)[: len(described)]) < len(described):
             raise InvalidRequest(
-                f"questions.{name}.criteria: this model has labels for {len(labels)} options; "
-                f"list more under labels.{question.type} in decision.json"
+                f"this model has labels for {len(labels)} options; "
+                f"list more under labels.{question.type} in decision.json",
+                "questions",
+                name,
+                "criteria",
             )
         try:
             ids = self._ids(labels)
         except ValueError as error:
-            raise InvalidRequest(f"questions.{name}: {error}") from None
+            raise InvalidRequest(str(error), "questions", name) from None
         values = name, question.type, question.instructions, list(described), labels, list(described.values())
         fields = dict(zip(FIELDS, values, strict=True))
         other = "" if self.joint else self._with_other_state([fields])
@@ -97,12 +100,13 @@ class Templated(Format):
             # Where each question comes before the state, each prompt has a copy of it.
             size += len(draft.tail) + len(draft.head.text) * (draft.head not in heads)
             if size > _MOST_CHARACTERS:
-                raise TooLarge("questions: the template repeats the state for each; ask fewer at a time")
+                raise TooLarge("the template repeats the state for each; ask fewer at a time", "questions")
             drafts.append(draft._replace(head=heads.setdefault(draft.head, draft.head)))
         if request.debias and len({(draft.question, draft.head, draft.tail) for draft in drafts}) < len(drafts):
             raise InvalidRequest(
-                "_debias: the template writes the same prompt when the options are reversed; "
-                "list them from question.options, or leave the option out"
+                "the template writes the same prompt when the options are reversed; "
+                "list them from question.options, or leave the option out",
+                "_debias",
             )
         warnings = list(dict.fromkeys(warning for draft in drafts for warning in draft.warnings))
         return [draft._replace(warnings=warnings) for draft in drafts] if warnings else drafts
@@ -115,12 +119,12 @@ class Templated(Format):
         try:
             text, absent = self._prompt(state, fields)
         except InvalidRequest as error:
-            raise InvalidRequest(f"{field}: {error}") from None
+            raise InvalidRequest(str(error), field) from None
         other = self._with_other_state(fields) if self.joint else shown[0].other_prompt
         if images and not other:
-            raise InvalidRequest("images: the template has no one place for the state; put them in it with `assets`")
+            raise InvalidRequest("the template has no one place for the state; put them in it with `assets`", "images")
         if text == other and state != _OTHER_STATE:
-            raise InvalidRequest("state: the template shows none of it before the last mark; check its fields' names")
+            raise InvalidRequest("the template shows none of it before the last mark; check its fields' names", "state")
         start, end = _difference(text, other)
         if images:
             text, end = text[:start] + images + text[start:], end + len(images)

@@ -31,10 +31,10 @@ class PromptImages:
     def check_shown(self, texts: Iterable[str], labels: Iterable[str] = ()) -> None:
         """Raises unless the model sees every image in one of these texts."""
         if any(map(PLACEHOLDER.search, labels)):
-            raise InvalidRequest("questions: this format scores an option's text, so it can hold no image; use chat")
+            raise InvalidRequest("this format scores an option's text, so it can hold no image; use chat", "questions")
         shown = {int(found[1]) for text in set(texts) for found in PLACEHOLDER.finditer(text)}
         if missing := [field for number, field in enumerate(self._fields) if number not in shown]:
-            raise InvalidRequest(f"{missing[0]}: the model's prompt leaves out the text in which this image stands")
+            raise InvalidRequest("the model's prompt leaves out the text in which this image stands", missing[0])
 
     def encode(self, text: str) -> Tokens:
         *before, last = self._split(text)
@@ -87,6 +87,6 @@ class PromptImages:
     def _joined(self, parts: Sequence[str | Image], *more: Tokens) -> Tokens:
         tokenizer = self._tokenizer
         if (count := sum(len(part.outline.tokens) for part in parts if isinstance(part, Image))) > tokenizer.context:
-            raise TooLarge(f"assets: a prompt's images have {count} tokens, over {tokenizer.limit}")
+            raise TooLarge(f"a prompt's images have {count} tokens, over {tokenizer.limit}", "assets")
         arrays = [tokenizer.encode(part) if isinstance(part, str) else part.outline.tokens for part in parts]
         return np.concatenate([np.zeros(0, np.int32), *arrays, *more])

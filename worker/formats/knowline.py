@@ -101,13 +101,13 @@ class KnowLine(Format):
                     continue
                 if changed is None and len(pieces) == 2 + twice:
                     return [*pieces[:-1], pieces[-1] + ANSWER], list(dict.fromkeys(unshown + dropped))
-        raise InvalidRequest(f"state: {cause}; use the chat format, or correct the template")
+        raise InvalidRequest(f"{cause}; use the chat format, or correct the template", "state")
 
     def _as_turns(self, state: State) -> Iterator[list[Turn]]:
         """The ways to write a state, best first: as the chat that it is, and flattened into one turn."""
         turns = with_roles(state)
         if (number := first_with_media(turns)) is not None:
-            raise InvalidRequest(f"state: turn {number} has a part that is not text or an image")
+            raise InvalidRequest(f"turn {number} has a part that is not text or an image", "state")
         if turns and all(map(is_turn, turns)):
             self.tokenizer.refuse_endless_chat(turns, "state")
             yield turns

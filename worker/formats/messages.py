@@ -27,7 +27,7 @@ def encode_chat(
         (text,), changed, _ = tokenizer.template.render(turns, may_think=True, reply=reply)
     except InvalidRequest as error:
         advice = "change the roles or their order" + (", or send a `prompt`" if reply else "")
-        raise InvalidRequest(f"{field}: {error}; {advice}") from None
+        raise InvalidRequest(f"{error}; {advice}", field) from None
     tokenizer.refuse_endless(text, field)
     extra = {name: None for message in messages for name, value in (message.model_extra or {}).items() if value}
     warnings = [unshown_warning(field, list(extra))] if extra else []

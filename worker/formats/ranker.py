@@ -42,7 +42,7 @@ class Ranker(Format):
 
     def _word(self, name: str, question: Question) -> Wording:
         kinds = "classify or rerank" if self.classes else "rerank"
-        raise InvalidRequest(f"_kind: a checkpoint in the {self.name} format answers no questions; send it {kinds}")
+        raise InvalidRequest(f"a checkpoint in the {self.name} format answers no questions; send it {kinds}", "_kind")
 
     def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         return [PromptText(name, PromptPrefix(""), "", wording) for name, wording in self._worded(request, questions)]

@@ -47,7 +47,9 @@ class Labels:
 
     def first(self, count: int, question: str) -> "Labels":
         if count > len(self.ids):
-            raise InvalidRequest(f"questions.{question}.criteria: this model has labels for {len(self.ids)} options")
+            raise InvalidRequest(
+                f"this model has labels for {len(self.ids)} options", "questions", question, "criteria"
+            )
         return Labels(self.texts[:count], self.ids[:count])
 
     def wording(self, text: str, options: Sequence[str]) -> Wording:

@@ -16,7 +16,7 @@ def classify(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
     formats = {runner: runner.format for runner in runners if isinstance(runner.format, Classifier)}
     if runners[0] not in formats:
         raise InvalidRequest(
-            f"_kind: classify needs a classification head, which {runners[0].name} lacks; ask a choice"
+            f"classify needs a classification head, which {runners[0].name} lacks; ask a choice", "_kind"
         )
     asks, warnings = [], []
     for runner, format in formats.items():

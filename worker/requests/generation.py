@@ -207,11 +207,12 @@ def _prompt(
     for runner in filter(None, (target, drafter)):
         runner.need_head("generate")
         if not runner.model.causal:
-            raise InvalidRequest(f"_kind: {runner.name} cannot generate, since it has no causal mask")
+            raise InvalidRequest(f"{runner.name} cannot generate, since it has no causal mask", "_kind")
     if drafter and drafter.format.tokenizer.vocabulary != tokenizer.vocabulary:
         raise InvalidRequest(
-            f"_kind: {drafter.name} cannot draft for {target.name}, since their vocabularies differ; "
-            "choose another drafter, or set _speculate to false"
+            f"{drafter.name} cannot draft for {target.name}, since their vocabularies differ; "
+            "choose another drafter, or set _speculate to false",
+            "_kind",
         )
     if request.messages:
         field, (tokens, warnings) = "messages", encode_chat(tokenizer, request.messages, "messages", images=images)
@@ -220,16 +221,16 @@ def _prompt(
     else:
         field, tokens, warnings = "prompt", tokenizer.encode_text(request.prompt or "", "prompt"), []
     if not len(tokens):
-        raise InvalidRequest(f"{field}: it is empty, and the tokenizer has no token that starts a text")
+        raise InvalidRequest("it is empty, and the tokenizer has no token that starts a text", field)
     most = max(1, tokenizer.context - len(tokens)) if request.max_tokens is None else request.max_tokens
     if len(tokens) + most > tokenizer.context:
-        raise TooLarge(f"{field}: its {len(tokens)} tokens and {most} more (max_tokens) are over {tokenizer.limit}")
+        raise TooLarge(f"its {len(tokens)} tokens and {most} more (max_tokens) are over {tokenizer.limit}", field)
     if request.min_tokens > most:
-        raise InvalidRequest(f"min_tokens: it is over the {most} tokens that max_tokens and the context allow")
+        raise InvalidRequest(f"it is over the {most} tokens that max_tokens and the context allow", "min_tokens")
     if request.logprobs and request.logprobs > target.model.vocabulary:
-        raise InvalidRequest(f"logprobs: the model has only {target.model.vocabulary} tokens")
+        raise InvalidRequest(f"the model has only {target.model.vocabulary} tokens", "logprobs")
     if request.echo and len(tokens) * (1 + (request.logprobs or 0)) > _MOST_LOGPROBS:
-        raise TooLarge(f"logprobs: the prompt's would be over the limit of {_MOST_LOGPROBS} values; ask for fewer")
+        raise TooLarge(f"the prompt's would be over the limit of {_MOST_LOGPROBS} values; ask for fewer", "logprobs")
     return tokens, most, warnings
 
 

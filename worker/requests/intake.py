@@ -108,7 +108,7 @@ class Intake:
             # The reply repeats the state for each question.
             sizes = [(len(draft.head.text) + len(draft.tail)) * len(draft.questions) for draft, _ in asked]
             if sum(sizes) > 4 * self._settings.max_line_bytes:
-                raise TooLarge("questions: their prompts are over 4 times --max-line-bytes; explain fewer at a time")
+                raise TooLarge("their prompts are over 4 times --max-line-bytes; explain fewer at a time", "questions")
             views[runner.role] = runner.format.explain(asked)
             warnings += [f"{runner.role}: {warning}" for warning in runner.format.warnings(job.request, asked)]
         return Explained(id=job.id, K=views["K"], U=views.get("U"), warnings=reported(warnings))

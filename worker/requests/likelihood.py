@@ -61,14 +61,14 @@ def _encode(tokenizer: Tokenizer, request: Request, vocabulary: int) -> tuple[To
         else:
             context, warnings = encode_chat(tokenizer, request.messages or [], "messages")
     if not len(context):
-        raise InvalidRequest("context: it is empty, and the tokenizer has no token that starts a text")
+        raise InvalidRequest("it is empty, and the tokenizer has no token that starts a text", "context")
     # Where a text would merge with the context's last token, it is encoded alone.
     labels = [label or tokenizer.encode_alone(own) for own, label in zip(texts, joined, strict=True)]
     for number, ids in enumerate(request.continuations):
         if isinstance(ids, list):
             labels.append(token_ids.checked(ids, vocabulary, f"continuations.{number}").tolist())
         if (tokens := len(context) + len(labels[number]) - 1) > tokenizer.context:
-            raise TooLarge(f"continuations.{number}: with the context it has {tokens} tokens, over {tokenizer.limit}")
+            raise TooLarge(f"with the context it has {tokens} tokens, over {tokenizer.limit}", "continuations", number)
     return context, labels, warnings
 
 

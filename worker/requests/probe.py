@@ -25,11 +25,11 @@ def probe(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
     request, job.error_scope = job.request, SCOPE
     for runner in runners:
         if not runner.graphs:
-            raise InvalidRequest(f"_kind: {runner.name} has no CUDA graphs to probe: {runner.skipped['graph']}")
+            raise InvalidRequest(f"{runner.name} has no CUDA graphs to probe: {runner.skipped['graph']}", "_kind")
     most = min(runner.graphs.most for runner in runners if runner.graphs)
     tokens = request.tokens or min(_TOKENS, most)
     if not 32 <= tokens <= most:
-        raise InvalidRequest(f"tokens: graphs hold 32 to {most} tokens (--graph-tokens), not {tokens}")
+        raise InvalidRequest(f"graphs hold 32 to {most} tokens (--graph-tokens), not {tokens}", "tokens")
     rests = [tokens // (2 * _QUESTIONS)] * _QUESTIONS
     plans = []
     for runner in runners:

@@ -115,14 +115,14 @@ def _candidates(format: Format, request: Request) -> list[_Candidate]:
     tokenizer.refuse_endless(f"{request.instruction}{request.query}", "query")
     (empty,) = _ask(format, request, [""])
     if not empty or (room := tokenizer.context - max(prompt.tokens for prompt in empty.prompts)) < 1:
-        raise TooLarge(f"query: it leaves no room for a document under {tokenizer.limit}")
+        raise TooLarge(f"it leaves no room for a document under {tokenizer.limit}", "query")
     if most := request.max_tokens_per_doc:
         most = min(most, room)
         documents = [tokenizer.truncate(document, most) for document in documents]
     advice = f"with the query it is over {tokenizer.limit}; shorten it, or set max_tokens_per_doc"
     for index, document in enumerate(documents):
         if tokenizer.is_endless(document):
-            raise TooLarge(f"documents.{index}: {advice}")
+            raise TooLarge(f"{advice}", "documents", index)
     candidates = _ask(format, request, documents)
     # Within its prompt a document may take more tokens than alone: a few at its ends, or many if a template escapes it.
     step = 2
@@ -133,7 +133,7 @@ def _candidates(format: Format, request: Request) -> list[_Candidate]:
             candidates[index] = each
         step = max(1, min(2 * step, most // 4))
     if None in candidates:
-        raise TooLarge(f"documents.{candidates.index(None)}: {advice}")
+        raise TooLarge(f"{advice}", "documents", candidates.index(None))
     return list(filter(None, candidates))
 
 

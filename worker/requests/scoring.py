@@ -30,7 +30,7 @@ class Scoring:
     def runners(self, kind: str) -> Sequence[Runner]:
         """The models that a kind of request asks."""
         if kind in ("single_u", "cascade") and len(self._runners) == 1:
-            raise InvalidRequest(f"_kind: {kind} needs a second model; start with --scorer or --drafter")
+            raise InvalidRequest(f"{kind} needs a second model; start with --scorer or --drafter", "_kind")
         return self._runners[:1] if kind == "single_k" else self._runners[1:] if kind == "single_u" else self._runners
 
     def mixed(self, job: Job, asks: Asks) -> Steps[Reply]:

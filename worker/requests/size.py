@@ -98,7 +98,7 @@ class SizeCheck:
         # Validation refuses what is nested deeper.
         for depth in range(self._depth):
             if (values := values + len(level)) > self._values:
-                raise TooLarge(f"{name}: it has over {self._values} JSON values; send fewer, or raise --max-line-bytes")
+                raise TooLarge(f"it has over {self._values} JSON values; send fewer, or raise --max-line-bytes", name)
             texts, inner = [], []
             for item in level:
                 if isinstance(item, str):
@@ -121,7 +121,7 @@ class SizeCheck:
 
     def _too_much_text(self, name: str, advice: str) -> TooLarge:
         return TooLarge(
-            f"{name}: the prompts would hold over {self._characters} characters; {advice}, or raise --max-line-bytes"
+            f"the prompts would hold over {self._characters} characters; {advice}, or raise --max-line-bytes", name
         )
 
 

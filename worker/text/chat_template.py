@@ -107,8 +107,9 @@ class Template:
     def refuse_many(self, turns: Sequence[Turn], field: str) -> None:
         if len(turns) > self._most_turns:
             raise TooLarge(
-                f"{field}: {len(turns)} turns are over the limit of {self._most_turns}, which the model's chat "
-                "template and maximum context length set; join turns, or send fewer"
+                f"{len(turns)} turns are over the limit of {self._most_turns}, which the model's chat "
+                "template and maximum context length set; join turns, or send fewer",
+                field,
             )
 
     def _apply(self, turns: Sequence[Turn], reply: bool = True, source: str | None = None) -> str:

@@ -248,7 +248,7 @@ class Tokenizer:
                 # A likelihood's last token is predicted, and is not an input.
                 if len(self.encode(head + tail)) > self.context + 1:
                     field = tail_field if len(tail) > len(head) else head_field
-                    raise TooLarge(f"{field}: the prompt is over {self.limit}")
+                    raise TooLarge(f"the prompt is over {self.limit}", field)
 
     def _count(self, text: str, tokens: int, field: str) -> int:
         """At least how many tokens there are after `text` is added to `tokens` earlier ones."""
@@ -258,7 +258,7 @@ class Tokenizer:
             # A cut can add a few tokens that the whole text does not have.
             tokens += len(encoding) - _OVERLAP * bool(start or tokens)
             if tokens > self.context + _OVERLAP:
-                raise TooLarge(f"{field}: the prompt is over {self.limit}")
+                raise TooLarge(f"the prompt is over {self.limit}", field)
         return tokens
 
 

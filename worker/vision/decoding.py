@@ -22,7 +22,7 @@ def opened(data: bytes, field: str, max_pixels: int) -> Image.Image:
             raise _too_large(field, f"{file.width} x {file.height} pixels are", max_pixels)
         # An MPO is a camera's JPEG, whose further frames are previews.
         if file.format != "MPO" and getattr(file, "is_animated", False):
-            raise InvalidRequest(f"{field}: it is animated, and a model would see one frame; send the frames as images")
+            raise InvalidRequest("it is animated, and a model would see one frame; send the frames as images", field)
         return file
 
 
@@ -50,10 +50,10 @@ def _reading(field: str, max_pixels: int) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise _too_large(field, "its size is", min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))) from None
     except Image.UnidentifiedImageError:
-        raise InvalidRequest(f"{field}: it is no PNG, JPEG, WebP, GIF or BMP file; {NOT_FETCHED}") from None
+        raise InvalidRequest(f"it is no PNG, JPEG, WebP, GIF or BMP file; {NOT_FETCHED}", field) from None
     except Exception as error:  # A damaged file can raise any error.
-        raise InvalidRequest(f"{field}: the image is damaged or cut short ({str(error)[:200]})") from None
+        raise InvalidRequest(f"the image is damaged or cut short ({str(error)[:200]})", field) from None
 
 
 def _too_large(field: str, size: str, max_pixels: int) -> TooLarge:
-    return TooLarge(f"{field}: {size} over the limit of {max_pixels} pixels (--max-image-pixels); scale it down")
+    return TooLarge(f"{size} over the limit of {max_pixels} pixels (--max-image-pixels); scale it down", field)

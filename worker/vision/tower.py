@@ -79,7 +79,7 @@ class Tower:
                 images[digest] = self._image(data, file.field, None if scope is None else (scope, digest))
             # A prompt is over the limit with these images alone, so the others need not be decoded.
             if (tokens := tokens + len(images[digest].outline.tokens)) > self._tokenizer.context:
-                raise TooLarge(f"{file.field}: with it the images have {tokens} tokens, over {self._tokenizer.limit}")
+                raise TooLarge(f"with it the images have {tokens} tokens, over {self._tokenizer.limit}", file.field)
         return [images[digest] for digest in digests]
 
     def _image(self, data: bytes, field: str, key: Hashable) -> Image:
@@ -104,12 +104,12 @@ class Tower:
             return self.family.process(self.processor, picture)
         except ValueError as error:
             size = f"{picture.width} x {picture.height} pixels"
-            raise InvalidRequest(f"{field}: the model's image processor refuses {size}: {error}") from None
+            raise InvalidRequest(f"the model's image processor refuses {size}: {error}", field) from None
 
     def _outline(self, processed: Processed) -> Outline:
         tokens, vision = np.array(processed.tokens, np.int32), self.family.config.vision_config
         if tokens.max() >= self._vocabulary:
-            raise InvalidRequest("images: the model's config.json gives image tokens ids outside its vocabulary")
+            raise InvalidRequest("the model's config.json gives image tokens ids outside its vocabulary", "images")
         own, id = tokens == self.family.token, next(self._ids)
         # After two billion images numpy refuses the id, so that none is ever used twice.
         tokens[own] = np.int32(id)
@@ -164,4 +164,4 @@ def _bytes_of(file: Encoded) -> bytes:
     try:
         return binascii.a2b_base64(file.base64 + "=" * (-len(file.base64) % 4), strict_mode=True)
     except ValueError:
-        raise InvalidRequest(f"{file.field}: it is not base64; {NOT_FETCHED}") from None
+        raise InvalidRequest(f"it is not base64; {NOT_FETCHED}", file.field) from None
