@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain
-from typing import Self
+from itertools import accumulate, chain
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,7 @@ FEW_ROWS = 16
 
 @dataclass(frozen=True)
 class StoredFp8:
-    """A weight that its checkpoint holds as FP8, with a scale for each block of `height` by `width`."""
+    """A weight that its checkpoint holds as FP8 or INT8, with a scale for each block of `height` by `width`."""
 
     values: Tensor
     scales: Tensor
@@ -46,11 +46,14 @@ def dense(weight: Weight) -> Tensor:
     return weight
 
 
-def halves(weight: Weight) -> Sequence[Weight]:
-    """Its first and its last outputs. FP8 values are kept as they are, unless a block of scales spans both."""
-    if not isinstance(weight, StoredFp8) or len(weight.values) % (2 * weight.height):
-        return dense(weight).chunk(2)
-    pairs = zip(weight.values.chunk(2), weight.scales.chunk(2), strict=True)
+def split(weight: Weight, outputs: Sequence[int]) -> Sequence[Weight]:
+    """The projections that a checkpoint stores as one. They stay quantized, unless a block of scales spans two."""
+    if isinstance(weight, Packed):
+        return [weight[end - size : end] for size, end in zip(outputs, accumulate(outputs), strict=True)]
+    if not isinstance(weight, StoredFp8) or any(size % weight.height for size in outputs[:-1]):
+        return dense(weight).split(list(outputs))
+    scales = weight.scales.split([-(-size // weight.height) for size in outputs])
+    pairs = zip(weight.values.split(list(outputs)), scales, strict=True)
     return [replace(weight, values=values, scales=scales) for values, scales in pairs]
 
 
@@ -175,19 +178,17 @@ class Int4Linear(Linear):
     ) -> None:
         super().__init__(outputs, bias)
         self.inputs = inputs
-        # Neighbouring parts are one GEMM, unless they differ in kind or in the order of their inputs.
-        self.pieces: list[Packed | Tensor] = []
+        # Neighbouring parts are one GEMM, unless they differ in kind, in their groups or in their inputs' order.
+        runs: list[list[Any]] = []
         for weight in weights:
             piece = weight if isinstance(weight, Packed) else dense(weight)
             if isinstance(piece, Tensor):
                 piece = int4.join([*map(int4.quantize, piece.split(SLAB))]) if quantizes else piece.bfloat16()
-            last = self.pieces[-1] if self.pieces else None
-            if isinstance(last, Packed) and isinstance(piece, Packed) and last.joins(piece):
-                self.pieces[-1] = int4.join([last, piece])
-            elif isinstance(last, Tensor) and isinstance(piece, Tensor):
-                self.pieces[-1] = torch.cat([last, piece])
-            else:
-                self.pieces.append(piece)
+            last: Any = runs[-1][-1] if runs else None
+            if type(last) is not type(piece) or (isinstance(piece, Packed) and not piece.joins(last)):
+                runs.append([])
+            runs[-1].append(piece)
+        self.pieces = [int4.join(run) if isinstance(run[0], Packed) else torch.cat(run) for run in runs]
         packed = [piece for piece in self.pieces if isinstance(piece, Packed)]
         self.weight = packed[0].codes if packed else torch.empty(0, 0, dtype=torch.uint8, device=device)
         self._multiply, workspace = int4.matmul, int4.workspace_bytes
@@ -197,11 +198,23 @@ class Int4Linear(Linear):
             self._multiply, workspace = kernels.matmul, kernels.workspace_bytes
         self.workspace_bytes = max(map(workspace, packed), default=0)
         # A CPU would unpack the whole weight for each step of a generation, so it holds a copy for torch's own GEMM.
+        # A stack of experts has more parts than q, k and v, and gets no copy: torch cannot multiply a section of one.
         self.for_few_rows = {
             number: int4.ForCpu.of(piece)
             for number, piece in enumerate(self.pieces)
-            if isinstance(piece, Packed) and device.type == "cpu"
+            if isinstance(piece, Packed) and device.type == "cpu" and len(outputs) <= 3
         }
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it is one piece with its inputs in their own order, as the grouped GEMMs of experts need."""
+        return len(self.pieces) == 1 and getattr(self.pieces[0], "order", None) is None
+
+    def section(self, number: int, count: int) -> Self:
+        section, (piece,) = copy(self), self.pieces
+        section.rows, section.parts = self.rows // count, self.parts[: len(self.parts) // count]
+        section.pieces, section.for_few_rows = [piece[number * section.rows : (number + 1) * section.rows]], {}
+        return section
 
     def tensors(self) -> list[Tensor]:
         held = [vars(piece).values() if isinstance(piece, Packed) else [piece] for piece in self.pieces]

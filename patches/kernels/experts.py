@@ -15,9 +15,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..card import is_roomy
 from ..experts import Experts
-from ..linear import Linear
+from ..int4 import Packed
+from ..linear import Int4Linear, Linear
 from ..quantized import QuantizedRows, Rows
 from ..scaled import ScaledLinear
+from .int4 import dequantize
 from .rowwise import ROW_TILE, activate, outputs, quantize, store
 
 # A tile's outputs and the inputs that it takes at a time, in bf16. In 8 bits, both are the size of a block of scales.
@@ -81,15 +83,18 @@ def _find_tile(counts, tile, EXPERTS: tl.constexpr, E: tl.constexpr, R: tl.const
 
 
 @triton.jit
-def _zeros(R: tl.constexpr, C: tl.constexpr):
-    """An accumulator. Hopper's tensor cores take 64 rows on the left, so for fewer picks it is transposed."""
-    return tl.zeros((C, R) if R < 64 else (R, C), tl.float32)
+def _zeros(w, R: tl.constexpr, C: tl.constexpr):
+    """An accumulator. Hopper's tensor cores take 64 rows on the left, so for fewer picks it is transposed.
+
+    It is for 4-bit weights (in int16) too, since only the left operand can come from registers.
+    """
+    return tl.zeros((C, R) if R < 64 or w.dtype == tl.int16 else (R, C), tl.float32)
 
 
 @triton.jit
-def _result(acc, row_scales, w_row, R: tl.constexpr):
+def _result(acc, w, row_scales, w_row, R: tl.constexpr):
     """An accumulator as `[picks, outputs]`, times the scales of the weight's rows from `w_row` on, if it has those."""
-    y = acc.T if R < 64 else acc
+    y = acc.T if R < 64 or w.dtype == tl.int16 else acc
     if row_scales is not None:
         y *= tl.load(row_scales + w_row + tl.arange(0, y.shape[1]))[None, :]
     return y
@@ -100,12 +105,18 @@ def _add(acc, operands, x_rows, x_count, w_row, group, K: tl.constexpr, SCALE_ST
     """Adds one group of inputs to `x[x_rows] @ w[w_row:].T`. Operands that are not quantized have no scales."""
     x, x_scales, w, w_scales = operands
     R: tl.constexpr = x_rows.shape[0]
-    INNER: tl.constexpr = w.block_shape[1]
+    INNER: tl.constexpr = w.block_shape[1] * (4 if w.dtype == tl.int16 else 1)
     inner = group * INNER + tl.arange(0, INNER)[None, :]
     places = x + x_rows.to(tl.int64)[:, None] * K + inner
     rows = tl.load(places) if K % INNER == 0 else tl.load(places, mask=inner < K, other=0)
-    weights = w.load([w_row, group * INNER])
-    left, right = (weights, rows.T) if R < 64 else (rows, weights.T)
+    if w.dtype == tl.int16:  # 4-bit weights. `w_scales` is their grids, and `SCALE_STRIDE` a block's shape in it.
+        OUTPUTS: tl.constexpr = SCALE_STRIDE[0]
+        GROUPS: tl.constexpr = SCALE_STRIDE[1]
+        halves, columns = w.load([group * OUTPUTS + w_row, 0]), w_row + tl.arange(0, w.block_shape[0])
+        weights = dequantize(halves, w_scales + group * OUTPUTS * GROUPS, columns, OUTPUTS, GROUPS, rows.dtype)
+    else:
+        weights = w.load([w_row, group * INNER])
+    left, right = (weights, rows.T) if R < 64 or w.dtype == tl.int16 else (rows, weights.T)
     if x_scales is None:
         return tl.dot(left, right, acc)
     else:
@@ -123,13 +134,14 @@ def _expand(
     """An expert's gate and its up are each `N` rows of `w`, and start `PART` rows apart."""
     C: tl.constexpr = w.block_shape[0]
     ACROSS: tl.constexpr = (N + C - 1) // C
-    GROUPS: tl.constexpr = (K + w.block_shape[1] - 1) // w.block_shape[1]
+    GROUPS: tl.constexpr = (K - 1) // (w.block_shape[1] * (4 if w.dtype == tl.int16 else 1)) + 1
     expert, first, count = _find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, E, R)
     if count == 0:
         return
     # Rows past the expert's last pick repeat it, and store the same values again.
     own = tl.load(picks + expert * tokens + tl.minimum(first + tl.arange(0, R), count - 1))
-    operands, column, gate, up = (x, x_scales, w, w_scales), tl.program_id(0) % ACROSS * C, _zeros(R, C), _zeros(R, C)
+    operands, column = (x, x_scales, w, w_scales), tl.program_id(0) % ACROSS * C
+    gate, up = _zeros(w, R, C), _zeros(w, R, C)
     w_row = 2 * expert * PART + column
     for group in tl.range(GROUPS, num_stages=STAGES):
         gate = _add(gate, operands, own // CHOSEN, tokens, w_row, group, K, SCALE_STRIDE)
@@ -137,7 +149,7 @@ def _expand(
         up = _add(up, operands, own // CHOSEN, tokens, w_row + PART, group, K, SCALE_STRIDE)
     # Quantized weights are padded with zeros, so `y` is zero past `N` without a mask. It must not have one:
     # ptxas 12.8 writes garbage where it converts columns to FP8 that it knows to be zero.
-    y = activate(_result(gate, row_scales, w_row, R), ACTIVATION) * _result(up, row_scales, w_row + PART, R)
+    y = activate(_result(gate, w, row_scales, w_row, R), ACTIVATION) * _result(up, w, row_scales, w_row + PART, R)
     store(y, own.to(tl.int64), column, plain, values, scales, tokens * CHOSEN, N, C)
 
 
@@ -150,30 +162,34 @@ def _contract(
     """A program takes `SPAN` tiles of outputs in one loop, since an expert has too few inputs to fill a pipeline."""
     C: tl.constexpr = w.block_shape[0]
     ACROSS: tl.constexpr = (N + SPAN * C - 1) // (SPAN * C)
-    GROUPS: tl.constexpr = (K + w.block_shape[1] - 1) // w.block_shape[1]
+    GROUPS: tl.constexpr = (K - 1) // (w.block_shape[1] * (4 if w.dtype == tl.int16 else 1)) + 1
     expert, first, count = _find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, E, R)
     if count == 0:
         return
     places, start = first + tl.arange(0, R), tl.program_id(0) % ACROSS * SPAN * C
     own = tl.load(picks + expert * tokens + tl.minimum(places, count - 1))
-    operands, shares, acc = (x, x_scales, w, w_scales), tl.load(weights + own), _zeros(R, C)
+    operands, shares, acc = (x, x_scales, w, w_scales), tl.load(weights + own), _zeros(w, R, C)
     for step in tl.range(tl.minimum(tl.cdiv(N - start, C), SPAN) * GROUPS, num_stages=STAGES):
         column, group = start + step // GROUPS * C, step % GROUPS
         acc = _add(acc, operands, own, tokens * CHOSEN, expert * PART + column, group, K, SCALE_STRIDE)
         if group == GROUPS - 1:
             columns = column + tl.arange(0, C)[None, :]
             inside = (places < count)[:, None] & (columns < N)
-            y = _result(acc, row_scales, expert * PART + column, R) * shares[:, None]
+            y = _result(acc, w, row_scales, expert * PART + column, R) * shares[:, None]
             tl.store(out + own.to(tl.int64)[:, None] * N + columns, y, mask=inside)
-            acc = _zeros(R, C)
+            acc = _zeros(w, R, C)
 
 
-def _operands(x: Rows, layer: Linear) -> tuple[tuple[Any, ...], tuple[int, ...], int]:
+def _operands(x: Rows, layer: Linear) -> tuple[tuple[Any, ...], tuple[Any, ...], int]:
     """A grouped GEMM's first five arguments, those from `N` to `SCALE_STRIDE`, and an expert's tiles of outputs."""
     size = layer.parts[0].stop
-    sizes = size, layer.rows // len(layer.parts), layer.weight.shape[1]
+    held = layer.pieces[0] if isinstance(layer, Int4Linear) else layer.weight
+    sizes = size, layer.rows // len(layer.parts), held.inputs if isinstance(held, Packed) else held.shape[1]
+    if isinstance(held, Packed):
+        weight = TensorDescriptor.from_tensor(held.codes.view(torch.int16).flatten(0, 1), [_COLUMNS, 32])
+        return (x, None, weight, held.grids, None), (*sizes, tuple(held.grids.shape[1:])), -(-size // _COLUMNS)
     if not isinstance(layer, ScaledLinear):
-        weight = TensorDescriptor.from_tensor(layer.weight, [_COLUMNS, _INNER])
+        weight = TensorDescriptor.from_tensor(held, [_COLUMNS, _INNER])
         return (x, None, weight, None, None), (*sizes, 0), -(-size // _COLUMNS)
     x = x if isinstance(x, QuantizedRows) else quantize(x, layer.width, layer.weight.dtype)
     weight = TensorDescriptor.from_tensor(layer.weight, [layer.height, layer.width])

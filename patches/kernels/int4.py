@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..card import count_sms, is_roomy
-from ..int4 import GROUP, Packed
+from ..int4 import BLOCK, Packed
 
-_GROUP = tl.constexpr(GROUP)
+_BLOCK = tl.constexpr(BLOCK)
 # Under the bits of bf16's 128, a code reads as 128 + code. So two weights cost a shift, a mask, an add and a multiply.
 # The last two are written as `fma`, the only form that cards before Hopper have.
 _DEQUANTIZE = tl.constexpr(
@@ -49,11 +49,12 @@ _SLAB_WEIGHTS, _SLAB_TOKENS = 96 << 20, 4096
 
 
 @triton.jit
-def _weights(codes, grids, columns, outputs, C: tl.constexpr, DTYPE: tl.constexpr):
-    """One group of C outputs, `[C, GROUP]`. Each 16 bits of `codes` hold four weights."""
-    inside = columns < outputs
-    halves = tl.load(codes + (columns[:, None] * 32 + tl.arange(0, 32)[None, :]), inside[:, None])
-    grid = tl.load(grids + columns, inside)[:, None]
+def dequantize(halves, grids, columns, outputs, GROUPS: tl.constexpr, DTYPE: tl.constexpr):
+    """One block of C outputs, `[C, BLOCK]`, which has `GROUPS` groups. Each of `halves` `[C, 32]` holds four codes."""
+    C: tl.constexpr = halves.shape[0]
+    grid = tl.load(grids + (columns[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]), (columns < outputs)[:, None], 0)
+    if GROUPS > 1:  # Each of a row's four threads has eight halves, which go through the groups in order.
+        grid = grid[:, None, :, None].broadcast_to(C, 4, GROUPS, 8 // GROUPS).reshape(C, 32)
     zeros, scales = grid & 15, (grid & -16).to(tl.float32, bitcast=True).to(DTYPE)
     if tl.bfloat16 == DTYPE:
         offsets = (zeros | 0xC300).to(tl.int16).to(DTYPE, bitcast=True)  # -(128 + zero)
@@ -64,24 +65,33 @@ def _weights(codes, grids, columns, outputs, C: tl.constexpr, DTYPE: tl.constexp
         a, b = ((halves & 15) - zeros) * scales, ((halves >> 4 & 15) - zeros) * scales
         c, d = ((halves >> 8 & 15) - zeros) * scales, ((halves >> 12 & 15) - zeros) * scales
     # This undoes `int4.pack` and moves nothing: each thread already holds what a tensor core expects of it.
-    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(C, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(C, _GROUP)
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(C, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(C, _BLOCK)
+
+
+@triton.jit
+def _weights(codes, grids, at, columns, outputs, GROUPS: tl.constexpr, DTYPE: tl.constexpr):
+    """Loads and dequantizes a block, whose first output is `at` outputs into `codes` and `grids`."""
+    halves = tl.load(
+        codes + at * 32 + (columns[:, None] * 32 + tl.arange(0, 32)[None, :]), (columns < outputs)[:, None]
+    )
+    return dequantize(halves, grids + at * GROUPS, columns, outputs, GROUPS, DTYPE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    x, codes, grids, out, sums, tokens, outputs, inputs, group_stride, out_stride,
+    x, codes, grids, out, sums, tokens, outputs, inputs, block_stride, GROUPS: tl.constexpr, out_stride,
     R: tl.constexpr, C: tl.constexpr, STAGES: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
     """Computes the transpose, since only a tensor core's left operand can come from registers."""
     rows, columns = tl.program_id(0) * R + tl.arange(0, R), tl.program_id(1) * C + tl.arange(0, C)
-    split, splits, groups = tl.program_id(2), tl.num_programs(2), tl.cdiv(inputs, _GROUP)
-    inner, live = tl.arange(0, _GROUP)[None, :], (rows < tokens)[:, None]
+    split, splits, blocks = tl.program_id(2), tl.num_programs(2), tl.cdiv(inputs, _BLOCK)
+    inner, live = tl.arange(0, _BLOCK)[None, :], (rows < tokens)[:, None]
     acc = tl.zeros((C, R), tl.float32)
-    for group in tl.range(split * groups // splits, (split + 1) * groups // splits, num_stages=STAGES):
-        first, at = group * _GROUP, group * group_stride
+    for block in tl.range(split * blocks // splits, (split + 1) * blocks // splits, num_stages=STAGES):
+        first, at = block * _BLOCK, block * block_stride
         present = live & (inner < inputs - first) if RAGGED else live
         xs = tl.load(x + first + (rows[:, None] * inputs + inner), present, 0.0)
-        acc = tl.dot(_weights(codes + at * 32, grids + at, columns, outputs, C, xs.dtype), xs.T, acc)
+        acc = tl.dot(_weights(codes, grids, at, columns, outputs, GROUPS, xs.dtype), xs.T, acc)
     inside = live & (columns < outputs)[None, :]
     if splits == 1:
         tl.store(out + rows[:, None] * out_stride + columns[None, :], acc.T, inside)
@@ -100,10 +110,10 @@ def _add(sums, out, splits, outputs, out_stride, C: tl.constexpr, MOST: tl.const
 
 
 @triton.jit
-def _unpack(codes, grids, out, outputs, inputs, group_stride, C: tl.constexpr):
-    at, columns = tl.program_id(0) * group_stride, tl.program_id(1) * C + tl.arange(0, C)
-    weights = _weights(codes + at * 32, grids + at, columns, outputs, C, out.dtype.element_ty)
-    inner = tl.program_id(0) * _GROUP + tl.arange(0, _GROUP)[None, :]
+def _unpack(codes, grids, out, outputs, inputs, block_stride, GROUPS: tl.constexpr, C: tl.constexpr):
+    at, columns = tl.program_id(0) * block_stride, tl.program_id(1) * C + tl.arange(0, C)
+    weights = _weights(codes, grids, at, columns, outputs, GROUPS, out.dtype.element_ty)
+    inner = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     inside = (columns < outputs)[:, None] & (inner < inputs)
     tl.store(out + columns[:, None] * inputs + inner, weights, inside)
 
@@ -112,15 +122,23 @@ def _ordered(x: Tensor, weight: Packed) -> Tensor:
     return x.contiguous() if weight.order is None else x.index_select(1, weight.order)
 
 
+def _operands(weight: Packed) -> tuple[Tensor, Tensor]:
+    return weight.codes.view(torch.int16), weight.grids
+
+
+def _sizes(weight: Packed) -> tuple[int, ...]:
+    """The kernels' arguments from `outputs` to `GROUPS`."""
+    return len(weight), weight.inputs, weight.codes.stride(0) // 64, weight.grids.shape[2]
+
+
 def _few(x: Tensor, weight: Packed, out: Tensor, tile: _Tile) -> None:
-    (tokens, outputs), groups = out.shape, len(weight.grids)
+    (tokens, outputs), blocks = out.shape, len(weight.grids)
     down, across = -(-tokens // tile.rows), -(-outputs // tile.columns)
-    splits = max(1, min(tile.per_sm * count_sms(x.device) // (down * across), groups // 2, _MOST_SPLITS))
+    splits = max(1, min(tile.per_sm * count_sms(x.device) // (down * across), blocks // 2, _MOST_SPLITS))
     sums = x.new_empty((splits, tokens, outputs) if splits > 1 else 1, dtype=torch.float32)
     _matmul[down, across, splits](
-        _ordered(x, weight), weight.codes.view(torch.int16), weight.grids, out, sums, tokens, outputs, weight.inputs,
-        weight.grids.stride(0), out.stride(0), tile.rows, tile.columns, tile.stages, weight.inputs % GROUP > 0,
-        num_warps=tile.warps,
+        _ordered(x, weight), *_operands(weight), out, sums, tokens, *_sizes(weight), out.stride(0), tile.rows,
+        tile.columns, tile.stages, weight.inputs % BLOCK > 0, num_warps=tile.warps,
     )  # fmt: skip
     if splits > 1:
         _add[-(-outputs // 512), tokens](sums, out, splits, outputs, out.stride(0), 512, _MOST_SPLITS)
@@ -135,9 +153,7 @@ def _many(x: Tensor, weight: Packed, out: Tensor) -> None:
     height = _slab_height(weight)
     workspace = x.new_empty(height, weight.inputs)
     for span, slab in weight.slabs(height):
-        _unpack[len(slab.grids), -(-len(slab) // 64)](
-            slab.codes.view(torch.int16), slab.grids, workspace, len(slab), slab.inputs, slab.grids.stride(0), 64
-        )
+        _unpack[len(slab.grids), -(-len(slab) // 64)](*_operands(slab), workspace, *_sizes(slab), 64)
         torch.mm(x, workspace[: len(slab)].T, out=out[:, span])
 
 

@@ -16,7 +16,7 @@ KERNELS = Path(__file__).parents[2] / "patches" / "kernels"
 # Between them: heads of 64, 128, 256 and 512, the delta rule, and both mixtures in each kind of GEMM.
 MODELS = [
     "qwen3.5-35b-a3b:fp8", "qwen3.5-35b-a3b:bf16", "gemma-4-26b-a4b:int8-block", "gemma-4-26b-a4b:fp8-64",
-    "gemma-4-31b:bf16", "qwen3-0.6b:int4", "smollm2-360m:int8-block",
+    "gemma-4-31b:bf16", "qwen3-0.6b:int4", "smollm2-360m:int8-block", "gemma-4-26b-a4b:int4",
 ]  # fmt: skip
 
 

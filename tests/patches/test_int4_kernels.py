@@ -31,12 +31,12 @@ def seeded():
     torch.manual_seed(0)
 
 
-def packed(inputs, outputs, ordered=False):
+def packed(inputs, outputs, ordered=False, group=128):
     """Groups of very different sizes and zero points, so that a grid taken from the wrong one shows."""
-    size = (outputs, -(-inputs // int4.GROUP))
+    size = (outputs, -(-inputs // group))
     codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=DEVICE)
     scales, zeros = (4 * torch.rand(size, device=DEVICE) - 10).exp2().half(), torch.randint(16, size, device=DEVICE)
-    return int4.pack(codes, scales, zeros, torch.randperm(inputs, device=DEVICE) if ordered else None)
+    return int4.pack(codes, scales, zeros, torch.randperm(inputs, device=DEVICE) if ordered else None, group)
 
 
 def noise(*shape):
@@ -48,13 +48,15 @@ def assert_close(result, expected):
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 20, 48, 144, 1040])
-@pytest.mark.parametrize(("inputs", "outputs", "ordered"), [(576, 300, True), (100, 70, False)])
-def test_each_route_at_widths_that_fill_no_tile(inputs, outputs, ordered, tokens, monkeypatch):
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "ordered", "group"), [(576, 300, True, 128), (100, 70, False, 32), (192, 70, False, 64)]
+)
+def test_each_route_at_widths_that_fill_no_tile(inputs, outputs, ordered, group, tokens, monkeypatch):
     monkeypatch.setattr(kernels, "_SLAB_WEIGHTS", 100_000)
     monkeypatch.setattr(kernels, "_SLAB_TOKENS", 1024)
     if not torch.cuda.is_available():  # With few SMs, some of these sizes are split along the inputs and some are not.
         monkeypatch.setattr(kernels, "count_sms", lambda _: 4)
-    weight, x = packed(inputs, outputs, ordered), noise(tokens, inputs + 16)[:, :inputs]
+    weight, x = packed(inputs, outputs, ordered, group), noise(tokens, inputs + 16)[:, :inputs]
     out = x.new_zeros(tokens + 1, outputs + 16)
     kernels.matmul(x, weight, out[:tokens, :outputs])
     assert_close(out[:tokens, :outputs], x.float() @ int4.dequantize(weight).T)

@@ -254,7 +254,7 @@ def test_quantized_tensors_that_the_config_does_not_explain_are_refused(tmp_path
         Worker(tmp_path, backend=backend)
 
 
-@pytest.mark.parametrize("scheme", ["fp8-row", "int4"])
+@pytest.mark.parametrize("scheme", ["fp8-row", "int8"])
 def test_experts_that_stay_in_bf16_are_said_to(tmp_path, caplog, scheme):
     save(tmp_path, "qwen3_moe", options=EXPERTS)
     with Worker(tmp_path, scheme=scheme) as worker:

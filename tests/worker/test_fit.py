@@ -55,7 +55,7 @@ def test_the_big_pair_is_within_5_percent_of_its_measured_weights_and_peaks():
 
 def test_a_mixture_counts_every_expert_in_the_schemes_that_run_them(checkpoints):
     by_scheme = {fit["scheme"]: fit for fit in fits("--target", checkpoints("granitemoe"), "--state-tokens", 100)}
-    assert list(by_scheme) == ["fp32", "bf16", "fp8", "fp8-64", "int8-block"]
+    assert list(by_scheme) == ["fp32", "bf16", "fp8", "fp8-64", "int8-block", "int4"]
     with Worker(checkpoints("granitemoe"), scheme="int8-block") as worker:
         assert by_scheme["int8-block"]["weight_bytes"]["K"] == worker.ready.k.parameter_bytes
 

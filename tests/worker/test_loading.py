@@ -57,22 +57,23 @@ def test_each_scheme_converts_the_linear_layers_and_stays_near_fp32(checkpoints,
 
 
 @pytest.mark.parametrize(
-    ("name", "scheme", "error"), [("qwen3_5_moe", "fp8", 0.1), ("gemma4_moe", "int8-block", 0.025)]
+    ("name", "scheme", "error"),
+    [("qwen3_5_moe", "fp8", 0.1), ("gemma4_moe", "int8-block", 0.025), ("granitemoe", "int4", 0.2)],
 )
 def test_experts_are_quantized_and_their_router_is_not(checkpoints, name, scheme, error):
     """Both get the same logits, since a random router's choice turns on the last bits of its input."""
     plain = build(Checkpoint.open(checkpoints(name)), SCHEMES["fp32"], torch.device("cpu"), None).layers[0].mlp
     with Worker(checkpoints(name), target_format="chat", scheme=scheme) as worker:
         block = worker.service.runners[0].model.layers[0].mlp
-        assert (block.experts.down.weight.dtype, block.router.dtype) == (WEIGHTS[scheme], torch.bfloat16)
+        assert (block.experts.down.weight.dtype, block.router.dtype) == (SCHEMES[scheme].weights, torch.bfloat16)
         assert "state_once" in worker.ready.patches and not worker.ready.k.unquantized_experts
     torch.manual_seed(0)
     x, logits = torch.randn(40, 192), torch.randn(40, 6)
-    result, expected = (
-        experts_reference(x.bfloat16(), logits, block.experts),
-        experts_reference(x, logits, plain.experts),
-    )
+    result = experts_reference(x.bfloat16(), logits, block.experts)
+    expected = experts_reference(x, logits, plain.experts)
     assert 0 < (result - expected).norm() / expected.norm() < error
+    # A row that went through a wrong expert would err by about 1.
+    assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1.5 * error
 
 
 @pytest.mark.parametrize("vnni", [False, True])

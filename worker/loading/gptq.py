@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...patches import int4
-from ...patches.int4 import GROUP, Packed
+from ...patches.int4 import BLOCK as GROUP
+from ...patches.int4 import Packed
 from ...protocol.checkpoints.quantization import GPTQ_READ, Gptq
 
 

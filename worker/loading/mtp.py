@@ -13,7 +13,7 @@ _FIRST_NORM = "mtp.pre_fc_norm_hidden.weight"
 
 
 def refusal(name: str, cause: str, schemes: bool = False) -> StartupError:
-    other = "name --scheme fp8, int8-block or bf16 if it has experts, or " * schemes
+    other = "name --scheme fp8, int8-block, int4 or bf16 if it has experts, or " * schemes
     return StartupError(f"--drafter mtp: {name} {cause}; {other}name a small model as the drafter, or none")
 
 

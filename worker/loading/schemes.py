@@ -38,7 +38,7 @@ SCHEMES = {
         Scheme("fp8-row", torch.bfloat16, FP8, partial(Fp8Linear, block=None), experts=False),
         Scheme("int8", torch.bfloat16, torch.int8, Int8Linear, experts=False),
         Scheme("int8-block", torch.bfloat16, torch.int8, Int8BlockLinear),
-        Scheme("int4", torch.bfloat16, torch.uint8, Int4Linear, experts=False),
+        Scheme("int4", torch.bfloat16, torch.uint8, Int4Linear),
     )
 }
 

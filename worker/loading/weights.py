@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...patches.experts import Experts
-from ...patches.linear import Linear, Weight, dense, halves
+from ...patches.linear import Int4Linear, Linear, Weight, dense, split
 from ...patches.rowwise import Activation, Norm
 from ..models.base import Unsupported
 from ..models.layers.mlp import Mlp
@@ -69,14 +69,20 @@ class Weights:
             for number in range(count):
                 if stacked:
                     weight = self.source.get(self.prefix + stack, (count, len(names) * outputs, inputs), number)
-                    yield from halves(weight) if len(names) == 2 else [weight]
+                    yield from split(weight, [outputs] * len(names))
                     continue
                 for name in names:
                     yield self.source.get(f"{self.prefix}experts.{number}.{name}.weight", (outputs, inputs))
 
         def linear(stack: str, names: list[str], outputs: int, inputs: int) -> Linear:
             sizes = [outputs] * len(names) * count
-            return self.scheme.linear(read(stack, names, outputs, inputs), inputs, sizes, None, self.device)
+            layer = self.scheme.linear(read(stack, names, outputs, inputs), inputs, sizes, None, self.device)
+            if isinstance(layer, Int4Linear) and not layer.is_uniform:
+                raise ValueError(
+                    "its experts have an activation order or are quantized unevenly, so they cannot stay in 4 bits; "
+                    "name --scheme fp8, int8-block or bf16"
+                )
+            return layer
 
         gate_up = linear(stacks[0], ["gate_proj", "up_proj"], inner, hidden)
         return Experts(gate_up, linear(stacks[1], ["down_proj"], hidden, inner), activation, chosen)
