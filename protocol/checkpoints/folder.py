@@ -1,6 +1,8 @@
 """From a model's name to its files on this machine. Only data is downloaded, and never Python files."""
 
 import json
+import os
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from glob import escape
@@ -17,7 +19,10 @@ GPTQ_CONFIG = "quantize_config.json"
 READOUT_FILE, KEV_HEAD = "readout.safetensors", "head.pt"
 CLEF_CONFIG, CLEF_HEAD = "joint_head_config.json", "joint_head.safetensors"
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+# The list of a sentence-transformers model's modules, each of which has a folder.
+MODULES = "modules.json"
 
+_SNAPSHOT = re.compile(r".*/models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+(/.*)?")
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
@@ -45,9 +50,20 @@ class Contents:
         contents = cls(name, folder, hub := hub.pinned(folder))
         if not contents.files:
             raise StartupError(f"{hub.repository} has no folder {hub.subfolder} at {hub.revision}; check the name")
-        if "vocab.txt" in contents.files and "tokenizer.json" not in contents.files:
-            hub.download(["vocab.txt"])
+        vocabulary = [] if "tokenizer.json" in contents.files else ["vocab.txt"]
+        contents.fetch([*vocabulary, *(f"{module}/{CONFIG}" for module in contents._module_folders())])
         return contents
+
+    def fetch(self, files: list[str]) -> None:
+        """Downloads those of the files that a hub model has."""
+        if self.hub and (listed := [escape(file) for file in files if file in self.files]):
+            self.hub.download(listed, deep=True)
+
+    def _module_folders(self) -> list[str]:
+        modules = self.read_json(MODULES) if MODULES in self.files else []
+        if not (isinstance(modules, list) and all(isinstance(module, dict) for module in modules)):
+            raise self.refusal(f"{MODULES} is not a list of modules")
+        return [module["path"] for module in modules if module.get("path")]
 
     @cached_property
     def files(self) -> set[str]:
@@ -60,25 +76,28 @@ class Contents:
         """Its name in lower case, without an owner, a revision or parent folders, which say nothing of the model."""
         if self.hub:
             return f"{self.hub.repository.rpartition('/')[2]}/{self.hub.subfolder}".rstrip("/").lower()
-        return self.name.rstrip("/").rpartition("/")[2].lower()
+        path = os.path.abspath(self.folder)
+        in_cache = _SNAPSHOT.fullmatch(path)
+        return (in_cache.expand(r"\1\2") if in_cache else os.path.basename(path)).lower()
 
     @cached_property
     def config(self) -> dict[str, Any]:
         return self.read(CONFIG)
 
     def read(self, file: str) -> dict[str, Any]:
-        """One of its JSON files; empty if it has no such file."""
-        if file not in self.files:
-            return {}
+        """The object in one of its JSON files; empty if it has no such file."""
+        fields = self.read_json(file) if file in self.files else {}
+        if not isinstance(fields, dict):
+            raise self.refusal(f"{file} is not a JSON object")
+        return fields
+
+    def read_json(self, file: str) -> Any:
         try:
-            fields = json.loads((self.folder / file).read_bytes())
+            return json.loads((self.folder / file).read_bytes())
         except OSError as error:
             raise self.refusal(f"cannot read {file}: {error.strerror}") from None
         except ValueError as error:
             raise self.refusal(f"{file} is not a valid JSON file ({error})") from None
-        if not isinstance(fields, dict):
-            raise self.refusal(f"{file} is not a JSON object")
-        return fields
 
     def refusal(self, cause: str) -> StartupError:
         return StartupError(f"{self.name} cannot be loaded: {cause}")
@@ -113,8 +132,8 @@ class Contents:
                 unlisted = self.hub and self.hub.listing() is None
                 why = " from the hub cache; download it first" if unlisted else ", and only safetensors are read"
                 raise self.refusal(f"{shard} is missing{why}")
-        if self.hub:
-            self.hub.download(map(escape, [*(shards or self.shards), READOUT_FILE, KEV_HEAD, CLEF_HEAD]), deep=True)
+        modules = [f"{module}/model.safetensors" for module in self._module_folders()] if self.hub else []
+        self.fetch([*(shards or self.shards), READOUT_FILE, KEV_HEAD, CLEF_HEAD, *modules])
 
 
 def locate(name: str, *, weights: bool = True) -> Path:

@@ -4,7 +4,6 @@ The hub client is slow to import, so only the functions that need it import it.
 """
 
 import os
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -63,33 +62,23 @@ class HubModel:
 
     def download(self, patterns: Iterable[str], deep: bool = False) -> Path:
         """The model's folder in the cache, with the files that match. Only with `deep` may they be in subfolders."""
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
-        def fetch(local: bool) -> Path:
-            folder = escape(self.subfolder)
+        if not sys.stderr.isatty():
+            disable_progress_bars()
+        folder = escape(self.subfolder)
+        try:
             snapshot = snapshot_download(
                 self.repository,
                 revision=self.revision,
-                allow_patterns=allowed,
+                allow_patterns=[folder + pattern for pattern in patterns],
                 ignore_patterns=None if deep else f"{folder}*/*",
-                local_files_only=local,
+                local_files_only=_isolated(),
             )
-            return Path(snapshot, self.subfolder)
-
-        allowed = [escape(self.subfolder) + pattern for pattern in patterns]
-        if not sys.stderr.isatty():
-            disable_progress_bars()
-        try:
-            if re.fullmatch("[0-9a-f]{40}", self.revision or "") and self.listing() is not None:
-                with suppress(errors.LocalEntryNotFoundError):
-                    return fetch(local=True)
-            # Without a listing the cache may be what another library left, which fetched only the files it reads.
-            return fetch(local=_isolated())
         except Exception as error:  # The hub client raises its own errors, its HTTP library's and the system's.
-            if (cached := self.cached()) and self.listing() is None and any(cached.glob("*.safetensors")):
-                return cached
             raise StartupError(self._advice(error)) from None
+        return Path(snapshot, self.subfolder)
 
     def _advice(self, error: Exception) -> str:
         from huggingface_hub import constants, errors

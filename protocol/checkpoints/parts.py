@@ -112,8 +112,7 @@ class _PlainValues(pickle.Unpickler):
 
 def _kev_settings(contents: Contents) -> dict[str, Any]:
     """The strings and numbers in Kev's head. The coordinator must read them to fetch the base, and has no torch."""
-    if contents.hub:
-        contents.hub.download([KEV_HEAD])
+    contents.fetch([KEV_HEAD])
     try:
         with zipfile.ZipFile(contents.folder / KEV_HEAD) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

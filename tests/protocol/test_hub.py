@@ -140,6 +140,23 @@ def test_only_what_is_read_is_downloaded(hub, read, unread):
     assert sorted(hub.downloads) == sorted(read)
 
 
+def test_the_folders_of_sentence_transformers_modules_are_downloaded(hub):
+    modules = [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"}]
+    small = {"modules.json": modules, "1_Pooling/config.json": {"a": 1}, "2_Dense/config.json": {"b": 2}}
+    hub.publish(NAME, MODEL | small | dict.fromkeys(["2_Dense/model.safetensors", "onnx/config.json"], b"dense"))
+    contents = Contents.of(NAME)
+    assert set(hub.downloads) == {"config.json", "tokenizer.json", *small}
+    contents.need_weights()
+    assert set(hub.downloads) == {*MODEL, *small, "2_Dense/model.safetensors"}
+
+
+def test_a_folder_has_the_title_of_its_hub_model_however_it_is_named(hub, monkeypatch):
+    hub.publish("acme/KnowLine", MODEL | under("4b", MODEL))
+    for name, title in (("acme/KnowLine", "knowline"), ("acme/KnowLine/4b", "knowline/4b")):
+        monkeypatch.chdir(folder := locate(name))
+        assert {Contents.of(each).title for each in (name, str(folder), ".")} == {title}
+
+
 def test_a_fingerprint_that_covers_a_consolidated_copy_still_matches(hub, tmp_path):
     weights = SHARDS | {"consolidated.safetensors": b"both"}
     for name, data in weights.items():
