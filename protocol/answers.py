@@ -78,6 +78,10 @@ def largest_share(p: Probabilities) -> float:
     return max(p)
 
 
+# The formulas that a format may have in place of the usual ones.
+CONFIDENCES: dict[str, Confidence] = {own.__name__: own for own in (entropy_confidence, largest_share)}
+
+
 def own_confidence(p: Probabilities, reported: float, usual: Confidence) -> Confidence | None:
     """The formula of a format's own that gave the `reported` confidence; None if the `usual` one gives it too.
 
@@ -85,7 +89,7 @@ def own_confidence(p: Probabilities, reported: float, usual: Confidence) -> Conf
     """
     if len(p) < 2 or abs(usual(p) - reported) < 1e-9:
         return None
-    return next((own for own in (entropy_confidence, largest_share) if abs(own(p) - reported) < 1e-9), None)
+    return next((own for own in CONFIDENCES.values() if abs(own(p) - reported) < 1e-9), None)
 
 
 def answer(

@@ -2,44 +2,25 @@
 
 import logging
 import math
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from hashlib import sha256
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
+from pydantic_core import from_json
 
-from .answer_options import FIRST_RELEASE, AnswerOptions, differences
-from .answers import Answer, Confidence, Probabilities, answer, omitted_if_null, probabilities
-from .checkpoints.hub import HubModel
+from . import migrate
+from .answer_options import AnswerOptions, differences
+from .answers import Answer, Confidence, Probabilities, answer, probabilities
 from .errors import InvalidRequest, StartupError
+from .provenance import ModelProvenance
 from .question_fit import Answerer, QuestionFit, QuestionType, Strict, Temperature, mismatch_warning, question_digest
 from .questions import Question
-from .replies import ModelInfo
 
 _MOST_BYTES = 2**26
-_SAMPLES, _SAMPLE_BYTES = 1024, 2**16
 
 
-class Model(Strict):
-    """Which model gave some answers. What is null is not known, and is not compared."""
-
-    name: str
-    format: str | None = None
-    scheme: str | None = None
-    fingerprint: str | None = None
-    # See `ModelInfo`. Null means that there are none.
-    additions: dict[str, str] | None = omitted_if_null()
-
-    @classmethod
-    def of(cls, info: ModelInfo, name: str | None = None) -> Self:
-        """`name` is how this process finds the weights, if the worker has another name for them."""
-        own = {"format": info.format, "scheme": info.scheme, "additions": info.additions}
-        return cls(name=info.name, fingerprint=fingerprint(name or info.name), **own)
-
-
-class Tempered(Model):
+class Tempered(ModelProvenance):
     """The temperatures serve questions without a fit of their own. A type that is not listed is left as it is."""
 
     temperatures: dict[QuestionType, Temperature]
@@ -55,7 +36,7 @@ class Calibration(Strict):
     threshold: float | None = Field(default=None, ge=0)
     # Those of the requests that it was fitted on. Other requests must have the same, but for those in `unchecked`.
     options: AnswerOptions = Field(default_factory=dict)
-    unchecked: tuple[str, ...] = FIRST_RELEASE
+    unchecked: tuple[str, ...] = ()
     # The precision that the questions' thresholds were fitted for. If it is null, answers carry no decision.
     precision: float | None = Field(default=None, gt=0, lt=1)
     # By id.
@@ -75,9 +56,13 @@ class Calibration(Strict):
         except OSError as error:
             raise StartupError(f"--calibration: cannot read {path}: {error.strerror}") from None
         try:
-            return cls.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
+            return cls.model_validate(migrate.calibration(from_json(text.removeprefix(b"\xef\xbb\xbf"))))
         except ValidationError as error:
             faults = error.errors()
+        except ValueError as error:
+            raise StartupError(
+                f"--calibration: {path} is not a file that `duoscore calibrate` wrote ({error})"
+            ) from None
         for fault in faults:
             if fault["loc"] == ("version",) and fault["type"] == "literal_error":
                 raise StartupError(
@@ -86,11 +71,8 @@ class Calibration(Strict):
         cause = ": ".join(filter(None, [".".join(map(str, faults[0]["loc"])), faults[0]["msg"]]))
         raise StartupError(f"--calibration: {path} is not a file that `duoscore calibrate` wrote ({cause})")
 
-    def check(self, k: ModelInfo, u: ModelInfo | None) -> None:
-        """Refuses other models or formats. A pair's file also serves its target alone."""
-        self.check_models(Model.of(k), u and Model.of(u))
-
-    def check_models(self, k: Model, u: Model | None) -> None:
+    def check_models(self, k: ModelProvenance, u: ModelProvenance | None) -> None:
+        """Refuses other models, formats or settings. A pair's file also serves its target alone."""
         _check("K", self.K, k)
         if u and not self.U:
             raise StartupError(f"--calibration is for {self.K.name} alone; calibrate again with {u.name} as well")
@@ -160,47 +142,21 @@ def temper(p: Probabilities, temperature: float, bias: Sequence[float] = ()) -> 
     return [weight / total for weight in weights]
 
 
-def fingerprint(name: str) -> str | None:
-    """A digest of samples of a model's weights, which follows a folder that is moved and not one that is retrained.
-
-    None where the weights are not on this machine.
-    """
-    folder = Path(name).expanduser()
-    found = folder if os.path.isdir(folder) else HubModel.parse(name).cached()
-    # Copies of the weights that are not read count too, as they do in the fingerprints that files already hold.
-    return sampled(found.glob("*.safetensors")) if found else None
-
-
-def sampled(paths: Iterable[Path]) -> str | None:
-    """A digest of files, if there are any. Of one over 64 MiB it reads that much, evenly spread."""
-    digest, paths = sha256(), sorted(paths)
-    for path in paths:
-        try:
-            size = path.stat().st_size
-            digest.update(b"%d" % size)
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        except OSError as error:
-            raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    return digest.hexdigest()[:16] if paths else None
-
-
-def _check(role: str, fitted: Model, running: Model) -> None:
-    same_place = Path(fitted.name).expanduser().resolve() == Path(running.name).expanduser().resolve()
-    if not (fitted.fingerprint == running.fingerprint if fitted.fingerprint and running.fingerprint else same_place):
-        if same_place:
+def _check(role: str, fitted: ModelProvenance, running: ModelProvenance) -> None:
+    changed = fitted.differences(running)
+    # A scheme moves probabilities far less than a temperature does, so the file is still better than none.
+    other_scheme = changed.pop("scheme", None)
+    if changed.keys() & {"weights", "name"}:
+        if fitted.has_place_of(running):
             raise StartupError(
                 f"--calibration: the weights of {running.name} have changed since the fit; calibrate again"
             )
         raise StartupError(f"--calibration is for {fitted.name} as {role}, not for {running.name}; calibrate again")
-    if fitted.format and running.format and fitted.format != running.format:
+    if "format" in changed:
         raise StartupError(
             f"--calibration is for {role} in the {fitted.format} format, not {running.format}; calibrate again"
         )
-    if fitted.format and running.format and (changed := differences(fitted.additions or {}, running.additions or {})):
-        raise StartupError(f"--calibration is for {role} with another {changed}; calibrate again")
-    # A scheme moves probabilities far less than a temperature does, so the file is still better than none.
-    if fitted.scheme and running.scheme and fitted.scheme != running.scheme:
+    if changed:
+        raise StartupError(f"--calibration is for {role} with another {'; '.join(changed.values())}; calibrate again")
+    if other_scheme:
         logging.warning("--calibration was fitted with %s in %s, not %s", role, fitted.scheme, running.scheme)

@@ -18,6 +18,10 @@ class Record(BaseModel):
         return self.__pydantic_serializer__.to_json(self)
 
 
+# What an answer depends on besides the state: its own question, also that question's id, or all the questions.
+DependsOn = Literal["question", "id", "request"]
+
+
 class ModelInfo(Record):
     name: str
     format: str
@@ -38,6 +42,9 @@ class ModelInfo(Record):
     labels: list[str] | None = omitted_if_null()
     # Digests of what changes its answers beside the weights that it is named by: `adapter`, `base`, `head`, `template`.
     additions: dict[str, str] | None = omitted_if_null()
+    depends_on: DependsOn = "request"
+    # The name of its format's own formula for a confidence, in `answers.CONFIDENCES`.
+    confidence: str | None = omitted_if_null()
 
 
 class Ready(Record):

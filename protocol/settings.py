@@ -74,9 +74,9 @@ class Limits(BaseModel):
 
 class Settings(Limits):
     target: str | None = Field(
-        default=None, description="K: a folder, a hub name or random:SHAPE. REAX_PART_G also sets it."
+        default=None, description="K: a folder, a hub name or random:SHAPE. If no model is named, REAX_PART_G."
     )
-    scorer: str | None = Field(default=None, description="U, an equal partner of K. REAX_PART_Q also sets it.")
+    scorer: str | None = Field(default=None, description="U, an equal partner of K. If no model is named, REAX_PART_Q.")
     drafter: str | None = Field(
         default=None,
         description="U, a small model that goes first and that K checks; or mtp, for Qwen3.5's own layer that drafts.",
@@ -238,9 +238,10 @@ class Settings(Limits):
         return not named and bool(os.environ.get("REAX_PART_G") and os.environ.get("REAX_PART_Q"))
 
     def models(self) -> list[ModelSpec]:
-        """K, then U if there is one, with the environment and the default pair filled in."""
-        part_g = None if self.target else os.environ.get("REAX_PART_G")
-        target, scorer = self.target or part_g, self.draft_model or self.scorer or os.environ.get("REAX_PART_Q")
+        """K, then U if there is one. If no model is named, they come from the environment, or are the default pair."""
+        environment = {} if self.target or self.scorer or self.drafter else os.environ
+        part_g = environment.get("REAX_PART_G")
+        target, scorer = self.target or part_g, self.draft_model or self.scorer or environment.get("REAX_PART_Q")
         if not target:
             if scorer or self.drafter:
                 raise ValueError(f"--{'drafter' if self.drafter else 'scorer'} needs --target")

@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from ...protocol.errors import StartupError
-from ..runs.record import absolute
+from ...protocol.provenance import absolute
 from ..supervision.settings import CoordinatorSettings
 
 LOCAL = "local"

@@ -10,9 +10,9 @@ import numpy as np
 from ...protocol import answers
 from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
+from ...protocol.provenance import Provenance
 from ...protocol.question_fit import QuestionType
 from ...protocol.questions import Question
-from ..runs.record import Origin
 from ..runs.warned import Warned
 from ..tables.rows import state_digest
 from . import gold
@@ -65,7 +65,7 @@ class Collector:
         self._cases.append(self._case(result))
         return None
 
-    def run(self, origin: Origin | None) -> Run:
+    def run(self, origin: Provenance | None) -> Run:
         ints = {name: np.asarray(values) for name, values in self._ints.items()}
         floats = {name: np.asarray(values) for name, values in self._floats.items()}
         return Run(

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from ...protocol.calibration import Calibration, Model, Tempered
+from ...protocol.calibration import Calibration, Tempered
 from ...protocol.errors import StartupError
+from ...protocol.provenance import ModelProvenance, Provenance
 from ...protocol.question_fit import Answerer, QuestionFit, QuestionType, Scaling, Side
 from ...protocol.replies import Record
-from ..runs.record import Origin
 from ..runs.warned import Warned
 from . import summary
 from .cascade import Cascade, Point
@@ -54,7 +54,7 @@ class Gain(Record):
 
 
 def calibrate(
-    run: Run, origin: Origin, tolerance: float, precision: float | None = None, match_by_id: bool = False
+    run: Run, origin: Provenance, tolerance: float, precision: float | None = None, match_by_id: bool = False
 ) -> Gain:
     fold_of = _folds(run)
     digests, unfitted = _sort_questions(run, match_by_id)
@@ -145,13 +145,13 @@ def _sort_questions(run: Run, match_by_id: bool) -> tuple[dict[int, str | None],
 
 
 def _fit(
-    run: Run, origin: Origin, labels: Flags, digests: dict[int, str | None], tolerance: float
+    run: Run, origin: Provenance, labels: Flags, digests: dict[int, str | None], tolerance: float
 ) -> tuple[Calibration, Run, Cascade | None]:
     """The calibration that these labels give, without thresholds, and the whole run and its cascade under it."""
     has_own_fit = np.isin(run.question, list(digests))
     scalings: dict[Role, dict[int, Scaling]] = {"K": {}, "U": {}}
 
-    def tempered(model: Model, role: Role) -> Tempered:
+    def tempered(model: ModelProvenance, role: Role) -> Tempered:
         temperatures: dict[QuestionType, float] = {}
         # No temperature changes a probability of zero, or a question with one option.
         usable = labels & (run.p[role][run.gold] > 0) & (run.sizes > 1)

@@ -2,8 +2,8 @@
 
 from ...protocol.answer_options import FIRST_RELEASE, AnswerOptions, differences
 from ...protocol.errors import StartupError
+from ...protocol.provenance import Provenance
 from ..commands.request_options import RequestOptions, naming_flags
-from ..runs.record import Origin
 
 # Stands for the value of an option in which a run's replies differ.
 MIXED = "mixed"
@@ -14,7 +14,7 @@ def merged(run: AnswerOptions, reply: AnswerOptions) -> AnswerOptions:
     return {name: value if run.get(name) == reply.get(name) else MIXED for name, value in (run | reply).items()}
 
 
-def for_calibration(run: AnswerOptions, origin: Origin) -> tuple[AnswerOptions, tuple[str, ...]]:
+def for_calibration(run: AnswerOptions, origin: Provenance) -> tuple[AnswerOptions, tuple[str, ...]]:
     """The `options` and `unchecked` of a calibration that is fitted on a run."""
     mixed = {name for name, value in run.items() if value == MIXED}
     # The first release could fit on rows that differ in its options.
@@ -27,7 +27,7 @@ def for_calibration(run: AnswerOptions, origin: Origin) -> tuple[AnswerOptions, 
     return {name: value for name, value in run.items() if name not in unchecked}, tuple(sorted(unchecked))
 
 
-def check_flags(flags: RequestOptions, run: AnswerOptions, origin: Origin | None, file: str) -> None:
+def check_flags(flags: RequestOptions, run: AnswerOptions, origin: Provenance | None, file: str) -> None:
     """Refuses flags that did not give these saved replies. A flag that is left out asks for nothing."""
     saved, wanted = origin.options if origin else run, flags.recorded()
     ignoring = {name for name in saved if name not in flags.fields}

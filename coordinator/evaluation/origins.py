@@ -6,18 +6,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ...protocol import migrate
 from ...protocol.answer_options import FIRST_RELEASE, differences
-from ...protocol.calibration import Model
 from ...protocol.errors import StartupError
+from ...protocol.provenance import ModelProvenance, Provenance
 from ..commands.request_options import naming_flags
-from ..runs.record import Origin, RunRecord, record_path
+from ..runs.record import RunRecord, record_path
 from .run import Run
 
 
-def stated(fields: Mapping[str, Any], earlier: Origin | None, where: str) -> Origin:
+def stated(fields: Mapping[str, Any], earlier: Provenance | None, where: str) -> Provenance:
     """From the first line of a file of `--save`. Several such files may be joined, if their runs are alike."""
     try:
-        origin = Origin.model_validate(fields)
+        origin = Provenance.model_validate(migrate.saved_header(dict(fields)))
     except ValidationError:
         raise StartupError(f"{where} is not what this version of `--save` writes") from None
     if not earlier:
@@ -38,19 +39,19 @@ def recorded(path: Path, note: Callable[[str], object]) -> RunRecord | None:
     return record
 
 
-def guessed(run: Run, joined: str | None, names: Sequence[str], calibrated: bool) -> Origin | None:
+def guessed(run: Run, joined: str | None, names: Sequence[str], calibrated: bool) -> Provenance | None:
     """From Duo's name, which joins the models' with a plus, or else from `names`. Neither tells the weights."""
     count = 2 if "U" in run.p else 1
     told = [] if not joined else joined.split("+") if count == 2 else [joined]
     if len(names := told if len(told) == count else names) != count:
         return None
-    k, *u = (Model(name=name) for name in names)
+    k, *u = (ModelProvenance(name=name) for name in names)
     # Replies that record no option at all may be the first release's.
     unrecorded = () if run.options else FIRST_RELEASE
-    return Origin(K=k, U=u[0] if u else None, calibrated=calibrated, options=run.options, unrecorded=unrecorded)
+    return Provenance(K=k, U=u[0] if u else None, calibrated=calibrated, options=run.options, unrecorded=unrecorded)
 
 
-def uncalibrated(run: Run, name: str) -> Origin:
+def uncalibrated(run: Run, name: str) -> Provenance:
     """The origin of a run that a calibration can be fitted on, or applied to."""
     if run.escalated is not None or "K" not in run.p:
         raise StartupError(f"{name} lacks some of K's answers, as a cascade's results do; use its requests instead")

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import Confidence
 from ...protocol.calibration import Calibration
+from ...protocol.provenance import Provenance
 from ...protocol.question_fit import QuestionFit, QuestionType, Side
-from ..runs.record import Origin
 from ..runs.warned import Warned
 from .results import Omissions, Role
 
@@ -56,7 +56,7 @@ class Run:
     Slots lie label after label without padding, so one choice of 255 options does not widen a million nouls.
     """
 
-    origin: Origin | None
+    origin: Provenance | None
     # Of the labelled replies. An option in which they differ is `MIXED`.
     options: AnswerOptions
     omissions: Omissions

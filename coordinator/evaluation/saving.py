@@ -61,14 +61,14 @@ class Saving:
             yield lambda _: None
         elif not self.results:
             with writing(self._path) as stream:
-                stream.write(loaded.origin.line() + b"\n")
+                stream.write(encode({"saved": 2} | loaded.origin.model_dump()) + b"\n")
                 yield partial(append_to, stream)
         else:
             with self.results.open(Loaded(origin=loaded.origin, facts=facts)) as append:
                 yield append
             with self._partial.open("rb") as lines, writing(self._path) as file:
                 more = {"replies": sum(1 for _ in lines), "facts": self._facts | facts}
-                file.write(encode(loaded.origin.model_dump() | more) + b"\n")
+                file.write(encode({"saved": 2} | loaded.origin.model_dump() | more) + b"\n")
                 lines.seek(0)
                 shutil.copyfileobj(lines, file)
             self._partial.unlink()

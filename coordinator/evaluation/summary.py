@@ -7,7 +7,7 @@ import numpy as np
 
 from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import THRESHOLD
-from ...protocol.calibration import Model
+from ...protocol.provenance import ModelProvenance
 from ...protocol.question_fit import QuestionType
 from ...protocol.replies import Record
 from ..runs.warned import Warned
@@ -53,7 +53,7 @@ class CascadeFigures(Record):
 
 class Evaluation(Record):
     version: Literal[1] = 1
-    models: dict[Role, Model]
+    models: dict[Role, ModelProvenance]
     calibrated: bool | None
     options: AnswerOptions
     unlabelled: int
@@ -74,7 +74,7 @@ class Evaluation(Record):
 def evaluate(run: Run, against: Comparison | None = None) -> Evaluation:
     marks = marks_of(run)
     origin = run.origin
-    named: dict[Role, Model | None] = {"K": origin.K, "U": origin.U} if origin else {}
+    named: dict[Role, ModelProvenance | None] = {"K": origin.K, "U": origin.U} if origin else {}
     tried: dict[Role, Flags] = {role: ~np.isnan(flipped) for role, flipped in run.flipped.items()}
     return Evaluation(
         models={role: model for role, model in named.items() if model},

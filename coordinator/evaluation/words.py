@@ -3,7 +3,7 @@
 import math
 
 from ...protocol.answer_options import AnswerOptions, differences, in_words
-from ...protocol.calibration import Model
+from ...protocol.provenance import ModelProvenance
 from ...protocol.question_fit import Side
 from ..commands.request_options import naming_flags
 from .cascade import Point
@@ -46,7 +46,7 @@ def with_interval(estimate: Estimate, style: str = ".3f") -> str:
     return f"{estimate.value:{style}}" + (f" ({text})" if (text := interval(estimate, style)) else "")
 
 
-def model(role: str, named: Model) -> str:
+def model(role: str, named: ModelProvenance) -> str:
     how = ", ".join(filter(None, [named.format, named.scheme]))
     return f"{role} is {named.name}" + (f" ({how})." if how else ".")
 

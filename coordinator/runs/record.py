@@ -9,11 +9,13 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationError
 
-from ...protocol.answer_options import FIRST_RELEASE, AnswerOptions, in_words
-from ...protocol.calibration import Calibration, Model, sampled
+from ...protocol import migrate
+from ...protocol.answer_options import in_words
+from ...protocol.checkpoints.digests import sampled
 from ...protocol.checkpoints.folder import locate
 from ...protocol.cli.outputs import writing
 from ...protocol.errors import StartupError
+from ...protocol.provenance import Provenance, absolute
 from ...protocol.replies import Ready, Record
 from ...protocol.settings import RANDOM, Settings
 from ..commands.request_options import FLAGS, KIND_FLAGS, RequestOptions
@@ -30,44 +32,15 @@ _MOST_RECORD_BYTES = 2**24
 _CONFIGURATION_FILES = (".json", ".jinja", ".model")
 
 
-class Origin(Record):
-    """What replies do not say of themselves. It is also the first line of a file that `--save` wrote."""
-
-    saved: Literal[1] = 1
-    K: Model
-    U: Model | None
-    calibrated: bool
-    threshold: float | None = None
-    # Those that flags set for the whole run. Each reply records what its own row had, but for those in `unrecorded`.
-    options: AnswerOptions = Field(default_factory=dict)
-    unrecorded: tuple[str, ...] = FIRST_RELEASE
-
-    @classmethod
-    def of(cls, settings: Settings, options: RequestOptions, ready: Ready) -> Self:
-        threshold = Calibration.load(settings.calibration).threshold if settings.calibration else None
-        k, *u = (
-            Model.of(info, spec.name)
-            for spec, info in zip(settings.models(), filter(None, (ready.k, ready.u)), strict=False)
-        )
-        return cls(
-            K=k,
-            U=u[0] if u else None,
-            calibrated=ready.calibrated,
-            threshold=threshold,
-            options=options.recorded(),
-            unrecorded=(),
-        )
-
-
 class Loaded(Record):
     """What only the machine that runs the models knows."""
 
-    origin: Origin
+    origin: Provenance
     facts: Facts
 
     @classmethod
     def of(cls, settings: Settings, options: RequestOptions, ready: Ready) -> Self:
-        origin = Origin.of(settings, options, ready)
+        origin = Provenance.of(settings, options.recorded()).confirmed(ready.k, ready.u)
         facts: dict[str, str | None] = {}
         for spec, model in zip(settings.models(), filter(None, (origin.K, origin.U)), strict=False):
             facts[f"{spec.role}'s scheme"], facts[f"{spec.role}'s format"] = model.scheme, model.format
@@ -105,7 +78,7 @@ class RunRecord(Record):
     """The file `OUT.run`, which describes the results in `OUT`. `finished` is set once all rows are there."""
 
     version: Literal[1] = 1
-    origin: Origin
+    origin: Provenance
     facts: Facts
     finished: Tally | None = None
     # From a number of bytes to the SHA-256 of that many at the start of the results. The first release stored none.
@@ -144,7 +117,8 @@ class RunRecord(Record):
         path = record_path(results)
         try:
             with path.open("rb") as file:
-                return cls.model_validate(json.loads(file.read(_MOST_RECORD_BYTES)))
+                fields = json.loads(file.read(_MOST_RECORD_BYTES))
+                return cls.model_validate(fields | {"origin": migrate.saved_header(fields.get("origin", {}))})
         except OSError as error:
             raise StartupError(f"cannot resume without {path}, which describes the run: {error.strerror}") from None
         except ValueError as error:
@@ -202,12 +176,6 @@ def model_facts(settings: Settings, options: RequestOptions) -> Facts:
     facts["--force-opt"] = options.recorded().get("_opt")
     changed = settings.model_dump(include=set(_OPTIONS), exclude_defaults=True)
     return facts | {f"--{name.replace('_', '-')}": str(changed[name]) if name in changed else None for name in _OPTIONS}
-
-
-def absolute(name: str) -> str:
-    """A model's or a file's name, so that it means the same from any folder."""
-    path = Path(name).expanduser()
-    return str(path.resolve()) if path.exists() else name
 
 
 def differences(before: Facts, now: Facts) -> str:

@@ -3,7 +3,8 @@
 import os
 import re
 
-from ...protocol.calibration import Calibration, fingerprint
+from ...protocol.calibration import Calibration
+from ...protocol.checkpoints.digests import fingerprint
 from ...protocol.checkpoints.folder import locate
 from ...protocol.checkpoints.parts import Parts
 from ...protocol.checkpoints.quantization import quantization_of
@@ -46,7 +47,7 @@ def fetch_models(settings: Settings) -> None:
 
 def _fitted_on_other_files(calibration: Calibration, name: str) -> bool:
     """A fingerprint covers the copies of the weights that are not read, if they were there when it was taken."""
-    fitted = [model for model in (calibration.K, calibration.U) if model and model.name == name]
+    fitted = [model for model in (calibration.K, calibration.U) if model and model.name == name and not model.files]
     return any(model.fingerprint not in (None, fingerprint(name)) for model in fitted)
 
 

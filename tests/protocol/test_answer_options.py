@@ -1,4 +1,5 @@
 import pytest
+from duoscore.protocol import migrate
 from duoscore.protocol.answer_options import Mark, Recorded, answer_options
 from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.errors import InvalidRequest
@@ -40,7 +41,7 @@ def test_a_later_option_is_recorded_by_its_mark_and_older_calibrations_take_it_a
 
 @pytest.mark.parametrize("fields", [{"_debias": True}, {"_read_twice": False}, {"_opt": "sparse"}])
 def test_only_a_calibration_of_the_first_release_leaves_its_options_unchecked(fields):
-    old, new = (Calibration.model_validate(FITTED | more) for more in ({}, {"unchecked": []}))
+    old, new = (Calibration.model_validate(migrate.calibration(FITTED | more)) for more in ({}, {"unchecked": []}))
     old.check_options(recorded(**fields))
     with pytest.raises(InvalidRequest, match=next(iter(fields))):
         new.check_options(recorded(**fields))

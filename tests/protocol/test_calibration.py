@@ -1,14 +1,13 @@
 import json
 import math
-import shutil
 
 import pytest
 from duoscore.protocol import answers
-from duoscore.protocol.calibration import Calibration, Model, Tempered
+from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.errors import StartupError
+from duoscore.protocol.provenance import ModelProvenance
 from duoscore.protocol.question_fit import question_digest
 from duoscore.protocol.questions import Choice, Noul
-from duoscore.protocol.replies import ModelInfo
 
 FILE = {"version": 1, "K": {"name": "big", "format": "chat", "scheme": "fp32", "temperatures": {"choice": 0.5}}}
 TEAM = Choice(instructions="Who?", criteria={"a": "Money", "b": None})
@@ -30,7 +29,7 @@ SECOND = FILE | {"version": 2, "precision": 0.9, "questions": FITS}
 
 
 def info(name, format="chat", scheme="fp32"):
-    return ModelInfo.model_construct(name=str(name), format=format, scheme=scheme)
+    return ModelProvenance(name=str(name), format=format, scheme=scheme)
 
 
 def test_a_temperature_acts_on_its_own_model_and_type():
@@ -100,7 +99,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
 
 def test_other_models_and_formats_are_refused_and_another_scheme_warns(caplog):
     alone, pair = Calibration.model_validate(FILE), Calibration.model_validate(FILE | {"U": FILE["K"]})
-    pair.check(info("./big/", scheme="fp8"), None)
+    pair.check_models(info("./big/", scheme="fp8"), None)
     assert "fitted with K in fp32, not fp8" in caplog.text
     for calibration, k, u, cause in [
         (alone, info("other"), None, "for big as K, not for other"),
@@ -109,17 +108,4 @@ def test_other_models_and_formats_are_refused_and_another_scheme_warns(caplog):
         (pair, info("big"), info("small"), "for big as U, not for small"),
     ]:
         with pytest.raises(StartupError, match=cause):
-            calibration.check(k, u)
-
-
-def test_a_model_is_known_by_its_weights_and_not_by_its_place(tmp_path):
-    (folder := tmp_path / "model").mkdir()
-    (folder / "model.safetensors").write_bytes(bytes(10**6))
-    calibration = Calibration(version=1, K=Tempered(**Model.of(info(folder)).model_dump(), temperatures={}))
-    calibration.check(info(shutil.copytree(folder, tmp_path / "moved")), None)
-    (folder / "model.safetensors").write_bytes(bytes(9 * 10**5) + b"\1" * 10**5)
-    with pytest.raises(StartupError, match=r"the weights of .* have changed"):
-        calibration.check(info(folder / ".." / "model"), None)
-    (folder / "lost.safetensors").symlink_to("absent")
-    with pytest.raises(StartupError, match=r"cannot read .*lost"):
-        calibration.check(info(folder), None)
+            calibration.check_models(k, u)

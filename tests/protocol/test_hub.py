@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from duoscore.coordinator.supervision.isolation import fetch_models
-from duoscore.protocol.calibration import fingerprint, sampled
+from duoscore.protocol.checkpoints.digests import fingerprint, sampled
 from duoscore.protocol.checkpoints.families import detect
 from duoscore.protocol.checkpoints.folder import Contents, locate
 from duoscore.protocol.errors import StartupError

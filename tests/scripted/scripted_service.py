@@ -53,7 +53,7 @@ class Service:
             raise StartupError("the checkpoint is broken")
         info = replies.ModelInfo.model_validate(
             dict(name="scripted", format="chat", backend="duoscore", scheme="fp32", random_weights=True, context=8192)
-            | dict(classes={}, dtypes={}, parameter_bytes=0, patches=[], skipped_patches={})
+            | dict(classes={}, dtypes={}, parameter_bytes=0, patches=[], skipped_patches={}, depends_on="question")
         )
         if (self.folder / "classifier").exists():
             info = info.model_copy(update=dict(format="classifier", labels=["=short", "long"]))

@@ -165,6 +165,8 @@ class Runner:
             fallbacks=self.fallbacks,
             labels=self.format.classes,
             additions=self._additions or None,
+            depends_on=self.format.depends_on,
+            confidence=self.format.confidence and self.format.confidence.__name__,
         )
 
     def need_head(self, kind: str) -> None:

@@ -14,7 +14,7 @@ from ...patches.layout import Tokens
 from ...protocol.answers import Confidence, answer
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Question, Score
-from ...protocol.replies import ModelAnswers, Prompts, PromptView, Usage
+from ...protocol.replies import DependsOn, ModelAnswers, Prompts, PromptView, Usage
 from ...protocol.requests import REPEATED_QUESTION_BYTES, QuestionRequest
 from ..engine.prompt import Attention, Prompt
 from ..loading.readouts import ReadoutName
@@ -96,6 +96,8 @@ class Format(ABC):
     readout: ReadoutName | None = None
     # Whether one prompt holds all of a request's questions.
     joint = False
+    # A run reuses a stored answer when the state and this much of the request are the same.
+    depends_on: DependsOn = "question"
     # The types of question that `_debias` also asks with their options reversed.
     reverses: ClassVar[tuple[type[Choice | Score], ...]] = (Choice,)
     # A classifier's labels.

@@ -35,6 +35,7 @@ class Clef(Format):
     name = "clef"
     readout = "joint"
     joint = True
+    depends_on = "request"
     # Its options are sorted, so their order in a request changes nothing.
     reverses = ()
     confidence = staticmethod(largest_share)

@@ -71,6 +71,8 @@ class D3(Format):
         else:
             self.config = self._default_config(settings, random)
         self.attention = self.config.attention_mode
+        if self.config.prompt_layout or self.config.temperature_by_questions:
+            self.depends_on = "request"
         tokenizer.context = min(tokenizer.context, self.config.max_length or tokenizer.context)
         self.before, self.after = self._around()
         self.codes = Labels.of(tokenizer, self.after, "")

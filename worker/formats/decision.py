@@ -44,6 +44,7 @@ class Templated(Format):
         self._template = None if decision.chat_template is None else DecisionTemplate(decision.chat_template, tokenizer)
         if self._template:
             self.joint = self._template.joint
+            self.depends_on = "request" if self.joint else "id"
             self._refuse_built_controls()
         elif not tokenizer.has_template:
             raise ValueError("it has neither a decision template nor a chat template; give one with --target-template")

@@ -35,6 +35,7 @@ _Temperatures = TypeAdapter(dict[str, Annotated[float, Field(gt=0, allow_inf_nan
 
 class KnowLine(Format):
     name = "knowline"
+    depends_on = "request"  # The length of all the questions decides on the second reading.
 
     def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint, reax: bool) -> None:
         super().__init__(tokenizer)

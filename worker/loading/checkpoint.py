@@ -10,7 +10,7 @@ import transformers
 from pydantic import TypeAdapter, ValidationError
 from transformers import AutoConfig
 
-from ...protocol.calibration import sampled
+from ...protocol.checkpoints.digests import sampled
 from ...protocol.checkpoints.folder import ADAPTER_CONFIG, ADAPTER_FILE, KEV_HEAD, Contents, locate
 from ...protocol.checkpoints.parts import Parts
 from ...protocol.checkpoints.quantization import Fp8, Gptq, quantization_of

@@ -13,6 +13,7 @@ import transformers
 from ...patches import card
 from ...protocol.calibration import Calibration
 from ...protocol.errors import InvalidRequest, StartupError
+from ...protocol.provenance import ModelProvenance
 from ...protocol.replies import Ready
 from ...protocol.settings import Settings
 from ..engine.memory import Memory, set_limit
@@ -77,7 +78,9 @@ def start(settings: Settings) -> Started:
             torch.cuda.empty_cache()  # What one stream has freed, the other cannot use.
     loaded, peak = time.perf_counter(), torch.cuda.max_memory_allocated() if gpu else None
     if calibration:
-        calibration.check(runners[0].info(), runners[1].info() if len(runners) == 2 else None)
+        specs = zip(settings.models(), runners, strict=True)
+        k, *u = (ModelProvenance.of(spec, settings).confirmed(runner.info()) for spec, runner in specs)
+        calibration.check_models(k, u[0] if u else None)
     for runner in runners:
         warm_up(runner, settings.graph_tokens, batch_tokens(settings, device))
     if settings.vision == "preload":

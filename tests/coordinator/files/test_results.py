@@ -12,11 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 from duoscore.coordinator.evaluation import origins
 from duoscore.coordinator.runs.progress import pace
-from duoscore.coordinator.runs.record import Loaded, Origin, RunRecord
+from duoscore.coordinator.runs.record import Loaded, RunRecord
 from duoscore.coordinator.runs.results import Results, result_line
 from duoscore.coordinator.tables import Source
 from duoscore.coordinator.tables.result_tables import write_table
 from duoscore.protocol.errors import StartupError
+from duoscore.protocol.provenance import Provenance
 from duoscore.protocol.settings import Settings
 from services import BIG_NUMBER, QUESTIONS, eventually, line, run, running
 
@@ -86,7 +87,7 @@ def test_rows_are_not_spent_when_no_worker_can_be_had(stage):
     assert [result["id"] for result in results(out)] == [1]
 
 
-ORIGIN = Origin(K={"name": "k", "fingerprint": "as it ran"}, U=None, calibrated=False)
+ORIGIN = Provenance(K={"name": "k", "fingerprint": "as it ran"}, U=None, calibrated=False)
 
 
 class Run:

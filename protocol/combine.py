@@ -1,0 +1,71 @@
+"""From each model's own answers to those of a reply: calibrate, mix or cascade, and decide.
+
+The worker does this for what it has just computed, and a run for the answers that it finds in its store.
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from .answer_options import answer_options
+from .answers import THRESHOLD, Answer, Confidence, mix, sureness
+from .calibration import Calibration
+from .question_fit import Answerer
+from .requests import QuestionRequest
+
+Role = Literal["K", "U"]
+# By question id.
+Answers = dict[str, Answer]
+
+
+class Combiner:
+    def __init__(
+        self, request: QuestionRequest, calibration: Calibration | None, confidences: Mapping[Role, Confidence | None]
+    ) -> None:
+        """Refuses a request whose options are not the calibration's. `confidences` are those of the models' formats."""
+        self._request, self._calibration, self._confidences = request, calibration, confidences
+        if calibration:
+            calibration.check_options(answer_options(request))
+        self._fits, self._warnings = calibration.fits(request.questions) if calibration else ({}, [])
+
+    def unsure(self, drafted: Answers) -> list[str]:
+        """The questions that a cascade passes on to K, given U's uncalibrated answers."""
+        fitted = self._calibration and self._calibration.threshold
+        threshold = next(each for each in (self._request.threshold, fitted, THRESHOLD) if each is not None)
+        return [name for name, given in self._calibrated("U", drafted).items() if sureness(given) < threshold]
+
+    def final(self, kind: str, uncalibrated: Mapping[Role, Answers]) -> tuple[dict[str, Answers], list[str]]:
+        """The answers of K, U and Duo, where the kind has them, and the calibration's warnings.
+
+        In a cascade, K has answered the questions that U was unsure of, or all of them if U failed.
+        """
+        answers: dict[str, Answers] = {role: self._calibrated(role, given) for role, given in uncalibrated.items()}
+        if kind == "cascade" and "U" in answers:
+            return self._cascade(answers["U"], answers.get("K", {}))
+        if len(answers) == 2:
+            weight = self._calibration.weight if self._calibration else 0.5
+            answers["Duo"] = self._decided("Duo", mix(self._request.questions, [answers["K"], answers["U"]], weight))
+        elif kind not in ("single_k", "single_u"):
+            answers["Duo"] = answers["K"]
+        return answers, self._warnings
+
+    def _cascade(self, drafted: Answers, checked: Answers) -> tuple[dict[str, Answers], list[str]]:
+        calibration, duo, warnings = self._calibration, drafted | checked, self._warnings
+        if calibration and calibration.precision and self._request.threshold not in (None, calibration.threshold):
+            warnings = [*warnings, "_threshold is not the calibration's, so no answer is accepted; leave it out"]
+            duo = calibration.decided("cascade", duo, {})
+        else:
+            duo = self._decided("cascade", duo)
+        return {"U": drafted, "Duo": duo} | ({"K": {name: duo[name] for name in checked}} if checked else {}), warnings
+
+    def _calibrated(self, role: Role, answers: Answers) -> Answers:
+        if not (calibration := self._calibration):
+            return answers
+        questions, confidence = self._request.questions, self._confidences[role]
+        scaled = {
+            name: calibration.apply(role, questions[name], given, confidence, self._fits.get(name))
+            for name, given in answers.items()
+        }
+        return self._decided(role, scaled)
+
+    def _decided(self, answerer: Answerer, answers: Answers) -> Answers:
+        return self._calibration.decided(answerer, answers, self._fits) if self._calibration else answers
