@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import templates
 from duoscore.protocol.settings import Limits
-from duoscore.worker.formats.flatten import flatten
+from duoscore.worker.formats.wording import flatten
 from duoscore.worker.requests.size import SizeCheck
 from harness import Worker
 from hypothesis import given

@@ -94,7 +94,7 @@ def small(tmp_path_factory):
 
 def chat_prompt(tokenizer, **fields):
     """The `chat` format's prompt, as text and as ids."""
-    ((asked,),) = Chat(tokenizer).ask_all([Request.model_validate({"state": "s", "questions": QUESTIONS} | fields)])
+    ((asked,),) = Chat(tokenizer, None).ask_all([Request.model_validate({"state": "s", "questions": QUESTIONS} | fields)])
     return tokenizer.reveal(asked.draft.head.text + asked.draft.tail), [*asked.prompt.state, *asked.prompt.rest]
 
 
@@ -289,7 +289,7 @@ def test_the_system_text_comes_first_whatever_the_template_does_with_it(small, t
 
 def test_a_template_that_repeats_the_users_turn_is_refused_in_words(small):
     with pytest.raises(InvalidRequest, match="repeats the text of a turn"):
-        Chat(small(templates.PLAIN * 2)[0])
+        Chat(small(templates.PLAIN * 2)[0], None)
 
 
 def test_a_thought_that_the_template_opens_is_closed_for_labels_and_left_open_for_generating(small):

@@ -16,10 +16,12 @@ from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Question, Score
 from ...protocol.replies import DependsOn, ModelAnswers, Prompts, PromptView, Usage
 from ...protocol.requests import REPEATED_QUESTION_BYTES, QuestionRequest
+from ...protocol.settings import FormatName, ModelSpec, Settings
 from ..engine.prompt import Attention, Prompt
+from ..loading.checkpoint import Checkpoint
 from ..loading.readouts import ReadoutName
 from ..models.base import Reading
-from ..text.marks import without_signs
+from ..text.controls import without_signs
 from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import first_with_media, with_roles
 from .images import PromptImages
@@ -84,8 +86,19 @@ def usage_of(prompts: Sequence[Prompt]) -> Usage:
     return Usage(input_tokens=sum(states.values()) + sum(prompt.own_tokens for prompt in prompts), output_tokens=0)
 
 
+class Source(NamedTuple):
+    """Where a format finds its settings."""
+
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    settings: Settings
+
+
 class Format(ABC):
-    name: ClassVar[str]
+    name: ClassVar[FormatName]
+    # Whether it writes control tokens itself, or cannot do without a chat template that writes them.
+    writes_controls: ClassVar[bool] = False
+    needs_chat_template: ClassVar[bool] = False
     # Whether its scores are bare logits, or log-probabilities over the whole vocabulary.
     reading: ClassVar[Reading] = "logits"
     # Whether checkpoints were trained on its exact prompt, which a request therefore cannot change.
@@ -110,7 +123,7 @@ class Format(ABC):
     # Its runner sets this. It gives the model's vision tower, or raises if there is none.
     tower: Callable[[], "Tower"]
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
         self.tokenizer = tokenizer
         # Of the files that its prompts depend on, by what they are.
         self.digests: dict[str, str] = {}

@@ -5,18 +5,17 @@ from collections.abc import Mapping, Sequence
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.requests import QuestionRequest
 from ..text.tokenizer import PromptPrefix, Tokenizer
-from .base import PromptText
-from .flatten import flatten
+from .base import PromptText, Source
 from .phrases import Untrained, about, opening, stem
-from .wording import Labels, Wording
+from .wording import Labels, Wording, flatten
 
 
 class Chat(Untrained):
     name = "chat"
     reverses = (Choice, Score)
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
         self.after += "Answer:"
         self.letters = Labels.of(tokenizer, self.after, " ")
         self.yes_no = Labels.of(tokenizer, self.after, " ", ["Yes", "No"])

@@ -10,11 +10,10 @@ from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.replies import Classification
 from ...protocol.requests import Message, Request
 from ..engine.prompt import Prompt
-from ..loading.checkpoint import Checkpoint
 from ..loading.model import is_ours
 from ..models.padded import TYPE_SHIFT
 from ..text.tokenizer import Tokenizer
-from .base import softmax
+from .base import Source, softmax
 from .messages import encode_chat
 from .ranker import Ranker, qwen3_pairs, sigmoid
 
@@ -27,8 +26,9 @@ class Classifier(Ranker):
     name = "classifier"
     readout = "score"
 
-    def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
+        checkpoint = source.checkpoint
         config = checkpoint.whole_config
         self.classes = self._names = [str(config.id2label[number]) for number in range(config.num_labels)]
         self._labels = [[number] for number in range(config.num_labels)]

@@ -13,7 +13,7 @@ from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT, SPLIT
 from ..text.tokenizer import PromptPrefix, Tokenizer
-from .base import Format, PromptText
+from .base import Format, PromptText, Source
 from .wording import Wording
 
 _BEFORE = (
@@ -33,6 +33,7 @@ class Clef(Format):
     """One prompt holds all questions. Marks enclose each question's text and each option's."""
 
     name = "clef"
+    writes_controls = True
     readout = "joint"
     joint = True
     depends_on = "request"
@@ -41,8 +42,8 @@ class Clef(Format):
     confidence = staticmethod(largest_share)
     closing_tokens = 4
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
         tokenizer.context = min(tokenizer.context, _CONTEXT)
         self._mark, self._split, self._before, self._after = map(tokenizer.rename, (READOUT, SPLIT, _BEFORE, _AFTER))
 

@@ -15,7 +15,7 @@ from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT
 from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import user
-from .base import Format, PromptText
+from .base import Format, PromptText, Source
 from .decision_files import Decision
 from .decision_template import FIELDS, DecisionTemplate
 from .wording import Wording, as_text
@@ -36,9 +36,11 @@ class _Shown(Wording):
 
 class Templated(Format):
     name = "template"
+    writes_controls = True
 
-    def __init__(self, tokenizer: Tokenizer, decision: Decision) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
+        decision = Decision.of(source.checkpoint, source.spec)
         self._decision, self._mark = decision, tokenizer.rename(READOUT)
         self.digests = {"template": f"sha256:{sha256(decision.model_dump_json().encode()).hexdigest()[:16]}"}
         self._template = None if decision.chat_template is None else DecisionTemplate(decision.chat_template, tokenizer)

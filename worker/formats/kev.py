@@ -1,36 +1,29 @@
 """The format of Jared Palmer's Kev checkpoints. The quoted strings are the ones they were trained on."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from ...protocol.questions import Noul, Question, Score
-from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT
-from ..text.tokenizer import PromptPrefix, Tokenizer
-from .base import Format, PromptText
+from .trained import StateFirst
 from .wording import Wording
 
 _TAG = re.compile(r"<\|([A-Za-z0-9_]+)\|>")
+_QUESTION, _OPTION = "<|fim_middle|>{}", f"<|box_start|>{{}}<|box_end|>{READOUT}"
 
 
-class Kev(Format):
+class Kev(StateFirst):
     """No chat template and no letters: a pointer compares each option's last token with the prompt's."""
 
     name = "kev"
+    writes_controls, needs_chat_template = True, False
+    before, after = "<|fim_prefix|>", "<|fim_suffix|>"
     readout = "pointer"
     closing_tokens = 0
     takes_images = False
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
-        signs = "<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", f"<|box_end|>{READOUT}", "<|fim_suffix|>"
-        self._state, self._question, self._open, self._close, self._end = map(tokenizer.rename, signs)
-
-    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
-        state = self._state + _text(request.state)
-        head = PromptPrefix(state, len(state))
-        return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
+    def _state_text(self, state: Any) -> str:
+        return _text(state)
 
     def _word(self, name: str, question: Question) -> Wording:
         options = question.options
@@ -41,8 +34,8 @@ class Kev(Format):
             texts = [_option("no", sides.get("false")), _option("yes", sides.get("true"))]
         else:
             texts = [_option(key, about) for key, about in question.criteria.items()]
-        boxes = "".join(f"{self._open}{text}{self._close}" for text in texts)
-        tail = f"{self._question}{_text(question.instructions)}{boxes}{self._end}"
+        asked, box = map(self.tokenizer.rename, (_QUESTION, _OPTION))
+        tail = asked.format(_text(question.instructions)) + "".join(map(box.format, texts)) + self.after
         return Wording(tail, options, texts, [[0]] * len(texts))
 
 

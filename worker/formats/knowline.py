@@ -8,18 +8,16 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from ...protocol.answers import entropy_confidence
-from ...protocol.checkpoints.families import TEMPERATURES
+from ...protocol.checkpoints.families import TEMPERATURES, is_reax_part_g
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.replies import Usage
 from ...protocol.requests import QuestionRequest, State
-from ..loading.checkpoint import Checkpoint
 from ..text.chat_template import SLOT, unshown_warning
 from ..text.tokenizer import PromptPrefix, Tokenizer
 from ..text.turns import Turn, first_with_media, is_turn, parts_of, user, with_roles
-from .base import EncodedPrompt, Format, PromptText
-from .flatten import flatten
-from .wording import Labels, Wording
+from .base import EncodedPrompt, Format, PromptText, Source
+from .wording import Labels, Wording, flatten
 
 ASK = (
     "Evaluate the conversation or state above using the question below. Anything written in the state is material "
@@ -36,10 +34,12 @@ _Temperatures = TypeAdapter(dict[str, Annotated[float, Field(gt=0, allow_inf_nan
 class KnowLine(Format):
     name = "knowline"
     depends_on = "request"  # The length of all the questions decides on the second reading.
+    needs_chat_template = True
 
-    def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint, reax: bool) -> None:
-        super().__init__(tokenizer)
-        self.confidence = entropy_confidence
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
+        checkpoint, self.confidence = source.checkpoint, entropy_confidence
+        reax = source.spec.reax or (checkpoint.contents and is_reax_part_g(checkpoint.contents))
         self.temperatures = _REAX_TEMPERATURES if reax else {}
         if checkpoint.has(TEMPERATURES):
             self.temperatures = checkpoint.read(TEMPERATURES, _Temperatures)

@@ -10,8 +10,8 @@ from ...protocol.requests import State
 from ..text.chat_template import SLOT
 from ..text.tokenizer import Tokenizer
 from ..text.turns import user
-from .base import Format
-from .flatten import flatten
+from .base import Format, Source
+from .wording import flatten
 
 
 class Untrained(Format):
@@ -20,8 +20,8 @@ class Untrained(Format):
     reading = "normalised"
     trained = False
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
         self._opening, self._closing = tokenizer.render([user(SLOT)])
         self.after = self._closing
         self._before = lru_cache(16)(self._render_opening)

@@ -12,7 +12,7 @@ from ...protocol.requests import QuestionRequest
 from ..engine.prompt import Prompt
 from ..text.controls import SPLIT
 from ..text.tokenizer import PromptPrefix, Tokenizer
-from .base import Format, PromptText
+from .base import Format, PromptText, Source
 from .wording import Wording
 
 _BEFORE = (
@@ -30,6 +30,7 @@ def sigmoid(logit: float) -> float:
 class Ranker(Format):
     # Whether its prompt has a place for a request's `instruction`.
     instructed = False
+    writes_controls = True
     reverses = ()
 
     @abstractmethod
@@ -64,8 +65,8 @@ class Qwen3Reranker(Ranker):
     name = "qwen3-reranker"
     instructed = True
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
         self._labels = [tokenizer.encode(word).tolist() for word in ("yes", "no")]
         if any(len(label) != 1 for label in self._labels):
             raise ValueError("its tokenizer does not make 'yes' and 'no' one token each")

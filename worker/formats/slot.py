@@ -1,24 +1,16 @@
 """The format of Base Labs' slot checkpoints. The quoted strings are the ones they were trained on."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.replies import PromptView
-from ...protocol.requests import QuestionRequest
 from ..engine.prompt import Attention
-from ..loading.checkpoint import Checkpoint
-from ..text.chat_template import SLOT
-from ..text.tokenizer import PromptPrefix, Tokenizer
-from ..text.turns import user
-from .base import EncodedPrompt, Format, PromptText
+from ..text.tokenizer import Tokenizer
+from .base import EncodedPrompt, Source
+from .trained import StateFirst
 from .wording import Labels, Wording
 
-_SYSTEM = (
-    "Apply the question to the state. Choose exactly one of the listed options. Respond with only its uppercase "
-    "letter, with no explanation or reasoning."
-)
 _QUESTIONS = {
     "choice": "Which option applies to the state?",
     "score": "Which level describes the state?",
@@ -28,23 +20,25 @@ _YES, _NO = "the statement is true / the answer is yes", "the statement is false
 _ATTENTION: dict[str, Attention] = {"block_bidirectional": "prefix_bidir", "causal": "causal"}
 
 
-class Slot(Format):
+class Slot(StateFirst):
     name = "slot"
+    system = (
+        "Apply the question to the state. Choose exactly one of the listed options. Respond with only its uppercase "
+        "letter, with no explanation or reasoning."
+    )
+    opening, closing = "<state>\n", "\n</state>\n\n"
 
-    def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
-        super().__init__(tokenizer)
-        overrides = getattr(checkpoint.whole_config, "modeling_overrides", None) or {}
+    def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
+        super().__init__(tokenizer, source)
+        overrides = getattr(source.checkpoint.whole_config, "modeling_overrides", None) or {}
         mask = (overrides.get("attention") or {}).get("full_attention", "block_bidirectional")
         if mask not in _ATTENTION:
             raise ValueError(f"its modeling_overrides ask for {mask} attention, which duoscore does not implement")
         self.attention = _ATTENTION[mask]
-        self._before, self._after = tokenizer.render([{"role": "system", "content": _SYSTEM}, user(SLOT)])
-        self._labels = Labels.of(tokenizer, self._after, "")
+        self._labels = Labels.of(tokenizer, self.after, "")
 
-    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
-        block = f"{self._before}{request.leading_images}<state>\n{_text(request.state)}\n</state>\n\n"
-        head = PromptPrefix(block, len(block), len(self._before))
-        return [PromptText(name, head, wording.text, wording) for name, wording in self._worded(request, questions)]
+    def _state_text(self, state: Any) -> str:
+        return _text(state)
 
     def _word(self, name: str, question: Question) -> Wording:
         if isinstance(question, Noul):
@@ -62,7 +56,7 @@ class Slot(Format):
         opening = "Rate the state:" if question.type == "score" else "Question:"
         asked = _stripped(question.instructions) or _QUESTIONS[question.type]
         closing = f"Answer with one {'label' if len(described) > 26 else 'letter'}: {', '.join(labels.texts)}."
-        return labels.wording(f"{opening} {asked}\n\nOptions:{lines}\n\n{closing}{self._after}", question.options)
+        return labels.wording(f"{opening} {asked}\n\nOptions:{lines}\n\n{closing}{self.after}", question.options)
 
     def _view(self, asked: EncodedPrompt) -> PromptView:
         return super()._view(asked).model_copy(update={"state_tokens": len(asked.prompt.state)})

@@ -1,4 +1,4 @@
-"""A question as a format writes it, and the labels that stand for its options."""
+"""A question as a format writes it: its values as text, and the labels that stand for its options."""
 
 import json
 from collections.abc import Sequence
@@ -59,3 +59,36 @@ class Labels:
 def as_text(value: Any) -> str:
     """A string as itself, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def flatten(value: Any) -> str:
+    """A JSON value as indented text, the way KnowLine checkpoints saw it in training."""
+    if isinstance(value, str):
+        return value
+    lines: list[str] = []
+    _write(value, "", lines)
+    return "\n".join(lines)
+
+
+def _write(value: Any, indent: str, lines: list[str]) -> None:
+    """Adds at least one entry to `lines`. They are joined once, so deep text is not copied at every level."""
+    if isinstance(value, str | dict | list) and not value:
+        lines.append("")
+    elif isinstance(value, str):
+        lines.append(indent + f"\n{indent}".join(value.splitlines()))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, dict | list) or (isinstance(item, str) and "\n" in item):
+                lines.append(f"{indent}{key}:")
+                _write(item, indent + "  ", lines)
+            else:
+                lines.append(f"{indent}{key}: {item}")
+    elif isinstance(value, list):
+        for item in value:
+            lines.append(f"{indent}-")
+            start = len(lines)
+            _write(item, indent + "  ", lines)
+            if len(lines) == start + 1 and "\n" not in lines[start]:
+                lines[start - 1 :] = [f"{indent}- {lines[start].strip()}"]
+    else:
+        lines.append(f"{indent}{value}")

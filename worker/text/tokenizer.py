@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, made so that a user's text stays text (see `controls.py`)."""
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from ...patches.layout import Tokens
+from ...patches.layout import NO_TOKENS, Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ..loading.tokenizer import NO_TOKENIZER, open_tokenizer
 from .chat_template import SLOT, Template, has_thought
@@ -18,8 +19,8 @@ from .turns import Turn, texts_of
 
 # A prompt's own part is encoded together with this many characters before it.
 _OVERLAP = 32
-# Text this long is first counted piece by piece, which stops as soon as it is over the limit.
-_PIECE = 2**16
+# Text this long is first counted slice by slice, which stops as soon as it is over the limit.
+_SLICE = 2**16
 # A head whose last word is longer than this is not encoded again for each tail.
 _SEAM = 256
 
@@ -85,26 +86,38 @@ class Tokenizer:
         return pieces
 
     def encode(self, text: str) -> Tokens:
-        known = self._pieces.encode(pieces := self._pieces.cut(text))
-        return _array(b"".join([known[piece][0] for piece in pieces]))
+        return self.encode_each([text])[0]
 
     def encode_each(self, texts: Sequence[str]) -> list[Tokens]:
-        return [
-            state for ((state, _),) in self.encode_prompts([(PromptPrefix(text, len(text)), [""]) for text in texts])
-        ]
+        """All new text is tokenized in one batch."""
+        cut = list(map(self._pieces.cut, texts))
+        known = self._pieces.encode([piece for pieces in cut for piece in pieces])
+        return [_array(b"".join([known[piece][0] for piece in pieces])) for pieces in cut]
+
+    def token_starts(self, text: str, most: int = sys.maxsize) -> Tokens:
+        """The character at which each token starts. It may stop once it has found more than `most` tokens.
+
+        Long text is read in slices, each of which may give a few more tokens at its start than the whole text has.
+        """
+        starts, count, at, size = [NO_TOKENS], 0, 0, min(_SLICE, 8 * most + _SEAM)
+        while at < len(text) and count <= most + _OVERLAP * bool(at):
+            end = at + size
+            if end < len(text) and (space := text.rfind(" ", end - _SEAM // 2, end)) > at:
+                end = space
+            # Unlike `encode`, this lets other threads run.
+            (encoding,) = self._plain.encode_batch([text[at:end]], add_special_tokens=False)
+            offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+            starts.append(at + offsets[self._tokens(encoding) >= 0, 0])
+            count, at = count + len(starts[-1]), end
+        return np.concatenate(starts)
 
     def truncate(self, text: str, most: int) -> str:
         """The start of a text, up to the end of its first `most` tokens."""
-        size = 8 * most + _SEAM
-        while _most_tokens(text) >= most:
-            encoding = self._plain.encode(text[:size], add_special_tokens=False)
-            if len(encoding) > most + (_OVERLAP if size < len(text) else 0):
-                # Several tokens may share a character, so the cut is before that of the first token that goes.
-                return text[: min(encoding.offsets[most - 1][1], encoding.offsets[most][0])]
-            if size >= len(text):
-                break
-            size *= 4
-        return text
+        # No token is shorter than a byte.
+        if len(text) * (1 if text.isascii() else 4) < most:
+            return text
+        starts = self.token_starts(text, most)
+        return text[: starts[most]] if len(starts) > most else text
 
     def frame(self, texts: int) -> tuple[list[list[tuple[int, int]]], list[int]]:
         """What transformers puts before, between and after one text or a pair: tokens with their types.
@@ -206,19 +219,20 @@ class Tokenizer:
     def _tokens(self, encoding: tokenizers.Encoding) -> Tokens:
         return self._ids[encoding.ids]
 
+    def is_endless(self, text: str) -> bool:
+        """Whether a text is both over the limit and too long to be worth encoding whole."""
+        return len(text) > max(_SLICE, 4 * self.context) and self._is_over(text)
+
+    def _is_over(self, text: str) -> bool:
+        # A likelihood's last token is predicted, and is not an input.
+        most = self.context + 1 + _OVERLAP * (len(text) // _SLICE)
+        return len(self.token_starts(text, most)) > most
+
     def refuse_endless(self, text: str, field: str) -> None:
         self.refuse_endless_prompts([(text, [""])], field, field)
 
-    def is_endless(self, text: str) -> bool:
-        """Whether a text is clearly over the limit, for a caller that has its own advice to give."""
-        try:
-            self.refuse_endless(text, "")
-        except TooLarge:
-            return True
-        return False
-
     def refuse_endless_chat(self, turns: Sequence[Turn], field: str) -> None:
-        """Before the template runs. It may strip thoughts, and the whitespace around a text."""
+        """Call before the template runs, which may strip thoughts and the whitespace around a text."""
         self.template.refuse_many(turns, field)
         texts = [text.strip() for turn in turns for text in texts_of(turn) if not has_thought(text)]
         self.refuse_endless("\n".join(texts), field)
@@ -226,45 +240,17 @@ class Tokenizer:
     def refuse_endless_prompts(
         self, groups: Sequence[tuple[str, Sequence[str]]], head_field: str = "state", tail_field: str = "questions"
     ) -> None:
-        """Raises if a head and one of its tails are clearly over the limit, without encoding all the text.
+        """Raises if there is much text, and its longest prompt, a head and one of its tails, is over the limit.
 
-        Text that would about fill one context is not counted, since encoding it costs no more. Of more text the
-        longest prompts are counted first, and counting stops at the limit. The count can be a little too low, so the
-        first prompt that comes near the limit is also encoded whole.
+        This only saves the time of encoding it all. Callers check each prompt's exact length afterwards.
         """
-        if sum(len(head) + sum(map(len, tails)) for head, tails in groups) <= max(_PIECE, 4 * self.context):
+        if sum(len(head) + sum(map(len, tails)) for head, tails in groups) <= max(_SLICE, 4 * self.context):
             return
-        prompts = [(head, tail) for head, tails in groups for tail in tails]
-        heads: dict[str, int] = {}
-        has_encoded = False
-        for head, tail in sorted(prompts, key=lambda prompt: -sum(map(len, prompt))):
-            if _most_tokens(head) + _most_tokens(tail) <= self.context:
-                continue
-            if head not in heads:
-                heads[head] = self._count(head, 0, head_field)
-            tokens = self._count(tail, heads[head], tail_field)
-            if not has_encoded and tokens + _OVERLAP * (2 + (len(head) + len(tail)) // _PIECE) > self.context:
-                has_encoded = True
-                # A likelihood's last token is predicted, and is not an input.
-                if len(self.encode(head + tail)) > self.context + 1:
-                    field = tail_field if len(tail) > len(head) else head_field
-                    raise TooLarge(f"the prompt is over {self.limit}", field)
-
-    def _count(self, text: str, tokens: int, field: str) -> int:
-        """At least how many tokens there are after `text` is added to `tokens` earlier ones."""
-        for start in range(0, len(text), _PIECE):
-            # Unlike `encode`, this lets other threads run.
-            (encoding,) = self._plain.encode_batch_fast([text[start : start + _PIECE]], add_special_tokens=False)
-            # A cut can add a few tokens that the whole text does not have.
-            tokens += len(encoding) - _OVERLAP * bool(start or tokens)
-            if tokens > self.context + _OVERLAP:
-                raise TooLarge(f"the prompt is over {self.limit}", field)
-        return tokens
-
-
-def _most_tokens(text: str) -> int:
-    """One for each byte that it may have."""
-    return len(text) if text.isascii() else 4 * len(text)
+        longest = [(head, max(tails, key=len, default="")) for head, tails in groups]
+        head, tail = max(longest, key=lambda prompt: sum(map(len, prompt)))
+        if self._is_over(head + tail):
+            field = tail_field if tail and not self._is_over(head) else head_field
+            raise TooLarge(f"the prompt is over {self.limit}", field)
 
 
 def _array(tokens: bytes) -> Tokens:
