@@ -94,7 +94,9 @@ def small(tmp_path_factory):
 
 def chat_prompt(tokenizer, **fields):
     """The `chat` format's prompt, as text and as ids."""
-    ((asked,),) = Chat(tokenizer, None).ask_all([Request.model_validate({"state": "s", "questions": QUESTIONS} | fields)])
+    ((asked,),) = Chat(tokenizer, None).ask_all(
+        [Request.model_validate({"state": "s", "questions": QUESTIONS} | fields)]
+    )
     return tokenizer.reveal(asked.draft.head.text + asked.draft.tail), [*asked.prompt.state, *asked.prompt.rest]
 
 
