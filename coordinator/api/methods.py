@@ -223,7 +223,7 @@ class Scorer(ABC):
         keep: str | Sequence[str] = (),
         *,
         image: str | Sequence[str] = (),
-        fill: bool = False,
+        fill: bool | None = None,
         swap: str | None = None,
         **options: Unpack[ScoreOptions],
     ) -> Frame:
@@ -243,7 +243,7 @@ class Scorer(ABC):
         keep: str | Sequence[str] = (),
         *,
         image: str | Sequence[str] = (),
-        fill: bool = False,
+        fill: bool | None = None,
         swap: str | None = None,
         **options: Unpack[ScoreOptions],
     ) -> Frame:

@@ -106,7 +106,7 @@ def score(
         int | None, typer.Option(min=1, help="Cut each text to classify or rerank to this many tokens.")
     ] = None,
     image: Image = None,
-    fill: Fill = False,
+    fill: Fill = None,
     swap: Swap = None,
     keep: Keep = None,
     limit: Limit = None,

@@ -33,7 +33,12 @@ Image = Annotated[
     ),
 ]
 Fill = Annotated[
-    bool, typer.Option("--fill", help="Fill each {{column}} of the questions from the row.", rich_help_panel=_COLUMNS)
+    bool | None,
+    typer.Option(
+        "--fill/--no-fill",
+        help="Fill each {{column}} of the questions from the row, or keep the braces as text.",
+        rich_help_panel=_COLUMNS,
+    ),
 ]
 Swap = Annotated[
     str | None,

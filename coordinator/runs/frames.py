@@ -38,7 +38,7 @@ def score_frame(
     state: str | Sequence[str],
     keep: str | Sequence[str],
     image: str | Sequence[str],
-    fill: bool,
+    fill: bool | None,
     swap: str | None,
     options: Fields,
     stop: threading.Event | None = None,
@@ -54,7 +54,7 @@ def score_frame(
     roles = Roles(asked, _names(state), Placeholders(asked).to_fill() if fill else (), _names(image))
     swapping = None if swap is None else Swap.of(swap, asked)
     note = partial(logging.getLogger("duoscore").info, "%s")
-    table = Table("the table", _LIMITS, asked, shared, roles, note, swap=swapping)
+    table = Table("the table", _LIMITS, asked, shared, roles, note, swap=swapping, keeps_braces=fill is False)
     columns = _Converted(library, given)
     rows = table.rows((index + 1, Cells(columns, index)) for index in range(len(frame)))
     # The kept cells are copied from the table itself, in their own types. Nulls only hold their columns' places.
@@ -129,7 +129,7 @@ class _Object:
     def __init__(self, value: Any) -> None:
         self._value = value
 
-    def as_py(self) -> Any:
+    def as_py(self, **_: Any) -> Any:
         return _plain(self._value)
 
 

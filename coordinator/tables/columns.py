@@ -27,9 +27,9 @@ _WORD_BREAK = re.compile(r"_|(?<=\w)-(?=\w)")
 
 def folded(name: str) -> str:
     """A name, whatever its letter case, and whether spaces, underscores or hyphens part its words."""
-    if not name.isalnum():
-        name = " ".join(_WORD_BREAK.sub(" ", name).split())
-    return unicodedata.normalize("NFC", name.casefold())
+    if "_" in name or "-" in name:
+        name = _WORD_BREAK.sub(" ", name)
+    return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
 
 
 def _as_option(name: str) -> str:
@@ -71,8 +71,10 @@ class Roles:
         placeholders: Sequence[str] = (),
         images: Sequence[str] = (),
         options: Sequence[str] = (),
+        guarded: bool = True,
     ) -> None:
-        self.images, self.options = images, options
+        """`guarded` refuses a file whose header or columns are in doubt. Without it the likelier reading is taken."""
+        self.images, self.options, self.guarded = images, options, guarded
         self.state, self._state, self.placeholders = state, set(map(folded, state)), placeholders
         # From a label column's folded name to its questions, each with its place among all the questions.
         self.labels: dict[str, list[tuple[int, str]]] = {}
@@ -192,6 +194,11 @@ class Columns:
         }
         return " ".join(f"{part}: {listed(names)}." for part, names in parts.items() if names)
 
+    @functools.cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The names of the state's columns, in a spelling that does not depend on the file's."""
+        return tuple(map(folded, self.state))
+
     @property
     def read(self) -> set[str]:
         """The columns that reach a prompt."""
@@ -199,17 +206,16 @@ class Columns:
 
     def state_of(self, cells: Mapping[str, Any]) -> Any:
         """One column is the state itself, and several make an object."""
-        state = {key: cells[name] for key, name in self.state.items()}
-        if all(map(is_empty, state.values())):
+        values = list(map(cells.__getitem__, self.state.values()))
+        if all(map(is_empty, values)):
             if any(cells[name] for name in self.images):
                 return ""
             raise InvalidRequest(
                 f"the state is empty: there is nothing in {listed([*self.state.values(), *self.images])}"
             )
-        if len(state) > 1:
-            return state
-        (value,) = state.values()
-        return value if isinstance(value, str | dict | list) else json.dumps(value)
+        if len(values) > 1:
+            return dict(zip(self.state, values, strict=True))
+        return values[0] if isinstance(values[0], (str, dict, list)) else json.dumps(values[0])
 
     def options_of(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """Each option in its own type, since a table's `true` and `8` are text. An empty cell sets no option."""

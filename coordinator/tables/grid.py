@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError
 from .columns import Roles, folded, listed
-from .header import find_header
+from .header import find_header, is_value
 
 # Rows that are not empty, each with the line that it starts on.
 Cells = Iterator[tuple[int, list[str] | DuoscoreError]]
@@ -39,9 +39,9 @@ class Grid:
         else:
             return
         columns = [column for column in header if column]
-        # Without --state, no text may be left out. The first column may be the index that pandas writes.
+        # Without --state, no text may be left out.
         is_whole = self.names is None and not self.roles.state
-        unnamed = [index for index, column in enumerate(header) if is_whole and index and not column]
+        unnamed = [index for index, column in enumerate(header) if is_whole and not column]
         by_name = {folded(column): column for column in header}
         for number, cells in records:
             if isinstance(cells, DuoscoreError):
@@ -52,11 +52,16 @@ class Grid:
             elif len(cells) != len(header) and (any(cells[len(header) :]) or any(header[len(cells) :])):
                 cause = f"the table has {len(header)} cells in a row, and this row has {len(cells)}"
                 yield number, InvalidRequest(cause + advice * (len(cells) > len(header)))
-            elif unnamed and (lost := [index for index in unnamed if index < len(cells) and cells[index]]):
+            elif unnamed and (lost := [index for index in unnamed if self._is_lost(cells, index)]):
                 yield number, InvalidRequest(f"column {lost[0] + 1} has text in this row, but no name{advice}")
             else:
                 row = dict(zip(header, cells, strict=False))
                 yield number, row if header == columns else {column: row[column] for column in columns}
+
+    def _is_lost(self, cells: list[str], index: int) -> bool:
+        """Whether a cell under no name holds text. A number in the first column is the index that pandas writes."""
+        cell = cells[index] if index < len(cells) else ""
+        return bool(cell) and (index > 0 or (self.roles.guarded and not is_value(cell)))
 
 
 def usual(counts: Iterable[int]) -> tuple[int, int]:

@@ -12,6 +12,10 @@ from .columns import MISSING, Roles, folded
 HEAD_ROWS = 50
 # How many rows of a title may be as wide as the table.
 _TITLE_ROWS = 4
+# A cell with more words is rather a text than a column's name.
+_NAME_WORDS = 3
+# Chinese, Japanese and Thai put no space between words, so three of their characters count as one.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{1,3}|\S+")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _NUMBER_OR_DATE = re.compile(rf"([-+($€£.]*|(\d+[ -])?{_MONTH}[ .-]+)\d[-+\d\s.,:/%)€etz]*(am|pm|utc)?", re.IGNORECASE)
 
@@ -61,19 +65,28 @@ def find_header(
             f"{where} holds numbers or dates as the rows below it do; if the table has no header, pass --no-header, "
             "and if this is its header, name the state's column with --state"
         )
-    # The first column may be the index that pandas writes.
-    if not roles.state and (unnamed := [i for i in filled if 0 < i < len(header.cells) and i not in header.filled]):
+    # A first column of numbers or dates is the index that pandas writes.
+    left_out = {0} & numeric if roles.guarded else {0}
+    if not roles.state and (unnamed := [i for i in filled - header.filled - left_out if i < len(header.cells)]):
         raise StartupError(f"{where}: column {min(unnamed) + 1} has no name; name it, or pass --state")
-    if not roles.state and 0 in filled - header.filled - numeric:
-        note("Warning: column 1 has no name, so it is left out. If the models should read it, name it.")
     if above:
         lines = ", ".join(str(row.line) for row in above)
         note(f"The header is on line {header.line}. Skipped as its title: line{'s' * (len(above) > 1)} {lines}.")
     # Text above a column of numbers is a name, unless it is a missing number.
     missing = {column for column, cell in enumerate(header.cells) if cell.strip().casefold() in MISSING}
     if below and not (header.known or numeric - missing or roles.state):
+        if roles.guarded and any(len(_WORD.findall(cell[:256])) > _NAME_WORDS for cell in header.cells):
+            raise StartupError(
+                f"{where} reads like a row to score; if the table has no header, pass --no-header, "
+                "and if this is its header, name the state's column with --state"
+            )
         note(f"Warning: line {header.line} is taken as the header. If it is a row to score, pass --no-header.")
     return header.line, len(header.cells)
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell holds a number or a date."""
+    return bool(_NUMBER_OR_DATE.fullmatch(cell[:256]))
 
 
 def _rows(head: Iterable[tuple[int, Sequence[str]]], roles: Roles) -> list[_Row]:
@@ -82,7 +95,7 @@ def _rows(head: Iterable[tuple[int, Sequence[str]]], roles: Roles) -> list[_Row]
         texts = {index: text for index, cell in enumerate(cells) if (text := cell.strip()[:256])}
         if texts:
             names = set(map(folded, texts.values()))
-            values = frozenset(index for index, text in texts.items() if _NUMBER_OR_DATE.fullmatch(text))
+            values = frozenset(index for index, text in texts.items() if is_value(text))
             signs = "id" in names, roles.has_state(names), len(names & roles.known)
             rows.append(_Row(line, cells, frozenset(texts), values, after_blank, *signs))
         if len(rows) == HEAD_ROWS:

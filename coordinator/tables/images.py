@@ -22,9 +22,8 @@ def images_in(cells: Mapping[str, Any], column: str, folder: Path, limits: Limit
 
 
 def has_request_images(cells: Mapping[str, Any]) -> bool:
-    """Whether a row has a request's `state`, with the data of images in `images` or `assets`."""
-    names = set(cells)
-    return "state" in names and any(holds_image(_stored(cells, name)) for name in names & {"images", "assets"})
+    """Whether a row has the data of images in `images` or `assets`, as a request does."""
+    return any(holds_image(_stored(cells, name)) for name in set(cells) & {"images", "assets"})
 
 
 def _stored(cells: Mapping[str, Any], column: str) -> Any:

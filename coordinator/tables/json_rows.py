@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from ...protocol.errors import DuoscoreError, StartupError
@@ -55,23 +55,23 @@ def _object(line: bytes, limits: Limits) -> dict[str, Any] | None:
         return None
 
 
-def unless_wrapped(lines: Lines, name: str, limits: Limits, roles: Roles, note: Callable[[str], object]) -> Lines:
-    """Refuses a file that is one object around a whole table, since all its rows would become a single state.
+def unless_wrapped(lines: Lines, name: str, limits: Limits, roles: Roles, in_array: bool) -> Lines:
+    """Refuses objects that each hold a whole table or a page of one, since all its rows would become a single state.
 
-    Several such objects only get a warning. They may be a table's pages, or rows such as orders with their items.
+    Several such objects may also be rows, such as orders with their items, and --state says that they are.
     """
     head = list(itertools.islice(lines, 1))
     if head and (tables := _tables_in(fields := _object(head[0][1], limits) or {}, roles)):
         head += itertools.islice(lines, 1)
-        if len(head) == 1:
+        if len(head) == 1 and not in_array:
             raise StartupError(
                 f"{name} is a single object, so all of {listed(tables, 4)} would be one row; save the rows as "
                 "JSON lines or as an array of objects, or if this is one row, put [ and ] around it"
             )
-        if not roles.state and (paged := [table for table in tables if _holds_rows(fields[table])]):
-            note(
-                f"Warning: each line is one row, so all of its {listed(paged, 4)} goes into one state. If the lines "
-                "are pages of a table, save each of their rows on its own line. Otherwise name the state with --state."
+        if head[1:] and roles.guarded and not roles.state and (paged := [x for x in tables if _holds_rows(fields[x])]):
+            raise StartupError(
+                f"{name}: each object is one row, so all of its {listed(paged, 4)} would go into one state; if these "
+                "are pages of a table, save each of their rows on its own line, or else name the state with --state"
             )
     return itertools.chain(head, lines)
 
@@ -83,7 +83,9 @@ def _tables_in(fields: dict[str, Any], roles: Roles) -> list[str]:
         return list(fields)
     if roles.state or any(name in ("state", "gold") or folded(name) in roles.labels for name in fields):
         return []
-    return [name for name, value in fields.items() if _holds_rows(value, is_alone=len(fields) == 1)]
+    # A column that has a role, such as a reranker's `documents` or that of --image, may well be a list.
+    unknown = (name for name in fields if folded(name) not in roles.known)
+    return [name for name in unknown if _holds_rows(fields[name], is_alone=len(fields) == 1)]
 
 
 def _are_alike(fields: dict[str, Any]) -> bool:

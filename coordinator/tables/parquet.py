@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,13 +27,14 @@ class Cells(Mapping[str, Any]):
         self._columns, self._index = columns, index
 
     def __getitem__(self, name: str) -> Any:
+        column = self._columns[name]
         try:
-            return _as_json(self._columns[name][self._index].as_py())
+            return _as_json(column[self._index].as_py(maps_as_pydicts="strict"))
         except UnicodeDecodeError:
             raise InvalidRequest(
                 f"the column {name!r} holds bytes that are not text; name it with --image, or leave it out with --state"
             ) from None
-        except (pa.ArrowException, ValueError, OverflowError) as error:
+        except (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError) as error:
             raise InvalidRequest(f"the cell in the column {name!r} cannot be read: {error}") from None
 
     def stored(self, name: str) -> Any:
@@ -101,15 +103,16 @@ def _reading(name: str) -> Iterator[None]:
 
 def readable(column: Any) -> Any:
     """The column in a type whose cells Python holds as they were written."""
-    if column.type == pa.float32():  # Widened directly, 0.1 would reach the prompt as 0.10000000149011612.
-        return column.cast(pa.string()).cast(pa.float64())
-    kind = _in_microseconds(pa.field("", column.type)).type
-    return column if kind == column.type else column.cast(kind, safe=False)
+    # A float32 goes through its text. Widened directly, 0.1 would reach the prompt as 0.10000000149011612.
+    as_text, as_double = (_for_python(pa.field("", column.type), to).type for to in (pa.string(), pa.float64()))
+    return column if as_text == column.type else column.cast(as_text, safe=False).cast(as_double)
 
 
-def _in_microseconds(field: pa.Field) -> pa.Field:
-    """The field with microseconds in place of nanoseconds, which Python's times cannot hold."""
+def _for_python(field: pa.Field, float32: pa.DataType) -> pa.Field:
+    """The field with another type for float32, and without nanoseconds, which Python's times cannot hold."""
     match kind := field.type:
+        case _ if kind == pa.float32():
+            kind = float32
         case pa.TimestampType(unit="ns"):
             kind = pa.timestamp("us", kind.tz)
         case pa.Time64Type(unit="ns"):
@@ -117,25 +120,28 @@ def _in_microseconds(field: pa.Field) -> pa.Field:
         case pa.DurationType(unit="ns"):
             kind = pa.duration("us")
         case pa.StructType():
-            kind = pa.struct(map(_in_microseconds, kind))
+            kind = pa.struct(_for_python(each, float32) for each in kind)
         case pa.MapType():
-            kind = pa.map_(kind.key_field, _in_microseconds(kind.item_field))
-        case pa.ListType() | pa.LargeListType() if (item := _in_microseconds(kind.value_field)) != kind.value_field:
-            kind = pa.large_list(item)
+            kind = pa.map_(kind.key_field, _for_python(kind.item_field, float32))
+        case pa.ListType() | pa.LargeListType() | pa.FixedSizeListType():
+            item = _for_python(kind.value_field, float32)
+            kind = kind if item == kind.value_field else pa.large_list(item)
     return field.with_type(kind)
 
 
 def _as_json(value: Any) -> Any:
     match value:
-        case float() if math.isnan(value):
-            return None  # How pandas spells an empty cell.
-        case None | str() | int() | float():
+        case None | str() | int():
             return value
+        case float():
+            return None if math.isnan(value) else value  # NaN is how pandas spells an empty cell.
         case dict():
-            return {key: _as_json(item) for key, item in value.items()}
+            return {str(_as_json(key)): _as_json(item) for key, item in value.items()}
         case list() | tuple():
             return [_as_json(item) for item in value]
         case bytes():
             return value.decode()
+        case Decimal():
+            return f"{value:f}"  # Never with an exponent, as in 0E-18.
         case _:
-            return str(value)  # Dates, times and decimals.
+            return str(value)  # Dates and times.

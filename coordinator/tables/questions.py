@@ -13,7 +13,7 @@ from ...protocol.link.lines import check, decode
 from ...protocol.questions import json_type
 from ...protocol.requests import validate
 from ...protocol.settings import Limits
-from .streams import open_input
+from .streams import FENCE, IN_FENCE, open_input
 
 _SIDES = {"yes": "true", "true": "true", "no": "false", "false": "false"}
 # What an alias costs for each value that it repeats, besides the value's text. Many tiny values are slow to check.
@@ -100,6 +100,8 @@ def read_questions(path: Path, limits: Limits) -> dict[str, Any]:
     except RecursionError:
         raise StartupError(f"{path} is nested deeper than the limit of {limits.max_depth} (--max-depth)") from None
     except (DuoscoreError, yaml.YAMLError, ValueError, TypeError) as error:
+        if FENCE.search(data):
+            raise StartupError(f"{path} {IN_FENCE}") from None
         raise StartupError(f"{path}: {_cause(error)}") from None
     return questions
 

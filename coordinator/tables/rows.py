@@ -4,9 +4,9 @@ import functools
 import hashlib
 import itertools
 import json
-import logging
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,9 @@ from ...protocol.link.lines import check, decode
 from ...protocol.requests import salt_of, unread_fields
 from ...protocol.settings import Limits
 from ..api.calls import encode
-from .columns import Columns, Roles, find_columns, folded, is_empty, resembled_option
+from .columns import Columns, Roles, find_columns, is_empty
+from .doubts import LabelSearch, check_names
+from .header import HEAD_ROWS
 from .images import has_request_images, images_in
 from .placeholders import Placeholders
 from .streams import NOT_UTF8
@@ -35,12 +37,22 @@ class Row(NamedTuple):
     # The request as one line of JSON. Of a bad row, as much as could be read, which may be nothing.
     line: bytes
     error: DuoscoreError | None = None
-    gold: Any = None
-    # Of a row with `gold` and a state.
-    state_digest: str | None = None
+    # The same request as an object, which has not been validated. All rows share the values of flags and --questions.
+    fields: dict[str, Any] | None = None
+    # The folded names of the state's columns. Empty if the row is a whole request.
+    columns_read: tuple[str, ...] = ()
     # The cells that --keep copies to the results.
     kept: dict[str, Any] | None = None
     swapped: Swapped | None = None
+
+    @property
+    def gold(self) -> Any:
+        return self.fields.get("gold") if self.fields else None
+
+    @property
+    def state_digest(self) -> str | None:
+        """Of a row with `gold` and a state."""
+        return request_digest(self.fields) if self.fields and self.gold is not None and "state" in self.fields else None
 
 
 def state_digest(state: Any) -> str:
@@ -58,16 +70,21 @@ class SharedFields:
     """Fields for every row that lacks them. They are encoded once, however long they are."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
+        self._fields = dict(fields)
         self._encoded = {name: b"," + encode({name: value})[1:-1] for name, value in fields.items()}
+        self._ending = b"".join([*self._encoded.values(), b"}"])
         self.names = self._encoded.keys()
 
-    def added_to(self, line: bytes, own: Mapping[str, Any]) -> bytes:
-        """`line` is the JSON of the object `own`."""
+    def added_to(self, line: bytes, own: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
+        """The whole request, as JSON and as an object. `line` is the JSON of `own`."""
         if not (self._encoded and own):
-            return line
-        if "cache_salt" in own and salt_of(own) is not None:
-            own = {**own, "_cache_salt": None}
-        return b"".join([line.rstrip()[:-1], *(text for name, text in self._encoded.items() if name not in own), b"}"])
+            return line, own
+        if self.names.isdisjoint(own) and "cache_salt" not in own:
+            return line.rstrip()[:-1] + self._ending, own | self._fields
+        has_salt = "cache_salt" in own and salt_of(own) is not None
+        lacking = [name for name in self.names if name not in own and not (has_salt and name == "_cache_salt")]
+        line = b"".join([line.rstrip()[:-1], *map(self._encoded.__getitem__, lacking), b"}"])
+        return line, own | {name: self._fields[name] for name in lacking}
 
 
 class Kept:
@@ -116,7 +133,8 @@ def request_row(number: int, line: Any, limits: Limits, shared: SharedFields) ->
                 line = encode(fields)
         except DuoscoreError as error:
             return Row(number, line, error)
-    return _row(number, shared.added_to(line, fields), fields)
+    line, fields = shared.added_to(line, fields)
+    return Row(number, line, None, fields)
 
 
 def _nulls(fields: dict[str, Any], shared: SharedFields) -> list[str]:
@@ -138,58 +156,77 @@ class Table:
         keep: Sequence[str] = (),
         swap: Swap | None = None,
         folder: Path = Path(),
+        keeps_braces: bool = False,
     ) -> None:
-        """The paths of images start at `folder`."""
-        self._folder = folder
+        """The paths of images start at `folder`. `keeps_braces` is --no-fill."""
+        self._folder, self._keeps_braces = folder, keeps_braces
         self._name, self._limits, self._questions, self._note = name, limits, questions, note
         self._shared = SharedFields(shared)
         self._roles, self._begun = roles, False
         self._kept, self._swap, self._placeholders = Kept(name, keep), swap, Placeholders(questions)
         # JSON rows need not all have the same keys.
-        self._columns = functools.lru_cache(64)(self._columns_of)
+        self._columns = functools.lru_cache(64)(self._checked_columns)
 
     def rows(self, records: Records) -> Iterator[Row]:
-        return itertools.starmap(self._row_of, records)
+        yield from itertools.starmap(self._row_of, self._look_for_labels(records))
+        yield from itertools.starmap(self._row_of, records)
+
+    def _look_for_labels(self, records: Records) -> list[tuple[int, Record]]:
+        """Reads the first rows for as long as a column of the default state may hold labels, and returns them."""
+        head, search = [], LabelSearch(self._questions)
+        for number, record in itertools.islice(records, HEAD_ROWS * (self._roles.guarded and not self._roles.state)):
+            head.append((number, record))
+            with suppress(DuoscoreError):  # It is raised again when the row is read.
+                if not search.add(*self._cells(record)):
+                    break
+        search.refuse(self._name)
+        return head
 
     def _row_of(self, number: int, record: Record) -> Row:
-        fields: dict[str, Any] = {}
+        own: dict[str, Any] = {}
         try:
-            columns, cells = self._read(fields, record)
-            row = _row(number, self._line(fields), fields)
+            columns, cells = self._read(own, record)
+            line, fields = self._request(own)
+            swapped = None
             if self._swap:
-                other = fields | self._content(columns, self._swap.cells(cells))
-                row = row._replace(swapped=Swapped(self._line(other), self._swap))
+                swapped = Swapped(self._request(own | self._content(columns, self._swap.cells(cells)))[0], self._swap)
+            row = Row(number, line, None, fields, columns.keys, None, swapped)
         except DuoscoreError as error:
-            row = Row(number, encode({"id": fields.get("id")}), error)
+            row = Row(number, encode({"id": own.get("id")}), error)
         return keeping(row, record, self._kept, self._limits)
 
-    def _line(self, fields: dict[str, Any]) -> bytes:
-        line = self._shared.added_to(to_json(fields), fields)
+    def _request(self, own: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
+        line, fields = self._shared.added_to(to_json(own), own)
         if len(line) > (limit := self._limits.max_line_bytes):
             whole = "with its questions" if "questions" in self._shared.names else "as a request"
             raise TooLarge(f"{whole}, the row is over the limit of {limit} bytes (--max-line-bytes)")
-        return line
+        return line, fields
 
     def _columns_of(self, names: Sequence[str], has_images: bool) -> Columns:
-        columns = Columns.of(names, self._roles, has_images)
+        return Columns.of(names, self._roles, has_images)
+
+    def _checked_columns(self, names: Sequence[str], has_images: bool) -> Columns:
+        columns = self._columns_of(names, has_images)
         if self._swap:
             self._swap.check(names, columns)
+        if self._roles.guarded:
+            placeholders = () if self._keeps_braces else self._placeholders.names
+            check_names(names, columns, self._roles, self._kept.wanted, placeholders)
         return columns
 
-    def _begin(self, names: Sequence[str], columns: Columns) -> None:
-        self._begun = True
-        self._note(columns.describe())
-        present = set(map(folded, names))
-        if unfilled := [x for x in self._placeholders.names if folded(x) in present and x not in columns.fills]:
-            logging.getLogger("duoscore").warning(
-                "%r names a column, but stays text in the questions; to fill it from each row, pass --fill",
-                "{{" + unfilled[0] + "}}",
-            )
-        for name in (*columns.unused, *(() if self._roles.state else columns.state.values())):
-            if option := resembled_option(name):
-                logging.getLogger("duoscore").warning(
-                    "the column %r sets no option; if you meant %r, rename it", name[:40], option
-                )
+    def _cells(self, record: Record, own: dict[str, Any] | None = None) -> tuple[Columns, Any]:
+        """A record's cells, and the role of each. If the columns are wrong, the row's id is still put in `own`."""
+        if isinstance(record, DuoscoreError):
+            raise record
+        cells = _decode(record, self._limits) if isinstance(record, bytes) else record
+        names = tuple(cells)
+        try:
+            has_images = "state" in names and not self._roles.images and has_request_images(cells)
+            return self._columns(names, has_images), cells
+        except InvalidRequest as error:
+            if own is not None:
+                own["id"] = cells.get("id")
+            raise error if self._begun or own is None else StartupError(f"{self._name}: {error}") from None
 
     def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
         """The request's fields that hold what the models read."""
@@ -203,16 +240,10 @@ class Table:
 
     def _read(self, fields: dict[str, Any], record: Record) -> tuple[Columns, Mapping[str, Any]]:
         """Sets the request's `fields`. The id comes first, so that a row that fails later can still be named."""
-        if isinstance(record, DuoscoreError):
-            raise record
-        cells: Any = _decode(record, self._limits) if isinstance(record, bytes) else record
-        try:
-            columns = self._columns(tuple(cells), not self._roles.images and has_request_images(cells))
-        except InvalidRequest as error:
-            fields["id"] = cells.get("id")
-            raise error if self._begun else StartupError(f"{self._name}: {error}") from None
+        columns, cells = self._cells(record, fields)
         if not self._begun:
-            self._begin(list(cells), columns)
+            self._begun = True
+            self._note(columns.describe())
         if isinstance(record, bytes):
             _empty(cells, columns.unused)
         if columns.id and (id := cells[columns.id]) != "":
@@ -225,17 +256,13 @@ class Table:
         if columns.options:
             fields |= columns.options_of(cells)
         fields |= self._content(columns, cells)
-        if (gold := columns.gold_of(cells, self._questions)) is not None:
+        if (columns.labels or columns.gold) and (gold := columns.gold_of(cells, self._questions)) is not None:
             fields["gold"] = gold
-        # Only the decoded object knows of a key that it held twice.
-        check(given if isinstance(record, bytes) else fields, self._limits)
+        if isinstance(record, bytes):
+            check(given, self._limits)  # Only the decoded object knows of a key that it held twice.
+        elif columns.options or not isinstance(record, dict):  # The cells of CSV and workbooks are valid text.
+            check(fields, self._limits)
         return columns, cells
-
-
-def _row(number: int, line: bytes, fields: dict[str, Any]) -> Row:
-    gold = fields.get("gold")
-    digest = request_digest(fields) if gold is not None and "state" in fields else None
-    return Row(number, line, None, gold, digest)
 
 
 def _decode(line: bytes, limits: Limits) -> dict[str, Any]:

@@ -23,7 +23,17 @@ from .placeholders import Placeholders
 from .questions import read_questions
 from .result_tables import is_results
 from .rows import Kept, Records, Row, SharedFields, Table, keeping, request_row
-from .streams import COMPRESSED_SUFFIXES, NOT_UTF8, decompressed, is_stdin, name_of, open_input, recoded
+from .streams import (
+    COMPRESSED_SUFFIXES,
+    FENCE,
+    IN_FENCE,
+    NOT_UTF8,
+    decompressed,
+    is_stdin,
+    name_of,
+    open_input,
+    recoded,
+)
 from .swap import Swap
 
 Note = Callable[[str], object]
@@ -46,12 +56,14 @@ class Source:
     columns: Sequence[str] | None = field(default=None, kw_only=True)
     sheet: str | None = field(default=None, kw_only=True)
     options: RequestOptions = field(default=NO_OPTIONS, kw_only=True)
-    # The values of --image, --fill, --swap, --keep and --limit.
+    # The values of --image, --fill (False for --no-fill), --swap, --keep and --limit.
     images: Sequence[str] = field(default=(), kw_only=True)
-    fill: bool = field(default=False, kw_only=True)
+    fill: bool | None = field(default=None, kw_only=True)
     swap: str | None = field(default=None, kw_only=True)
     keep: Sequence[str] = field(default=(), kw_only=True)
     limit: int | None = field(default=None, kw_only=True)
+    # Whether to refuse a file whose header or columns are in doubt. A run that is resumed has settled that already.
+    guarded: bool = field(default=True, kw_only=True)
 
     @property
     def is_file(self) -> bool:
@@ -101,18 +113,19 @@ class Source:
             swap = Swap.of(self.swap, asked) if asked and self.swap is not None else None
         except InvalidRequest as error:
             raise StartupError(f"{self.questions}: {error}") from None
-        records = itertools.islice(self._records(limits, roles, note), self.limit)
+        records = self._records(limits, roles, note)
         if kind:
             rows = TABLES[kind](name, limits, {LABEL: None}, options, roles, note, self.keep).rows(records)
         elif asked:
             shared, folder = {**options, "questions": asked}, self.path.parent
-            rows = Table(name, limits, asked, shared, roles, note, self.keep, swap, folder).rows(records)
+            table = Table(name, limits, asked, shared, roles, note, self.keep, swap, folder, self.fill is False)
+            rows = table.rows(records)
         else:
             common, kept = SharedFields(options), Kept(name, self.keep)
             rows = (keeping(request_row(number, line, limits, common), line, kept, limits) for number, line in records)
         if not (first := next(rows, None)):
             raise StartupError(f"{name} holds no {'rows' if self.is_table else 'requests'}")
-        return itertools.chain([first], rows)
+        return itertools.islice(itertools.chain([first], rows), self.limit)
 
     def records(self, limits: Limits) -> Records:
         """The rows as the file holds them, which are quicker to count than requests."""
@@ -121,8 +134,8 @@ class Source:
     def _roles(self, asked: dict[str, Any] | None) -> Roles:
         if not (kind := self.options.kind):
             placeholders = Placeholders(asked).to_fill() if asked and self.fill else ()
-            return Roles(asked or (), self.state, placeholders, self.images)
-        roles = Roles([LABEL], self.state)
+            return Roles(asked or (), self.state, placeholders, self.images, guarded=self.guarded)
+        roles = Roles([LABEL], self.state, guarded=self.guarded)
         roles.known.update(*TABLES[kind].DEFAULTS)  # A row with one of these names is the header.
         return roles
 
@@ -151,7 +164,7 @@ class Source:
         if stream.peek().startswith(_WORKBOOKS):
             from .workbook import workbook_rows
 
-            return self._table(lambda: workbook_rows(io.BytesIO(stream.read()), self.sheet, grid))
+            return self._table(lambda: workbook_rows(stream.read(), self.sheet, grid))
         text = recoded(stream, self.encoding) if self.encoding else stream
         head = text.peek().removeprefix(codecs.BOM_UTF8).lstrip()
         if b"\0" in head[:16]:
@@ -159,12 +172,13 @@ class Source:
                 f"{grid.name} is not {self.encoding or 'UTF-8'} text; {NOT_UTF8}, "
                 "or unpack it if it is an archive other than gzip, bzip2 or zstd"
             )
-        if suffix not in (".csv", ".tsv"):
-            if _ARRAY.match(head):
-                return array_items(text, grid.name, limits)
-            if suffix in (".json", ".jsonl", ".ndjson") or head[:1] in b"{[" or b'\n{"' in head:
-                lines = json_lines(text, grid.name, limits)
-                return unless_wrapped(lines, grid.name, limits, grid.roles, grid.note) if self.is_table else lines
+        if FENCE.match(head):
+            raise StartupError(f"{grid.name} {IN_FENCE}")
+        is_json = suffix in (".json", ".jsonl", ".ndjson") or head[:1] in b"{[" or b'\n{"' in head
+        if is_json and suffix not in (".csv", ".tsv"):
+            in_array = bool(_ARRAY.match(head))
+            lines = (array_items if in_array else json_lines)(text, grid.name, limits)
+            return unless_wrapped(lines, grid.name, limits, grid.roles, in_array) if self.is_table else lines
         return self._table(lambda: delimited_rows(text, suffix == ".tsv", limits.max_line_bytes, grid))
 
     def _table(self, read: Callable[[], Records]) -> Records:

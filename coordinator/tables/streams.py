@@ -10,6 +10,9 @@ from typing import Any
 from ...protocol.errors import StartupError
 
 NOT_UTF8 = "name the file's encoding with --encoding, such as cp1252 for Excel's CSV or utf-16 for its Unicode text"
+# Text that was copied from a chat or a README often comes with its Markdown code fence.
+FENCE = re.compile(rb"^(\xef\xbb\xbf)?(```|~~~)[a-zA-Z]*\r?$", re.MULTILINE)
+IN_FENCE = "is in a Markdown code fence; remove the lines that begin with ``` and any text outside them"
 
 # The first bytes of a compressed file. Each group is named as pyarrow names the codec.
 _COMPRESSED = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<zstd>\x28\xb5\x2f\xfd|P\*M\x18)")

@@ -1,8 +1,11 @@
 """Excel and OpenDocument workbooks. Every cell becomes text, so a sheet means the same as its CSV."""
 
+import io
 import itertools
+import subprocess
+import sys
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
@@ -11,11 +14,35 @@ from .columns import folded, listed
 from .grid import Grid, NamedCells
 from .header import HEAD_ROWS
 
+# The memory that reading a workbook may take: this much, and this many bytes for each byte of the file.
+_BASE_BYTES, _BYTES_PER_BYTE = 2**28, 200
+# calamine allocates the whole rectangle around a sheet's cells, and aborts the process if it cannot. So a child
+# process under a memory limit reads the workbook first. Its arguments are that limit and the value of --sheet.
+_TRIAL = """
+import contextlib, io, resource, sys
+from python_calamine import CalamineError, CalamineWorkbook
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+with contextlib.suppress(ValueError):  # The limit is lower already.
+    resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]),) * 2)
+with contextlib.suppress(CalamineError):
+    workbook = CalamineWorkbook.from_filelike(io.BytesIO(sys.stdin.buffer.read()))
+    for name in sys.argv[2:] if sys.argv[2] in workbook.sheet_names else workbook.sheet_names:
+        with contextlib.suppress(CalamineError):
+            workbook.get_sheet_by_name(name)
+"""
 
-def workbook_rows(stream: IO[bytes], sheet_name: str | None, grid: Grid) -> NamedCells:
+
+def workbook_rows(data: bytes, sheet_name: str | None, grid: Grid) -> NamedCells:
     """Each row by its column names, with the number that the spreadsheet shows for it."""
+    most = _BASE_BYTES + _BYTES_PER_BYTE * len(data)
+    trial = [sys.executable, "-P", "-c", _TRIAL, str(most), sheet_name or ""]
+    if subprocess.run(trial, input=data, capture_output=True).returncode:
+        raise StartupError(
+            f"{grid.name} would take over {most >> 20:,} MiB to read, probably because a sheet has a stray cell far "
+            "from its table; delete that cell (Ctrl+End finds it), or save the table as CSV"
+        )
     try:
-        with CalamineWorkbook.from_filelike(stream) as workbook:
+        with CalamineWorkbook.from_filelike(io.BytesIO(data)) as workbook:
             sheet = _sheet(workbook, sheet_name, grid)
     except CalamineError as error:
         advice = "save the table alone as .xlsx or CSV, with no password and not in a zip archive"

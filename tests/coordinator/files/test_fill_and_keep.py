@@ -43,11 +43,11 @@ def test_a_cells_own_braces_are_never_expanded(read):
     assert json.loads(row.line)["questions"]["better"]["instructions"] == '{{b}} \\1 {{gold}} or [1, "é"]?'
 
 
-def test_without_fill_a_placeholder_stays_text_and_gets_a_warning(read, caplog):
-    read(PAIRS, questions=asking("Does it use {{jinja}}?"))
-    assert not caplog.text
-    assert json.loads(read(PAIRS, questions=JUDGE)[0].line)["questions"] == JUDGE
-    assert len(caplog.records) == 1 and "{{left}}" in caplog.text and "--fill" in caplog.text
+def test_a_placeholder_that_names_a_column_needs_fill_or_no_fill(read):
+    assert not read(PAIRS, questions=asking("Does it use {{jinja}}?"))[0].error
+    assert json.loads(read(PAIRS, questions=JUDGE, fill=False)[0].line)["questions"] == JUDGE
+    with pytest.raises(StartupError, match=r"\{\{left\}\} in the questions names a column.*--fill.*--no-fill"):
+        read(PAIRS, questions=JUDGE, state=["prompt"])
 
 
 def test_filling_is_bounded_before_it_is_done(read):
@@ -124,7 +124,7 @@ def test_pairs_are_judged_in_both_orders_and_the_run_records_its_options(stage, 
     assert float(rows[0]["better.p.A"]) == pytest.approx(float(rows[1]["better.p.B"]))
     assert float(rows[2]["better.p.A"]) == pytest.approx(0.5)
     assert [row["better.order_decided"] for row in rows] == ["False", "False", "True", ""]
-    refusal = run(*command).stderr.decode()
+    refusal = run(*command, "--no-fill").stderr.decode()
     assert all(f"{flag} (" in refusal for flag in ("--fill", "--swap", "--keep", "--limit")), refusal
 
 

@@ -52,7 +52,7 @@ def test_a_header_may_hold_numbers_if_it_also_holds_a_known_name(read):
     ("content", "state", "warned"),
     [
         (b"Hello,mail\nBye,chat", (), True),
-        (b"Hello\nBye", (), True),
+        (b"What they wrote\nBye", (), True),
         (b"Hello,NA\nBye,5", (), True),
         (b"text,via\nBye,chat", ["text"], False),
         (b"id,text\na,Bye", (), False),
@@ -112,10 +112,22 @@ def test_text_in_a_column_without_a_name_is_not_left_out_silently(read, notes):
     assert not any(row.error for row in fine) and "column 3 has text in this row, but no name" in str(cut.error)
     read(b",id,text\n0,a,Hello\n1,b,Bye")
     assert not any("Warning" in note for note in notes)
-    read(b",id,via\nHello,a,mail\nBye,b,chat")
-    assert notes[-2].startswith("Warning: column 1 has no name")
+    with pytest.raises(StartupError, match="column 1 has no name; name it, or pass --state"):
+        read(b",id,via\nHello,a,mail\nBye,b,chat")
+    late = b",text\n" + b"1,Hello\n" * 60 + b"Hello,I want my money back"
+    assert "column 1 has text" in str(read(late)[-1].error) and not read(late, guarded=False)[-1].error
+
+
+@pytest.mark.parametrize("first", ["I want my money back", "mail,Where is my parcel?", "我想要退款因为包裹一直没有到"])
+@pytest.mark.parametrize("save", [table, lambda rows: workbook(Sheet=rows)])
+def test_a_first_row_that_reads_like_a_text_is_not_taken_for_the_header(read, save, first):
+    cells = first.split(",")
+    content = save([cells, ["Bye"] * len(cells)])
+    with pytest.raises(StartupError, match=r"line 1 reads like a row.*--no-header.*--state"):
+        read(content)
+    assert [len(read(content, **how)) for how in ({"columns": []}, {"state": cells}, {"guarded": False})] == [2, 1, 1]
 
 
 def test_every_skipped_line_is_named(read, notes):
     assert len(read(table([["Tickets"], ["By:", "Ann"], [], CELLS[0], CELLS[2], CELLS[0], CELLS[3]]))) == 2
-    assert "title: lines 1, 2." in notes[0] and notes[-1] == "Skipped line 6, which repeats the header."
+    assert "title: lines 1, 2." in notes[0] and "Skipped line 6, which repeats the header." in notes

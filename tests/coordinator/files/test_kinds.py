@@ -151,7 +151,7 @@ def test_a_model_that_would_refuse_every_row_stops_the_run(stage):
     done = run("score", "in.csv", *stage.arguments, "--kind", "classify", "-o", "out.csv")
     assert (done.returncode, b"--kind classify: the model cannot" in done.stderr) == (2, True)
     stage.set("classifier")
-    done = run("score", "in.csv", *stage.arguments, "--questions", "q.json", "-o", "out.csv")
+    done = run("score", "in.csv", *stage.arguments, "--questions", "q.json", "--state", "text", "-o", "out.csv")
     assert (done.returncode, b"answers no questions" in done.stderr, list(Path().glob("out*"))) == (2, True, [])
 
 

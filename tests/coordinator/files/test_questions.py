@@ -52,12 +52,13 @@ def test_a_choices_options_may_be_a_list(tmp_path, criteria, options):
         ("q.yaml", "a: {type: noul, instructions: Late, really?}", r"comma cuts 'really\?'"),
         ("q.yaml", "a: {type: choice, criteria: {x: Bills, and refunds}}", "comma cuts 'and refunds'"),
         ("q.yaml", "- Is it so?", "by their ids, not a list"),
+        ("q.yaml", "Here it is:\n```yaml\na: {type: noul}\n```", "Markdown code fence"),
         ("q.yaml", "a: !!python/name:os.getcwd", "line 1"),
         ("q.yaml", "a: &a {<<: *a}", "alias stands inside"),
         ("q.yaml", "- " * 100_000, "--max-depth"),
         ("q.json", '{"a": {"type": "noul",\n}}', "line [12] column"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_wrong_questions_are_named(tmp_path, name, text, cause):
     with pytest.raises(StartupError, match=cause):

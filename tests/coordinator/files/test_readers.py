@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 from duoscore.coordinator.commands.request_options import RequestOptions
 from duoscore.coordinator.supervision.settings import CoordinatorSettings
-from duoscore.coordinator.tables import Source, columns, delimited, json_rows
+from duoscore.coordinator.tables import Source, columns, json_rows
 from duoscore.coordinator.tables.result_tables import write_table
 from duoscore.protocol.errors import StartupError, TooLarge
 from duoscore.protocol.requests import validate
@@ -70,6 +70,15 @@ def test_a_file_as_people_save_it_gives_the_clean_files_requests(read, name, sta
         | ({"gold": {"team": row["team"]}} if row["team"] else {})
         for row in RECORDS
     ]
+
+
+def test_a_rows_fields_are_its_line(read):
+    rows = read(table(), options=RequestOptions({"_debias": True}))
+    rows += read(
+        line(1, cache_salt="a"), "in.jsonl", None, options=RequestOptions({"_cache_salt": "b", "_prior": False})
+    )
+    assert [row.fields for row in rows] == requests(rows)
+    assert [row.columns_read for row in rows] == [("subject", "text")] * 3 + [()]
 
 
 def test_labels_never_reach_the_default_state(read):
@@ -212,6 +221,9 @@ def test_an_array_is_cut_alike_wherever_its_chunks_end(items, chunk, indent):
         ("a.xlsx", workbook(A=CELLS, B=CELLS), {}, "sheets 'A', 'B'.*--sheet"),
         ("a.xlsx", workbook(A=CELLS), {"sheet": "B"}, "no sheet 'B'.*'A'"),
         ("a.xlsx", workbook(A=[]), {}, "no rows"),
+        ("a.xlsx", workbook(A=[*CELLS, *[[]] * 4995, [""] * 16383 + ["x"]]), {}, "stray cell"),
+        ("a.json", b"```json\n[{}]\n```", {}, "Markdown code fence"),
+        ("a.csv", b"```\r\nid,text\r\n1,a\r\n```", {}, "Markdown code fence"),
         ("a.parquet", parquet(RECORDS)[:-9], {}, "as Parquet"),
         ("a.json", json.dumps(TWO).encode()[:-9], {}, "inside item 2.*cut short"),
         ("a.json", json.dumps(TWO).encode() + line(), {}, "after its array"),
@@ -249,8 +261,8 @@ def test_a_file_is_never_held_whole(tmp_path, name):
 
 
 def test_stray_quotes_are_refused_in_linear_time(read, monkeypatch):
-    taken, take = [], delimited._Lines.__next__
-    monkeypatch.setattr(delimited._Lines, "__next__", lambda lines: taken.append(1) or take(lines))
+    taken, reader = [], csv.reader
+    monkeypatch.setattr(csv, "reader", lambda lines, **how: reader((taken.append(1) or x for x in lines), **how))
     rows = read(b"id,size,text\n" + b'1,27","Great monitor\n' * 4000 + b"2,24,Fine")
     assert [row.number for row in rows if row.error] == list(range(2, 4002)) and not rows[-1].error
     assert len(taken) < 4 * 4000
@@ -286,8 +298,18 @@ def test_a_row_in_another_encoding_names_the_option(read):
 
 def test_a_workbooks_cells_are_the_text_of_its_csv(read):
     book = workbook(A=CELLS, B=[[], ["id", "sum", "paid", "anger"], [], [7, 0.1 + 0.2, True, 2]])
-    (row,) = read(book, "in.xlsx", sheet="b")
-    assert row.number == 4 and requests([row]) == requests(read(b"id,sum,paid,anger\n7,0.3,TRUE,2"))
+    (row,) = read(book, "in.xlsx", sheet="b", state=["sum", "paid"])
+    assert row.number == 4 and requests([row]) == requests(
+        read(b"id,sum,paid,anger\n7,0.3,TRUE,2", state=["sum", "paid"])
+    )
+
+
+def test_a_stray_cell_spoils_only_its_sheet_and_only_if_it_is_very_far(read):
+    book = workbook(
+        A=[["id", "text"], [1, "a"], *[[]] * 300, [""] * 300 + ["x"]], B=[[1], *[[]] * 5000, [""] * 16383 + [1]]
+    )
+    first, stray = read(book, "in.xlsx", sheet="A")
+    assert requests([first])[0]["state"] == "a" and "column 301 has text" in str(stray.error)
 
 
 def test_a_folder_of_shards_is_one_table(tmp_path):
@@ -356,17 +378,6 @@ def test_a_column_cache_salt_is_the_rows_salt_and_wins_over_the_flag(read):
         assert (row["state"], validate(row, Limits()).cache_salt) == ("a", "7")
 
 
-@pytest.mark.parametrize("state", [[], ["text"]])
-def test_a_column_that_misspells_an_option_is_named(read, caplog, state):
-    ordinary = "text,_id,system,prior,kind,cache_size,os_system,_debias"
-    read(f"{ordinary},_cache_slat,Prompt Order,_sytem\n{'a,' * 10}a".encode(), state=state)
-    assert [record.args for record in caplog.records] == [
-        ("_cache_slat", "_cache_salt"),
-        ("Prompt Order", "_prompt_order"),
-        ("_sytem", "_system"),
-    ]
-
-
 def test_option_columns_have_their_options_types(read):
     rows = requests(read(b"text,_Debias,_ubatch,_threshold,_opt\na,TRUE,8,0.5,best\nb,false,,,\nc,perhaps,,,"))
     assert [{name: row[name] for name in row if name[0] == "_"} for row in rows] == [
@@ -402,10 +413,12 @@ def test_a_table_inside_one_object_is_not_taken_for_one_state(read, layout, inde
 
 
 @pytest.mark.parametrize(("layout", "field"), [("rows", "data"), ("a page", "result"), ("a search", "response")])
-def test_pages_of_a_table_get_a_warning_unless_the_state_is_named(read, notes, layout, field):
-    pages = f"{json.dumps(WRAPPED[layout])}\n".encode() * 2
-    assert len(read(pages, "in.jsonl", state=[field])) == 2 and "pages" not in str(notes)
-    assert len(read(pages, "in.jsonl")) == 2 and f"all of its '{field}' goes into one state" in "".join(notes)
+@pytest.mark.parametrize("joined", ["{0}\n{0}", "[{0},{0}]"])
+def test_pages_of_a_table_are_refused_until_the_state_is_named(read, layout, field, joined):
+    pages = joined.format(json.dumps(WRAPPED[layout])).encode()
+    assert len(read(pages, "in.json", state=[field])) == len(read(pages, "in.json", guarded=False)) == 2
+    with pytest.raises(StartupError, match=f"all of its '{field}' would go into one state.*--state"):
+        read(pages, "in.json")
 
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -418,7 +431,6 @@ CHAT = [{"role": "user", "content": "Hello"}]
         ([{"ticket": {"text": "a"}}], {"text": "a"}),
         ([{"text": "a", "tags": ["b"]}], {"text": "a", "tags": ["b"]}),
         ([{"items": RECORDS, "team": "tech"}], RECORDS),
-        ([{"items": RECORDS}] * 2, RECORDS),
     ],
 )
 def test_a_row_may_hold_lists_and_objects(read, rows, state):
