@@ -8,8 +8,12 @@ PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv-dev/bin/pytest
 RAY = tests/coordinator/test_ray.py
 # The default models take 10 GB.
 DEFAULT_MODELS = tests/worker/test_default_models.py
+# What builds and runs the image: docker, or buildah where no container engine runs.
+export DOCKER ?= docker
+export BUILDAH_ISOLATION ?= chroot
+CPU_BASE = localhost/duoscore-cpu-base
 
-.PHONY: demo test test-main test-ray test-default-models test-cards lint
+.PHONY: demo test test-main test-ray test-default-models test-cards test-image cpu-base lint
 
 demo: .venv/installed
 	.venv/bin/duoscore score examples/requests.jsonl
@@ -33,6 +37,18 @@ test-default-models: .venv-dev/installed
 # Compiles every kernel for five generations of cards. It takes too long to be a part of `test`.
 test-cards: .venv-dev/installed
 	DUO_TEST_CARDS=1 $(PYTEST) --numprocesses auto tests/patches/test_cards.py
+
+# Builds docker/Dockerfile and scores a file in the image. With BASE=cpu, a Debian root stands in for NVIDIA's images.
+ifeq ($(BASE),cpu)
+test-image: cpu-base
+test-image: BASES = --build-arg BUILD_IMAGE=$(CPU_BASE) --build-arg RUNTIME_IMAGE=$(CPU_BASE)
+endif
+test-image: .venv-dev/installed
+	$(DOCKER) build --file docker/Dockerfile --tag localhost/duoscore-test $(BASES) .
+	DUO_TEST_IMAGE=localhost/duoscore-test $(PYTEST) tests/test_image.py
+
+cpu-base:
+	$(DOCKER) inspect $(CPU_BASE) > /dev/null 2>&1 || docker/cpu-base.sh $(CPU_BASE)
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .

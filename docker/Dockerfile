@@ -1,8 +1,11 @@
 # From the repository's root: docker build -f docker/Dockerfile -t duoscore .
 # nvcc must be of the CUDA version that torch's wheel was built with.
 ARG CUDA=13.0.2
+# Any pair of Debian or Ubuntu images with the same Python, 3.11 or later.
+ARG BUILD_IMAGE=docker.io/nvidia/cuda:${CUDA}-devel-ubuntu24.04
+ARG RUNTIME_IMAGE=docker.io/nvidia/cuda:${CUDA}-base-ubuntu24.04
 
-FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
+FROM ${BUILD_IMAGE} AS build
 # Ubuntu's archive keeps only the latest version of a package, so a pin would soon break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -20,7 +23,7 @@ COPY . .
 RUN pip install --no-cache-dir --constraint constraints.txt ".[int8]"
 
 # torch's wheels bring the CUDA libraries. Triton compiles its launchers with gcc against Python's headers.
-FROM nvidia/cuda:${CUDA}-base-ubuntu24.04
+FROM ${RUNTIME_IMAGE}
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
