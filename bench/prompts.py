@@ -8,8 +8,8 @@ import torch
 
 from ..protocol.requests import Request
 from ..protocol.settings import Settings
-from ..worker.engine.runner import Runner
 from ..worker.requests.scoring import prompts_of
+from ..worker.startup.load import open_model
 from .prose import Prose
 from .workloads import FileWorkload, Workload
 
@@ -18,7 +18,7 @@ class Prompts:
     """Opens the models' tokenizers and formats, and reads no weights."""
 
     def __init__(self, settings: Settings) -> None:
-        self.formats = {spec.role: Runner(spec, settings, torch.device("cpu")).format for spec in settings.models()}
+        self.formats = {spec.role: open_model(spec, settings, torch.device("cpu")).format for spec in settings.models()}
         self.prose = Prose(self.formats["K"].tokenizer.decoder)
 
     def of(self, fields: dict[str, Any], role: str = "K") -> list[np.ndarray]:

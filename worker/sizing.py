@@ -23,7 +23,6 @@ from .engine.graphs import GRAPH_TOKENS, capacities
 from .engine.memory import LEAST_CHUNK
 from .engine.planner import Group, Plan, Sharing
 from .engine.prompt import Prompt
-from .engine.runner import loading
 from .formats.base import Format
 from .loading.checkpoint import Checkpoint
 from .loading.model import build
@@ -34,6 +33,7 @@ from .models.footprint import Footprint
 from .models.passes import CHUNK_ROWS
 from .requests.passes import BUDGETS
 from .startup.checks import census, readable
+from .startup.load import loading
 from .startup.start import GPU_BATCH_TOKENS
 from .startup.warmup import most_graph_tokens
 

@@ -89,7 +89,7 @@ def assert_drafts_as(reference, worker, prompt):
     """In the first three rounds, the branch after each token of the text."""
     seen, top = [], Head.top
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Head, "top", lambda head, rows: (seen.append((rows @ head.weight.T).cpu()), top(head, rows))[1])
+        patch.setattr(Head, "top", lambda head, x, _: (seen.append((x @ head.weight.T).cpu()), top(head, x, {}))[1])
         reply = worker.score(request(prompt, 3 * DRAFTS + 6))
     ids, drafts = list(prompt), []
     for first in range(0, 3 * DRAFTS, DRAFTS):

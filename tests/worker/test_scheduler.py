@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from itertools import zip_longest
 
 import pytest
+from duoscore.worker.engine.batch import Batch
+from duoscore.worker.models.readout import Head
 from harness import QUESTIONS, REQUEST, Worker, shares
 
 ONE = {"late": QUESTIONS["late"]}
@@ -118,6 +120,31 @@ def test_a_small_request_runs_between_the_layers_of_a_long_one(worker, layer_by_
     go_on()
     assert overtook.result(60)
     assert reply.result(300)["K"] == worker.score(long)["K"]
+
+
+@pytest.mark.parametrize(
+    "long",
+    [
+        {"_kind": "loglikelihood", "context": [1], "continuations": [[n] * 300 for n in (7, 8)]},
+        {"_kind": "generate", "prompt": "word " * 600, "echo": True, "logprobs": 2, "max_tokens": 1},
+    ],
+    ids=["likelihood", "echo"],
+)
+def test_small_requests_run_between_the_chunks_of_a_long_readout(worker, layer_by_layer, monkeypatch, long):
+    expected, summary, small, answered = worker.score(long), Head._summary, [], []
+
+    def watched(head, hidden, first, reads):
+        if len(hidden) > 500:
+            small.append(small[0] if small else worker.submit(row("small")))
+            answered.append(small[0].done())
+        return summary(head, hidden, first, reads)
+
+    monkeypatch.setattr(Head, "_summary", watched)
+    # Each lane gets the same time, so make the long one's chunks count for much.
+    monkeypatch.setattr(Batch, "count", lambda batch, _: 1e3 if batch.jobs[0].id is None else 0)
+    reply = worker.score(long)
+    assert answered == [False, *[True] * 4]
+    assert [reply.get(name) for name in ("K", "logprobs")] == [expected.get(name) for name in ("K", "logprobs")]
 
 
 def test_a_long_request_ends_under_a_steady_stream_of_short_ones(worker, layer_by_layer):

@@ -1,12 +1,12 @@
 """Jobs that run together: one pass for each model, each on its own CUDA stream, launched a slice at a time."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from ..models.base import Layers
 from .binding import ModelBatch
 from .clock import Clock
 from .job import Job, Step
@@ -44,7 +44,7 @@ class Batch:
             "split_for_memory": course.split,
             "oom_fallback": first.lean,
         }
-        self._passes: dict[ModelBatch, Iterator[None]] = {binding: binding.launch() for binding in course.bindings}
+        self._passes: dict[ModelBatch, Layers[None]] = {binding: binding.launch() for binding in course.bindings}
         self._ms = dict.fromkeys(course.bindings, 0.0)
         self._peaks = 0, 0
 
@@ -56,10 +56,10 @@ class Batch:
             # torch pools memory by stream, so models that take turns use the first one's.
             with runner.on(first_stream if self._in_turn else None):
                 start, flops = Clock(runner.current_stream), 0.0
-                layer_flops = runner.layer_flops(prepared.shape) if prepared and not prepared.graph else 0.0
-                for _ in layers:
-                    flops += layer_flops
-                    if flops + layer_flops > _SLICE_FLOPS or time.perf_counter() - start.time > _SLICE_S:
+                layer_flops = prepared.layer_flops if prepared else 0.0
+                for own in layers:
+                    flops += (last := own or layer_flops)
+                    if flops + last > _SLICE_FLOPS or time.perf_counter() - start.time > _SLICE_S:
                         break
                 else:
                     del self._passes[binding]

@@ -18,11 +18,9 @@ from ..cache.policy import Admission, Entry
 from ..cache.prefix_cache import PrefixCache
 from ..cache.spans import Prefix
 from ..models.base import Layers
-from ..models.mtp import MtpDecoder
 from ..models.sampling import columns
 from ..vision.placement import between_images
-from .branches import Round, plan_branches
-from .chains import plan_chains
+from .drafts import Round, plan_branches, plan_chains
 from .planner import Group, Plan, Start
 from .work import Outcome, Work
 
@@ -53,13 +51,13 @@ class ModelBatch:
             self.blocks = self.plan.blocks
             if rounds := self._rounds():
                 drafting = rounds, runner.model.kinds, cache.page, row_alignment(runner.device)
-                if isinstance(runner.model, MtpDecoder):
+                if runner.model.has_mtp:
                     self.plan.reads = replace(self.plan.reads, branches=plan_branches(*drafting))
                 else:
                     self.plan.reads = replace(self.plan.reads, chains=plan_chains(*drafting))
             # A graph would wait for the whole of a prefix that comes from the host, and not layer by layer.
             arriving = sum(block.nbytes for block in self.blocks if block in cache.host.blocks and block.data is None)
-            eager = arriving > _EAGER_LAYER_BYTES * len(runner.places)
+            eager = arriving > _EAGER_LAYER_BYTES * len(runner.model.places)
             self.prepared = runner.prepare(self.plan, first.patches - {"graph"} if eager else first.patches, chunk)
         # What outlasts the pass, and what only the pass needs.
         self.new_bytes = sum(block.nbytes for block in self.blocks if block not in cache.live)
@@ -117,11 +115,11 @@ class ModelBatch:
         cache.allocate(self.blocks, self._on_host, runner.current_stream)
 
         def fetch(by_layer: bool) -> Arrivals:
-            arrivals = cache.host.fetch(self._on_host, runner.places) if self._on_host else {}
+            arrivals = cache.host.fetch(self._on_host, runner.model.places) if self._on_host else {}
             # Absorbing spans reads all their layers at once.
             absorbing = [span for span in plan.spans.values() if span.absorbs]
             if arrivals and (absorbing or not by_layer):
-                arrivals[runner.places[-1]].wait()
+                arrivals[runner.model.places[-1]].wait()
             for span in absorbing:
                 span.fill()
             return arrivals

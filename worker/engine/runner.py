@@ -1,10 +1,11 @@
 """One model with its format, its stream, and the patches that it has been seen to run correctly."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,23 +15,18 @@ from ...patches.ops import PATCHES, Ops
 from ...patches.packing import lay_out
 from ...patches.sparse import Sparsity
 from ...protocol import presets
-from ...protocol.errors import InvalidRequest, StartupError
+from ...protocol.errors import InvalidRequest
 from ...protocol.replies import Difference, ModelInfo
 from ...protocol.settings import ModelSpec, Settings
-from .. import formats
 from ..cache.host_tier import Arrivals
-from ..loading import schemes
+from ..formats.base import Format
 from ..loading.checkpoint import Checkpoint
-from ..loading.model import is_ours, load
-from ..loading.stock import has_unquantized_experts
-from ..models.base import Layers, Reads
-from ..models.decoder import Decoder
-from ..models.footprint import Footprint
+from ..loading.schemes import Scheme
+from ..models.base import Layers, Model, Reads, complete
 from ..models.passes import CHUNK_ROWS, Pass
-from ..startup import checks
 from ..vision.placement import Placement
-from .chains import with_chains
 from .constants import Constants
+from .drafts import with_chains
 from .graphs import Graph, Graphs
 from .planner import Plan
 
@@ -48,39 +44,43 @@ class Prepared:
     chunk: int
     graph: Graph | None
     bytes: int
+    # Roughly the arithmetic of one layer; 0 for a graph, which cannot pause.
+    layer_flops: float
     # Only if it computes tokens of images.
     placement: Placement | None = None
     # The model's graphs, if its patches allow them.
     graphs: Graphs | None = None
 
 
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Whatever a library raises about a checkpoint, as one sentence that names it."""
-    try:
-        yield
-    except StartupError:
-        raise
-    except torch.OutOfMemoryError:
-        cause = "does not fit in the device's memory or under --memory-limit"
-        raise StartupError(f"{name} {cause}; try a smaller model or scheme") from None
-    except Exception as error:
-        cause = (str(error).strip() or repr(error)).partition("\n")[0]
-        raise StartupError(f"{name} cannot be loaded: {cause}") from error
+class OpenedModel(NamedTuple):
+    """All that is known of a model before its weights are read."""
+
+    spec: ModelSpec
+    checkpoint: Checkpoint
+    format: Format
+    scheme: Scheme
 
 
 class Runner:
-    def __init__(self, spec: ModelSpec, settings: Settings, device: torch.device) -> None:
-        """Opens the checkpoint, so that a mistake in it shows before any model's weights are read."""
+    def __init__(
+        self,
+        opened: OpenedModel,
+        model: Model,
+        stream: torch.cuda.Stream | None,
+        info: ModelInfo,
+        settings: Settings,
+        load_tower: Callable[[], "Tower"],
+    ) -> None:
+        """`startup/load.py` makes it. `info` lacks what warming up will find."""
+        spec, self.checkpoint, self.format, self.scheme = opened
         self.role: Literal["K", "U"] = spec.role
-        self.name, self.device = spec.name, device
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.current_stream = self.stream
-        self._mtp = spec.mtp
-        self._settings, self._stock = settings, settings.backend == "stock"
-        # Its vision tower, once that has been needed; or why it has none.
+        self.name, self.model, self.device, self.footprint = spec.name, model, model.device, model.footprint()
+        self.stream = self.current_stream = stream
+        self._info, self.classes, self.parameter_bytes = info, Counter(info.classes), info.parameter_bytes
+        # The vision tower, once a request has needed it; or why the model has none.
         self.tower: Tower | None = None
         self._no_tower: str | None = None
+        self._load_tower, self.format.tower = load_tower, self.need_tower
         self._sparsity = Sparsity(settings.sparse_threshold, settings.sparse_stride)
         self._tables: dict[frozenset[str], Ops] = {}
         self.constants = Constants()
@@ -91,35 +91,9 @@ class Runner:
         self.graphs: Graphs | None = None
         self.conv_probe: Difference | None = None
         self.parity = 0.0
-        with loading(self.name):
-            self.checkpoint = Checkpoint.open(spec.name, spec.tokenizer, spec.adapter)
-            self.format = formats.load(self.checkpoint, spec, settings)
-            self.format.tower = self.need_tower
-            # Encoders are too small to gain from FP8.
-            quantizes = self.format.readout != "score" or is_ours(self.checkpoint)
-            self.scheme = schemes.choose(spec.scheme or self.checkpoint.scheme, device, quantizes)
-
-    def load(self) -> None:
-        with loading(self.name), self.on():
-            self.model = model = load(
-                self.checkpoint,
-                self.scheme,
-                self.device,
-                readout=self.format.readout,
-                stock=self._stock,
-                drafts=self._mtp,
-            )
-            if self.format.tokenizer.largest_id >= model.vocabulary:
-                raise ValueError(f"its tokenizer has more tokens than its {model.vocabulary} embeddings")
-            checks.check_weights(model, self.scheme)
-            self._additions = self.checkpoint.digests() | self.format.digests
-        self.format.tokenizer.context = min(self.format.tokenizer.context, model.context)
-        self.classes, self._dtypes, self.parameter_bytes = checks.census(model)
-        self.footprint = Footprint(model) if isinstance(model, Decoder) else None
-        self.places = model.places if isinstance(model, Decoder) else []
 
     def need_tower(self) -> "Tower":
-        """Loads it to the host the first time. Raises if the model cannot read images."""
+        """Loads the vision tower to the host the first time. Raises if the model cannot read images."""
         if not (self.tower or self._no_tower):
             try:
                 self.tower = self._load_tower()
@@ -131,43 +105,10 @@ class Runner:
             raise InvalidRequest(f"{self.name} cannot read images, since {self._no_tower}", "images")
         return self.tower
 
-    def _load_tower(self) -> "Tower":
-        if self._settings.vision == "off":
-            raise ValueError("the service runs with --vision off")
-        if not self.format.takes_images:
-            raise ValueError(f"the {self.format.name} format has no place for them")
-        if not getattr(self.checkpoint.whole_config, "vision_config", None):
-            raise ValueError("it has no vision tower")
-        if not isinstance(self.model, Decoder):
-            raise ValueError("it runs on the stock backend, which reads only text")
-        # This imports transformers' modelling code, which takes seconds.
-        from ..vision.tower import Tower
-
-        format = self.format
-        return Tower(
-            self.checkpoint, format.tokenizer, format.image_pixels, self.device, self.model.dtype, self._settings
-        )
-
     def info(self) -> ModelInfo:
-        return ModelInfo(
-            name=self.name,
-            format=self.format.name,
-            backend="duoscore" if isinstance(self.model, Decoder) else "stock",
-            scheme=self.scheme.name,
-            unquantized_experts=has_unquantized_experts(self.model.parts(), self.scheme),
-            random_weights=self.checkpoint.folder is None,
-            context=self.format.tokenizer.context,
-            classes=dict(self.classes),
-            dtypes=dict(self._dtypes),
-            parameter_bytes=self.parameter_bytes,
-            patches=sorted(self.usable(presets.PATCHES)),
-            skipped_patches=self.skipped,
-            fallbacks=self.fallbacks,
-            labels=self.format.classes,
-            additions=self._additions or None,
-            depends_on=self.format.depends_on,
-            confidence=self.format.confidence and self.format.confidence.__name__,
-        )
+        patches = sorted(self.usable(presets.PATCHES))
+        found = {"patches": patches, "skipped_patches": self.skipped, "fallbacks": self.fallbacks}
+        return self._info.model_copy(update=found)
 
     def need_head(self, kind: str) -> None:
         if self.format.readout:
@@ -190,10 +131,9 @@ class Runner:
     def flops(self, tokens: int) -> float:
         return self.footprint.flops(tokens) if self.footprint else 0.0
 
-    def layer_flops(self, shape: Shape) -> float:
-        """Roughly what one layer of a pass takes."""
-        longest = max(segment.end for segment in shape.segments)
-        return self.flops(longest) * shape.capacity.rows / longest / max(1, len(self.places))
+    def layer_flops(self, rows: int, longest: int) -> float:
+        """Roughly what one layer takes in a pass of `rows` rows, whose longest prompt has `longest` tokens."""
+        return self.flops(longest) * rows / longest / max(1, len(self.model.places))
 
     def graphs_for(self, patches: frozenset[str]) -> Graphs | None:
         """Its graphs, if a request with these patches may replay them."""
@@ -207,7 +147,8 @@ class Runner:
         size = self.footprint.pass_bytes(shape, reads, ops, chunk, graph is not None) if self.footprint else 0
         if placement:
             size = self.need_tower().pass_bytes(placement, shape.capacity.rows, size)
-        return Prepared(shape, reads, ops, chunk, graph, size, placement, graphs)
+        flops = 0.0 if graph else self.layer_flops(shape.capacity.rows, max(each.end for each in shape.segments))
+        return Prepared(shape, reads, ops, chunk, graph, size, flops, placement, graphs)
 
     @contextmanager
     def on(self, borrowed: torch.cuda.Stream | None = None) -> Iterator[None]:
@@ -237,9 +178,10 @@ class Runner:
         layer by layer. Under `sparse`, the share of attention blocks that were kept is added to `shares`.
         """
         if each.graph:
-            assert isinstance(self.model, Decoder)
             fetch(False)
-            values = self.model.read(each.graph.replay(each.shape), each.reads, each.shape, each.ops, each.chunk)
+            # The readout must not pause, since the next replay overwrites this one's result.
+            hidden = each.graph.replay(each.shape)
+            values = complete(self.model.read(hidden, each.reads, each.shape, each.ops, each.chunk))
         else:
             # The layout goes first, or it would wait on the bus behind gigabytes.
             run = Pass(lay_out(each.shape, self.device), each.ops, each.chunk, fetch(True))
@@ -249,6 +191,5 @@ class Runner:
             if run.sparse_shares and shares is not None:
                 shares.append(torch.stack(run.sparse_shares).mean().to("cpu", non_blocking=True))
         if chains := each.reads.chains:
-            assert isinstance(self.model, Decoder)
             values = with_chains(values, chains, self.model, each.ops, each.graphs)
         return values.to("cpu", non_blocking=True)

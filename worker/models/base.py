@@ -4,22 +4,27 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ...patches.kv_cache import Kind
+from ...patches.kv_cache import Kind, Place
 from ...patches.layout import NO_TOKENS, Shape, Tokens
+from ...patches.ops import Ops
 from .passes import Pass
 from .sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from .footprint import Footprint
 
 # What a read gives: its token's logit; its log-probability; or that and, beside it, the top token of its row.
 Reading = Literal["logits", "normalised", "tops"]
 
 T = TypeVar("T")
-# A pass in progress. It pauses after each layer, so that other work can be launched in between.
-Layers = Generator[None, None, T]
+# A pass in progress. It pauses after each layer, and between the chunks of a long readout, so that other work can be
+# launched in between. A pause that does not follow a layer gives the FLOPs since the last pause.
+Layers = Generator[float | None, None, T]
 
 
 def complete(layers: Layers[T]) -> T:
@@ -81,6 +86,10 @@ class Unsupported(Exception):
 
 
 class Model(ABC):
+    # Only our own backend has a prefix cache, CUDA graphs, images and drafts.
+    backend: Literal["duoscore", "stock"] = "stock"
+    # Whether it has a multi-token-prediction layer, with which it drafts for itself.
+    has_mtp = False
     device: torch.device
     dtype: torch.dtype
     vocabulary: int
@@ -88,6 +97,8 @@ class Model(ABC):
     operations: frozenset[str] = frozenset()
     # How many of its layers store each kind of block in the cache.
     kinds: Mapping[Kind, int]
+    # Where each layer's keys and values, or its recurrent state, lie in those blocks.
+    places: Sequence[Place] = ()
     # In a longer prompt, a token's values depend on the prompt's length, so no prefix of it can be shared.
     shareable_tokens: float = math.inf
     # False once start-up has found that a segment cannot continue from another.
@@ -104,6 +115,22 @@ class Model(ABC):
     @abstractmethod
     def parts(self) -> Iterator[Any]:
         """Every layer and tensor that it is made of."""
+
+    def forward(self, run: Pass) -> Layers[Tensor]:
+        """On our backend, the first half of `score`: the final hidden states. A CUDA graph holds this half."""
+        raise NotImplementedError
+
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, ops: Ops, chunk: int) -> Layers[Tensor]:
+        """On our backend, the second half of `score`."""
+        raise NotImplementedError
+
+    def top(self, hidden: Tensor, draws: Mapping[int, SamplingParams]) -> Tensor:
+        """On our backend, each row's likeliest token or, at a row in `draws`, the one that is drawn; in fp32."""
+        raise NotImplementedError
+
+    def footprint(self) -> "Footprint | None":
+        """What predicts the memory of its passes, if they can be predicted."""
+        return None
 
     def shallow(self) -> "Model":
         """As few of its first layers as hold one of each kind: quick to check, and not swamped by rounding.

@@ -1,7 +1,7 @@
 """A stack of layers, and the pass through it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,13 +16,17 @@ from ...patches.ops import Ops
 from ...patches.quantized import PLAIN, exact
 from ...patches.rowwise import Branch, Norm
 from .base import Layers, Model, Reads
+from .footprint import Footprint
 from .layers.base import Layer
 from .passes import Pass
-from .readout import Readout, for_any_token
+from .readout import Head, Readout, for_any_token
+from .sampling import SamplingParams
 
 
 @dataclass
 class Decoder(Model):
+    backend = "duoscore"
+
     embedding: Tensor
     layers: list[Layer]
     final_norm: Norm
@@ -73,11 +77,17 @@ class Decoder(Model):
         hidden = yield from self.forward(run)
         if run.arrivals:
             run.arrivals[self.places[-1]].wait()
-        return self.read(hidden, reads, run.layout.shape, run.ops, run.chunk)
+        return (yield from self.read(hidden, reads, run.layout.shape, run.ops, run.chunk))
 
-    def read(self, hidden: Tensor, reads: Reads, shape: Shape, ops: Ops, chunk: int) -> Tensor:
-        """The part of a pass that no CUDA graph holds."""
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, ops: Ops, chunk: int) -> Layers[Tensor]:
         return self.head.read(hidden, reads, shape, self.places[-1])
+
+    def top(self, hidden: Tensor, draws: Mapping[int, SamplingParams]) -> Tensor:
+        assert isinstance(self.head, Head)
+        return self.head.top(hidden, draws)
+
+    def footprint(self) -> Footprint:
+        return Footprint(self)
 
     def shallow(self) -> "Decoder":
         kinds = [layer.kind for layer in self.layers]

@@ -1,6 +1,7 @@
 """How much memory a pass takes above the weights and the KV cache, from its sizes alone."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...patches import attention, long_attention, sparse
 from ...patches.kv_cache import RecurrentKind
@@ -8,11 +9,12 @@ from ...patches.layout import Shape
 from ...patches.linear import Linear
 from ...patches.ops import Ops, runs_kernels
 from .base import Reads
-from .decoder import Decoder
 from .layers.attention import Attention
 from .layers.base import Layer
-from .mtp import MtpDecoder
 from .passes import chunk_of
+
+if TYPE_CHECKING:
+    from .decoder import Decoder
 
 # For the allocator's rounding and tensors too small to count.
 _MARGIN, _SLACK = 1.04, 32 * 2**20
@@ -33,7 +35,7 @@ class _Widths:
 
 
 class Footprint:
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: "Decoder") -> None:
         self._model = model
         self._hidden = model.embedding.shape[1]
         kinds = {layer.kind: layer for layer in model.layers}
@@ -86,7 +88,7 @@ class Footprint:
     def peak_bytes(self, shape: Shape, reads: Reads, ops: Ops, chunk: int, replayed: bool) -> int:
         """The expected peak, without a margin. A replayed pass runs in the graphs' own pool, up to its readout."""
         readout = self._model.head.read_bytes(shape, reads)
-        if not isinstance(self._model, MtpDecoder):
+        if not self._model.has_mtp:
             chains = self._eager_bytes(reads.chains.shape, ops, chunk, readout) if reads.chains else 0
             return max(chains, readout if replayed else self._eager_bytes(shape, ops, chunk, readout))
         # The MTP layer runs eagerly, like any other, while the final hidden states and the branches' own are held.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...patches.kv_cache import KeysKind, Place
 from ...patches.layout import Shape, Tokens, upload
-from .base import Marked, Reads
+from .base import Layers, Marked, Reads
 from .readout import Readout
 
 # Prompts go through the head together, padded to the longest, up to this many tokens.
@@ -160,7 +160,7 @@ class Joint(Readout):
     def stores(self) -> KeysKind:
         return KeysKind(1, self.head.sizes.width // 2, None, torch.float32)
 
-    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Tensor:
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Layers[Tensor]:
         assert place
         normed = self.head.hidden_norm(hidden[: shape.bounds[-1]].float())
         memory = [self.head.memory_projection(normed)]
@@ -177,6 +177,8 @@ class Joint(Readout):
         tokens, whole = np.concatenate([segment.tokens for segment in shape.segments]), torch.cat(memory)
         scores, first = [], 0
         for group in _groups(reads.marked, shape):
+            if first:
+                yield
             paths = [np.concatenate([rows[index] for index in shape.path(each.segment)]) for each in group]
             count = sum(len(each.marks) for each in group)
             inputs = self._inputs(group, paths, reads.tokens[first : first + count], tokens, normed, whole)

@@ -20,11 +20,10 @@ from ...patches.ops import Ops
 from ...patches.packing import lay_out
 from ...patches.quantized import PLAIN, exact
 from ...patches.rowwise import Norm
-from .base import Branches, Reads
+from .base import Branches, Layers, Reads
 from .decoder import Decoder, between_layers, end_of_layers
 from .layers.base import Layer
 from .passes import Pass
-from .readout import Head
 from .sampling import PICK
 
 
@@ -39,15 +38,17 @@ class Predictor:
 
 @dataclass(kw_only=True)
 class MtpDecoder(Decoder):
+    has_mtp = True
+
     predictor: Predictor
 
     @property
     def also_stores(self) -> Kind:
         return self.predictor.layer.mixer.stores(self.dtype)
 
-    def read(self, hidden: Tensor, reads: Reads, shape: Shape, ops: Ops, chunk: int) -> Tensor:
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, ops: Ops, chunk: int) -> Layers[Tensor]:
         """With `reads.branches`, the last columns are the drafts that follow each read's pick."""
-        values = self.head.read(hidden[upload(shape.readouts, self.device)], reads, shape)
+        values = yield from self.head.read(hidden[upload(shape.readouts, self.device)], reads, shape)
         if not (shape.kept or reads.branches):
             return values
         run = Pass(lay_out(shape, self.device), ops, chunk)
@@ -67,17 +68,16 @@ class MtpDecoder(Decoder):
 
     def _draft(self, branches: Branches, picks: Tensor, hidden: Tensor, state: Tensor, run: Pass) -> Tensor:
         """`[length, branches]`, from each branch's pick, its final hidden state, and the layer's output for the two."""
-        assert isinstance(self.head, Head)
         # The layer's inputs. Those that are still zero lie after the row that a step reads, so it does not see them.
         tokens = picks.new_zeros(branches.length + 1, len(picks))
         states = hidden.new_zeros(branches.length + 1, *hidden.shape)
-        tokens[0], states[0], tokens[1], states[1] = picks, hidden, self.head.top(state), state
+        tokens[0], states[0], tokens[1], states[1] = picks, hidden, self.top(state, {}), state
         if branches.shape:
             run = Pass(lay_out(branches.shape, self.device), run.ops, run.chunk)
             inputs = run.layout.tokens
             for step, readouts in enumerate(upload(branches.readouts, self.device), 2):
                 state = self.predict(run, tokens.flatten()[inputs], states.flatten(0, 1)[inputs])[readouts]
-                tokens[step], states[step] = self.head.top(state), state
+                tokens[step], states[step] = self.top(state, {}), state
         return tokens[1:]
 
     def predict(self, run: Pass, tokens: Tensor, hidden: Tensor) -> Tensor:

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from ...patches.kv_cache import KeysKind, Place
 from ...patches.layout import Shape, upload
 from ...patches.linear import multiply
-from .base import Reads
+from .base import Layers, Reads
 from .sampling import SamplingParams, columns, likeliest, tops
 
 # The reads, and the rows of the whole vocabulary's logits, that are taken at a time to bound their memory.
 _READS, _ROWS = 2048, 128
+# So few rows are bound by memory, and take about four times as long as their arithmetic.
+_FLOPS_A_WEIGHT = 4 * 2 * _ROWS
 
 
 class Readout(ABC):
@@ -25,7 +27,7 @@ class Readout(ABC):
         return None
 
     @abstractmethod
-    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Tensor:
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Layers[Tensor]:
         """What `Model.score` returns. `hidden` starts with the readout rows or, if it `stores`, with all rows.
 
         It then reads and fills the segments' blocks at `place`.
@@ -44,7 +46,8 @@ class Pointer(Readout):
     key: nn.Module
     scale: float
 
-    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Tensor:
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Layers[Tensor]:
+        yield from ()  # It is too quick to pause.
         lasts = np.repeat([each.last for each in reads.marked], [len(each.marks) for each in reads.marked])
         options, questions = hidden[upload(np.stack([reads.readouts, lasts]), hidden.device)].float()
         return (self.key(options) * self.query(questions)).sum(1, keepdim=True).mul_(self.scale)
@@ -60,7 +63,7 @@ class Head(Readout):
     weight: Tensor
     soft_cap: float | None = None
 
-    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Tensor:
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Layers[Tensor]:
         """Each read multiplies by its token's row alone, in fp32."""
         hidden = hidden[: len(shape.readouts)]
         pairs = upload(np.stack([reads.readouts, reads.tokens]), hidden.device)
@@ -71,8 +74,13 @@ class Head(Readout):
         scores = self._capped(torch.cat(logits))
         if reads.reading == "logits":
             return scores[:, None]
-        by_row = [self._summary(hidden, first, reads) for first in range(0, len(hidden), _ROWS)]
-        values = torch.cat(by_row).index_select(0, pairs[0])
+        # One result is filled in place. Small results that outlive the logits between them would fragment the heap.
+        by_row = scores.new_empty(len(hidden), columns(reads.alternatives) if reads.reading == "tops" else 1)
+        for first in range(0, len(hidden), _ROWS):
+            if first:
+                yield _FLOPS_A_WEIGHT * self.weight.numel()
+            by_row[first : first + _ROWS] = self._summary(hidden, first, reads)
+        values = by_row.index_select(0, pairs[0])
         values[:, 0] = scores - values[:, 0]
         return values
 
@@ -94,10 +102,10 @@ class Head(Readout):
         more = [] if reads.alternatives is None else [likeliest(logits, totals, picks, reads.alternatives)]
         return torch.cat([totals, picks, *more], 1)
 
-    def top(self, hidden: Tensor, draws: Mapping[int, SamplingParams] | None = None) -> Tensor:
+    def top(self, hidden: Tensor, draws: Mapping[int, SamplingParams]) -> Tensor:
         """Each row's likeliest token or, at a row in `draws`, the one that is drawn. The ids are in fp32."""
         firsts = range(0, len(hidden), _ROWS)
-        return torch.cat([tops(self._logits(hidden[at : at + _ROWS]), draws or {}, at) for at in firsts])[:, 0]
+        return torch.cat([tops(self._logits(hidden[at : at + _ROWS]), draws, at) for at in firsts])[:, 0]
 
     def _logits(self, rows: Tensor) -> Tensor:
         if rows.is_cuda and rows.dtype == torch.bfloat16:

@@ -94,7 +94,7 @@ class Stock(Model):
             caches[index] = cache
             if segment.blocks:
                 segment.block(0).stock_cache = cache
-        return self.readout.read(torch.cat(hidden), reads, shape) if self.readout else values
+        return (yield from self.readout.read(torch.cat(hidden), reads, shape)) if self.readout else values
 
     def _can_cut(self, segments: Sequence[Segment]) -> bool:
         shareable = self.causal and self.continues and segments[-1].end <= self.shareable_tokens

@@ -22,8 +22,6 @@ from ..engine.runner import Runner
 from ..engine.work import Outcome, Work, runs_whole
 from ..formats.images import PromptImages
 from ..formats.messages import encode_chat
-from ..models.decoder import Decoder
-from ..models.mtp import MtpDecoder
 from ..models.sampling import PICK, SamplingParams
 from ..text import token_ids
 from ..text.tokenizer import Tokenizer
@@ -68,7 +66,7 @@ class _Model:
         if work.sharing == "prefixes":
             work.lease, work.holds = self.job.lease(self.runner), True
             work.spare = min(_SPARE_TOKENS, self.longest - cut)
-            if isinstance(self.runner.model, Decoder):
+            if self.runner.model.backend == "duoscore":
                 work.drafts, work.draft_draws = ahead, self._draws(len(tokens) + 1, range(ahead))
         (outcome,) = yield [work]
         return outcome
@@ -118,7 +116,7 @@ def generate(job: Job, target: Runner, drafter: Runner | None, draft_tokens: int
     echo = _echo(job, tokenizer, prompt)
     recorder = None if request.logprobs is None else Recorder(tokenizer)
     drafted = accepted = streamed = 0
-    mtp_tokens = draft_tokens if speculates and isinstance(target.model, MtpDecoder) else 0
+    mtp_tokens = draft_tokens if speculates and target.model.has_mtp else 0
     # The MTP layer's drafts for the next round, after each pick of the last.
     branches, agreed = None, 0
     while True:

@@ -17,8 +17,9 @@ from ...protocol.provenance import ModelProvenance
 from ...protocol.replies import Ready
 from ...protocol.settings import Settings
 from ..engine.memory import Memory, set_limit
-from ..engine.runner import Runner, loading
+from ..engine.runner import Runner
 from ..models.passes import CHUNK_ROWS
+from .load import load_runner, loading, open_model
 from .warmup import warm_up
 
 GPU_BATCH_TOKENS = 8192
@@ -71,9 +72,9 @@ def start(settings: Settings) -> Started:
     limit = set_limit(settings.memory_limit, device)
 
     began = time.perf_counter()
-    runners = [Runner(spec, settings, device) for spec in settings.models()]
-    for runner in runners:
-        runner.load()
+    runners = []
+    for opened in [open_model(spec, settings, device) for spec in settings.models()]:
+        runners.append(load_runner(opened, settings, device))
         if gpu:
             torch.cuda.empty_cache()  # What one stream has freed, the other cannot use.
     loaded, peak = time.perf_counter(), torch.cuda.max_memory_allocated() if gpu else None

@@ -5,10 +5,11 @@ from ...patches.ops import PATCHES, runs_kernels
 from ...protocol import presets
 from ..engine.graphs import GRAPH_TOKENS, Graphs
 from ..engine.planner import Group
-from ..engine.runner import Runner, loading
+from ..engine.runner import Runner
 from ..models.base import complete
 from ..models.decoder import Decoder
 from . import checks, fallbacks
+from .load import loading
 from .sharing import sharing_error
 
 # With less arithmetic than this for a token in a layer, the host cannot both launch full batches eagerly and answer
@@ -28,9 +29,9 @@ def warm_up(runner: Runner, asked_graph_tokens: int | None, batch_tokens: int) -
             runner.skipped |= dict.fromkeys(("state_once", "longcache", "graph"), "its prompts run in padded batches")
             return
         _check_sharing(runner)
-        if runner.stream and isinstance(runner.model, Decoder):
+        if runner.stream and runner.model.backend == "duoscore":
             _run_every_size(runner, graph_tokens, batch_tokens)
-        batched = most_graph_tokens(runner.flops(1) / max(1, len(runner.places)), asked_graph_tokens, batch_tokens)
+        batched = most_graph_tokens(runner.layer_flops(1, 1), asked_graph_tokens, batch_tokens)
         if obstacle := _obstacle_to_graphs(runner, graph_tokens) or _capture(runner, graph_tokens, batched):
             runner.skipped["graph"] = obstacle
         fallbacks.note_limits(runner, wants_graphs=graph_tokens >= _LEAST_GRAPH_TOKENS)
@@ -107,7 +108,7 @@ def _run_every_size(runner: Runner, graph_tokens: int, batch_tokens: int) -> Non
 
 def _obstacle_to_graphs(runner: Runner, graph_tokens: int) -> str | None:
     model = runner.model
-    if not isinstance(model, Decoder):
+    if model.backend == "stock":
         return "the backend is stock"
     if not runs_kernels(model.device, model.dtype):
         return checks.NEEDS_KERNELS
