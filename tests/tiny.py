@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers."""
 
+import copy
 import json
 import shutil
 
@@ -39,11 +40,25 @@ OURS = {
     "gemma4": ("gemma4_text", GEMMA4 | dict(hidden_size_per_layer_input=0)),
     "gemma4_unified": ("gemma4_unified_text", GEMMA4 | dict(attention_k_eq_v=False)),
 }
+MULTIPLIERS = dict(
+    embedding_multiplier=12.0, residual_multiplier=0.22, attention_multiplier=0.2, logits_scaling=3.0, rms_norm_eps=0.1
+)
+ALTERNATING = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=16)
+GEMMA3 = ALTERNATING | dict(
+    query_pre_attn_scalar=200, final_logit_softcapping=4.0, rope_scaling=dict(rope_type="linear", factor=8.0)
+)
+# These share Llama's code, so the tests run them in fewer formats.
+VARIANTS = {
+    "mistral": ("mistral", BASE | dict(sliding_window=16)),
+    "ministral": ("ministral", BASE | ALTERNATING),
+    "gemma3": ("gemma3_text", BASE | GEMMA3),
+    "granite": ("granite", BASE | MULTIPLIERS | dict(attention_bias=True, mlp_bias=True)),
+    "smollm3": ("smollm3", BASE | dict(no_rope_layers=[0, 1], rope_parameters=YARN_ROPE, pad_token_id=0)),
+    "phi3": ("phi3", BASE | dict(head_dim=96, sliding_window=16, tie_word_embeddings=False)),
+    "phi4": ("phi3", BASE | dict(head_dim=128, partial_rotary_factor=0.75)),
+}
 ROUTED = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=80)
-GRANITE = dict(
-    num_local_experts=6, num_experts_per_tok=2, intermediate_size=80, embedding_multiplier=12.0,
-    residual_multiplier=0.22, attention_multiplier=0.2, logits_scaling=3.0, rms_norm_eps=0.1,
-)  # fmt: skip
+GRANITE = MULTIPLIERS | dict(num_local_experts=6, num_experts_per_tok=2, intermediate_size=80)
 MIXTURES = {
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | ROUTED | dict(shared_expert_intermediate_size=96)),
     "qwen3_moe": ("qwen3_moe", BASE | ROUTED | dict(mlp_only_layers=[0], use_sliding_window=True, sliding_window=16)),
@@ -52,7 +67,7 @@ MIXTURES = {
 }
 STOCK = {
     "gpt2": ("gpt2", dict(vocab_size=49152, n_embd=64, n_layer=2, n_head=2, n_positions=8192)),
-    "mistral": ("mistral", BASE | dict(sliding_window=16)),
+    "starcoder2": ("starcoder2", BASE | dict(sliding_window=16)),
     "gemma4_shared_kv": ("gemma4_text", GEMMA4 | dict(hidden_size_per_layer_input=8, vocab_size_per_layer_input=49152)),
 }
 VISION = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=192)
@@ -99,8 +114,8 @@ def save_word_tokenizer(folder, words, pattern=r"\w+"):
 
 def make(name, folder):
     """`name` is a key of a table above, `multimodal`, or `d3` with an attention mode and layout after colons."""
-    if name in OURS | MIXTURES | STOCK:
-        model_type, options = (OURS | MIXTURES | STOCK)[name]
+    if name in (every := OURS | VARIANTS | MIXTURES | STOCK):
+        model_type, options = copy.deepcopy(every[name])
         return save(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options)), folder)
     config = AutoConfig.for_model("qwen3_5", text_config=QWEN3_5, vision_config=VISION, tie_word_embeddings=True)
     if name == "multimodal":

@@ -179,7 +179,8 @@ def _turn_heads(
         y *= tl.load(weight + dims)[None, :]
     if PAIRS > 0:
         turns = dims < 2 * PAIRS
-        partners = tl.max_contiguous(tl.multiple_of((dims + PAIRS) % (2 * PAIRS), PAIRS), PAIRS)
+        RUN: tl.constexpr = PAIRS & -PAIRS  # The largest power of two that divides it.
+        partners = tl.max_contiguous(tl.multiple_of((dims + PAIRS) % (2 * PAIRS), RUN), RUN)
         other = tl.load(x + partners[None, :], mask=(heads < HEADS) & turns[None, :], other=0).to(tl.float32)
         along = tl.load(cos + row * PAIRS + dims % PAIRS, mask=turns, other=1)
         across = tl.load(sin + row * PAIRS + dims % PAIRS, mask=turns, other=0) * tl.where(dims < PAIRS, -1, 1)
@@ -210,8 +211,8 @@ def _rope(
 def rope(q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`q`, `k` and `v` are parts of one GEMM, so they have one row stride; their norms have one `eps`."""
     (tokens, heads, dim), kv_heads, pairs = q.shape, k.shape[1], cos.shape[1]
-    if pairs != triton.next_power_of_2(pairs):
-        raise ValueError(f"{pairs} rotary pairs are not a power of two")
+    if dim != triton.next_power_of_2(dim):
+        raise ValueError(f"no kernel for heads of size {dim}")
     outs = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape) if norms.v else v
     weights = [norm.weight if norm else None for norm in (norms.q, norms.k, norms.v)]
     tile = min(max(2048 // dim, 1), 16)

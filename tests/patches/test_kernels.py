@@ -183,8 +183,14 @@ def test_quantize_to_int8_rounds_to_the_nearest(width):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "pairs", "normed"),
     shapes(
-        [(3, 1, 64, 32, ""), (20, 2, 128, 16, "qk"), (2, 1, 64, 32, "qkv")],
-        [(9, 3, 64, 32, ""), (24, 4, 256, 32, "qk"), (32, 16, 256, 128, "qkv"), (32, 4, 512, 256, "qkv")],
+        [(3, 1, 64, 32, ""), (20, 2, 128, 16, "qk"), (2, 1, 64, 32, "qkv"), (2, 1, 128, 48, "")],
+        [
+            (9, 3, 128, 48, ""),
+            (9, 3, 64, 32, ""),
+            (24, 4, 256, 32, "qk"),
+            (32, 16, 256, 128, "qkv"),
+            (32, 4, 512, 256, "qkv"),
+        ],
     ),
 )
 def test_rope(heads, kv_heads, dim, pairs, normed):

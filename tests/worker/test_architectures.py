@@ -26,7 +26,7 @@ ARCHITECTURES = [
     ("cohere2", {}, None),
     ("deepseek_v3", {}, None),
     ("falcon", {}, None),
-    ("gemma3_text", {}, None),
+    ("gemma2", dict(attn_logit_softcapping=0.5), None),
     ("gpt_neox", {}, None),
     ("gpt_oss", {}, None),
     ("inkling_text", {}, None),

@@ -31,6 +31,8 @@ TEXT = "red fish blue fish one two"
 SMALL = tiny.BASE | dict(vocab_size=1024, num_hidden_layers=1)
 EXPERTS = SMALL | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=160)
 TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+QWEN3 = {"model_type": "qwen3", "max_position_embeddings": 40960, "eos_token_id": 3}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -148,7 +150,9 @@ def test_other_ways_to_store_the_same_model_give_its_answers(tmp_path, backend, 
     [
         ("gemma4", tiny.GEMMA4 | dict(vocab_size=1024, hidden_size_per_layer_input=0), "duoscore"),
         ("llava", SMALL | dict(model_type="llama"), "duoscore"),
-        ("mistral3", SMALL, "stock"),
+        ("mistral3", SMALL, "duoscore"),
+        ("gemma3", SMALL, "duoscore"),
+        ("llava", SMALL | dict(model_type="olmo2"), "stock"),
     ],
 )
 def test_a_multimodal_checkpoint_answers_as_its_text_model(tmp_path, model_type, text, backend):
@@ -271,6 +275,10 @@ def test_experts_that_stay_in_bf16_are_said_to(tmp_path, caplog, scheme):
         ({"model_type": "xlnet", "eos_token_id": 3}, None, {3}),
         ({"model_type": "gemma4", "eos_token_id": [1, 106], "text_config": {"eos_token_id": 1}}, 131072, {1, 106}),
         ({"model_type": "qwen3_5", "text_config": {"eos_token_id": 7, "max_position_embeddings": 96}}, 96, {7}),
+        (QWEN3 | {"rope_scaling": YARN}, 131072, {3}),
+        (QWEN3 | {"rope_scaling": YARN, "max_position_embeddings": 131072}, 131072, {3}),
+        (QWEN3 | {"model_type": "gemma3_text", "rope_scaling": YARN}, 131072, {3}),
+        (QWEN3 | {"rope_scaling": {"type": "linear", "factor": 4.0}}, 40960, {3}),
     ],
 )
 def test_the_context_and_the_end_tokens_are_read_however_the_config_spells_them(tmp_path, config, context, ends):

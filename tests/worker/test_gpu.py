@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.gpu
 GPU = dict(device="cuda", graph_tokens=1024, batch_tokens=1024)
-MODELS = [*tiny.OURS, "d3:prefix_bidir:header-v1", "d3:noncausal_full_attention"]
+MODELS = [*tiny.OURS, *tiny.VARIANTS, "d3:prefix_bidir:header-v1", "d3:noncausal_full_attention"]
 
 
 def centred(logits):
@@ -65,7 +65,7 @@ def test_each_scheme_drifts_from_fp32_no_more_than_its_plain_torch_rounding_on_t
         assert (ours - exact).norm() <= 1.3 * (on_cpu - exact).norm()
 
 
-@pytest.mark.parametrize("scheme", ["bf16", "fp8", "int8-block"])
+@pytest.mark.parametrize("scheme", ["bf16", "fp8", "int8-block", "int4"])
 @pytest.mark.parametrize("name", tiny.MIXTURES)
 def test_a_mixture_replays_in_a_graph_and_drifts_no_more_than_on_the_cpu(checkpoints, name, scheme):
     """By the median over prompts, since rounding now and then tips a random router's choice.
@@ -109,7 +109,7 @@ def test_two_streams_give_what_each_model_gives_alone(checkpoints, scheme):
             assert (probed["tokens"], probed["U"]["tokens"]) == (256, 256)
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("mistral", "bf16"), ("gpt2", "fp8"), ("llama", "bf16")])
+@pytest.mark.parametrize(("name", "scheme"), [("starcoder2", "bf16"), ("gpt2", "fp8"), ("llama", "bf16")])
 @pytest.mark.parametrize("format", ["chat", "cloze"])
 def test_formats_that_read_the_whole_vocabulary_on_both_backends(checkpoints, name, scheme, format):
     with Worker(checkpoints(name), target_format=format, scheme=scheme, **GPU) as worker:
@@ -173,7 +173,7 @@ def test_a_prefix_comes_back_from_the_host_as_it_left(checkpoints, name):
 
 
 def test_heads_that_no_kernel_serves_run_eagerly_in_torch(tmp_path):
-    config = AutoConfig.for_model("llama", **tiny.BASE | {"head_dim": 96})
+    config = AutoConfig.for_model("llama", **tiny.BASE | {"head_dim": 48})
     tiny.save(AutoModelForCausalLM.from_config(config), tmp_path)
     with Worker(tmp_path, target_format="chat", scheme="bf16", **GPU) as worker:
         info = worker.ready.k

@@ -48,7 +48,7 @@ def answers(reply):
 @pytest.mark.parametrize(
     ("seed", "target", "drafter"),
     # Mistral runs on the stock backend, which has no cache.
-    [(0, "qwen3_5", "llama"), (1, "gemma4", "qwen3_5"), (2, "llama", "qwen2"), (3, "mistral", "llama")],
+    [(0, "qwen3_5", "llama"), (1, "gemma4", "qwen3_5"), (2, "llama", "qwen2"), (3, "starcoder2", "llama")],
 )
 def test_each_answer_is_its_solo_uncached_one_and_nothing_is_left(
     checkpoints, monkeypatch, seed, target, drafter, device

@@ -78,7 +78,13 @@ class Checkpoint:
     def context(self) -> int | None:
         """The most tokens that the model takes, if it has a limit. Some configs say -1 for none."""
         limits = (getattr(config, key, None) for config in (self.config, self.whole_config) for key in _CONTEXT_KEYS)
-        return next((limit for limit in limits if limit and limit > 0), None)
+        stated = next((limit for limit in limits if limit and limit > 0), None)
+        # Qwen's model cards turn YaRN on and leave max_position_embeddings as it was.
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        rope = rope.get("full_attention") or rope
+        if stated and rope.get("rope_type") == "yarn" and rope.get("factor"):
+            return max(stated, int(rope["original_max_position_embeddings"] * rope["factor"]))
+        return stated
 
     @cached_property
     def end_tokens(self) -> set[int]:

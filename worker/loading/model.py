@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,8 @@ from torch import Tensor
 from ...protocol.checkpoints.folder import READOUT_FILE
 from ...protocol.checkpoints.quantization import Gptq
 from ...protocol.errors import StartupError
-from ..models import gemma4, granite_moe, llama, qwen3_5, qwen3_moe
+from ..models import qwen3_5
+from ..models.architectures import ARCHITECTURES, unimplemented
 from ..models.base import Model, Unsupported
 from ..models.decoder import Decoder
 from ..models.padded import Padded
@@ -26,19 +26,6 @@ from .sources import Random, Safetensors
 from .stock import load_module
 from .tensors import Tensors
 from .weights import Weights
-
-# By the `model_type` of the text model.
-ARCHITECTURES: dict[str, Callable[[Any, Weights], Decoder]] = {
-    "llama": llama.build,
-    "qwen2": llama.build,
-    "qwen3": llama.build,
-    "qwen3_moe": qwen3_moe.build,
-    "granitemoe": granite_moe.build,
-    "qwen3_5_text": qwen3_5.build,
-    "qwen3_5_moe_text": qwen3_5.build,
-    "gemma4_text": gemma4.build,
-    "gemma4_unified_text": gemma4.build,
-}
 
 
 def load(
@@ -79,7 +66,7 @@ def load(
 
 
 def is_ours(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.model_type in ARCHITECTURES and getattr(checkpoint.config, "is_causal", True)
+    return not unimplemented(checkpoint.config)
 
 
 def _refuse_stock(name: str, shape: tuple[int, ...]) -> Tensor:
@@ -94,9 +81,8 @@ def build(
     drafts: bool = False,
 ) -> Decoder:
     config = checkpoint.config
-    if not is_ours(checkpoint):
-        known = config.model_type in ARCHITECTURES
-        raise Unsupported("is_causal false" if known else f"the architecture {config.model_type}")
+    if option := unimplemented(config):
+        raise Unsupported(option)
     if isinstance(checkpoint.quantization, Gptq) and scheme.name == "int4":
         # The modules that the checkpoint's author left unquantized are those that suffer most from quantization.
         scheme = replace(scheme, linear=partial(scheme.linear, quantizes=False))
@@ -105,6 +91,6 @@ def build(
     if drafts:
         model = qwen3_5.build(config, weights, mtp.weights_of(checkpoint.name, config, weights))
     else:
-        model = ARCHITECTURES[config.model_type](config, weights)
+        model = ARCHITECTURES[config.model_type].build(config, weights)
     source.finish()
     return model

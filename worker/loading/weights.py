@@ -39,14 +39,16 @@ class Weights:
     def norm(self, name: str, size: int, eps: float, offset: float = 0.0) -> Norm:
         return Norm(self.tensor(f"{name}.weight", (size,), torch.float32) + offset, eps)
 
-    def linear(self, inputs: int, outputs: dict[str, int], bias: bool = False) -> Linear:
-        """The named projections of one input, as one layer."""
-        weights = (self.source.get(f"{self.prefix}{name}.weight", (size, inputs)) for name, size in outputs.items())
-        biases = torch.cat([self.tensor(f"{name}.bias", (size,)) for name, size in outputs.items()]) if bias else None
-        return self.scheme.linear(weights, inputs, list(outputs.values()), biases, self.device)
+    def linear(self, inputs: int, outputs: dict[str, int], bias: bool = False, fused: str | None = None) -> Linear:
+        """The named projections of one input, as one layer. The checkpoint may store them as one module, `fused`."""
+        sizes = list(outputs.values())
+        stored = {fused: sum(sizes)} if fused else outputs
+        weights = (self.source.get(f"{self.prefix}{name}.weight", (size, inputs)) for name, size in stored.items())
+        biases = torch.cat([self.tensor(f"{name}.bias", (size,)) for name, size in stored.items()]) if bias else None
+        return self.scheme.linear(split(next(weights), sizes) if fused else weights, inputs, sizes, biases, self.device)
 
-    def mlp(self, hidden: int, inner: int, activation: Activation, bias: bool = False) -> Mlp:
-        gate_up = self.linear(hidden, {"gate_proj": inner, "up_proj": inner}, bias)
+    def mlp(self, hidden: int, inner: int, activation: Activation, bias: bool = False, fused: bool = False) -> Mlp:
+        gate_up = self.linear(hidden, {"gate_proj": inner, "up_proj": inner}, bias, "gate_up_proj" if fused else None)
         return Mlp(gate_up, self.linear(inner, {"down_proj": hidden}, bias), activation)
 
     def experts(

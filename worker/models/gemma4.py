@@ -14,6 +14,13 @@ from .layers.base import Layer
 from .layers.mixture import SideBySide
 from .layers.mlp import Mlp, activation
 
+# What `build` reads of a config. The last two have an effect only beside settings that it refuses.
+SETTINGS = """
+    attention_bias attention_k_eq_v sliding_window final_logit_softcapping use_bidirectional_attention
+    global_head_dim num_global_key_value_heads enable_moe_block num_experts top_k_experts moe_intermediate_size
+    hidden_size_per_layer_input num_kv_shared_layers vocab_size_per_layer_input use_double_wide_mlp
+"""
+
 
 def build(config: Any, weights: Weights) -> Decoder:
     for option in ("hidden_size_per_layer_input", "num_kv_shared_layers"):

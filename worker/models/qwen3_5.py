@@ -17,6 +17,12 @@ from .layers.delta_net import DeltaNet
 from .layers.mixture import Mixture
 from .mtp import MtpDecoder, Predictor
 
+# What `build` reads of a config.
+SETTINGS = """
+    attention_bias linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
+    linear_num_value_heads num_experts num_experts_per_tok moe_intermediate_size shared_expert_intermediate_size
+"""
+
 
 def build(config: Any, weights: Weights, mtp: Weights | None = None) -> Decoder:
     """With `mtp`, the weights of its multi-token-prediction layer, the model also drafts."""

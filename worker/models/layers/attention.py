@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -50,6 +51,8 @@ class Attention:
     window: int | None = None
     # Each query head is followed by a gate for its output.
     gated: bool = False
+    # The last dimensions of each head, which are zeros that fill `dim` up to a size that the kernels take.
+    padding: int = 0
 
     @property
     def feed(self) -> Feed:
@@ -63,16 +66,17 @@ class Attention:
 
     @property
     def heads(self) -> int:
-        return self.qkv.parts[0].stop // self.dim // (1 + self.gated)
+        return self.qkv.parts[0].stop // (self.dim - self.padding) // (1 + self.gated)
 
     @property
     def kv_heads(self) -> int:
-        return (self.qkv.parts[1].stop - self.qkv.parts[1].start) // self.dim
+        return (self.qkv.parts[1].stop - self.qkv.parts[1].start) // (self.dim - self.padding)
 
     @property
     def widths(self) -> Widths:
         q, kv = self.heads * self.dim, self.kv_heads * self.dim
         projecting = self.qkv.rows + q + kv * (2 if self.norms.v else 1)
+        projecting += 2 * (q + 2 * kv) if self.padding else 0
         return Widths(
             projecting, q * (1 + self.gated) + 2 * kv, q, q * (1 + self.gated), q + self.gated * self.qkv.rows
         )
@@ -81,7 +85,9 @@ class Attention:
         return KeysKind(self.kv_heads, self.dim, self.window, dtype)
 
     def project(self, x: Rows, run: Pass, rows: slice) -> Sequence[Tensor]:
-        q, *kv = (part.unflatten(1, (-1, self.dim)) for part in self.qkv(x))
+        q, *kv = (part.unflatten(1, (-1, self.dim - self.padding)) for part in self.qkv(x))
+        if self.padding:
+            q, *kv = F.pad(torch.cat([q, *kv], 1), (0, self.padding)).split([self.heads, *[self.kv_heads] * 2], 1)
         q, gates = (q[:, 0::2], [q[:, 1::2]]) if self.gated else (q, [])
         return *run.ops.rope(q, kv[0], kv[-1], self.norms, *run.rotation(self.rotary, rows)), *gates
 
@@ -111,5 +117,6 @@ class Attention:
         return q
 
     def output(self, mixed: Sequence[Tensor], ops: Ops) -> Tensor:
-        y = ops.gate(mixed[0], mixed[1], "sigmoid", None, self.out.feed) if self.gated else mixed[0].flatten(1)
+        y = mixed[0][..., : self.dim - self.padding]
+        y = ops.gate(y, mixed[1], "sigmoid", None, self.out.feed) if self.gated else y.flatten(1)
         return self.out(y)[0]
