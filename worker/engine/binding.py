@@ -173,7 +173,7 @@ class ModelBatch:
             for index, prompt in enumerate(work.prompts):
                 if (known := work.known.get(index)) is None:
                     first, read = read, read + prompt.reads
-                    known = values[first:read, : columns(work.alternatives)]
+                    known = values[first:read, : columns(work.alternatives) if work.reading == "tops" else None]
                     if prompt.constant:
                         self.runner.constants.put(work.scope, prompt, known)
                 own.append(known)

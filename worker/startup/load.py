@@ -44,7 +44,7 @@ def open_model(spec: ModelSpec, settings: Settings, device: torch.device) -> Ope
         checkpoint = Checkpoint.open(spec.name, spec.tokenizer, spec.adapter)
         format = formats.load(checkpoint, spec, settings)
         # Encoders are too small to gain from FP8.
-        quantizes = format.readout != "score" or is_ours(checkpoint)
+        quantizes = format.readout not in ("score", "pooled") or is_ours(checkpoint)
         scheme = schemes.choose(spec.scheme or checkpoint.scheme, device, quantizes)
     return OpenedModel(spec, checkpoint, format, scheme)
 
