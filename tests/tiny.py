@@ -31,6 +31,7 @@ LLAMA3_ROPE = dict(
     original_max_position_embeddings=64,
 )  # fmt: skip
 YARN_ROPE = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=2048)
+DYNAMIC_ROPE = dict(rope_type="dynamic", rope_theta=1e4, factor=4.0)
 OURS = {
     "llama": ("llama", BASE),
     "llama3": ("llama", BASE | dict(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True)),
@@ -67,7 +68,7 @@ MIXTURES = {
 }
 STOCK = {
     "gpt2": ("gpt2", dict(vocab_size=49152, n_embd=64, n_layer=2, n_head=2, n_positions=8192)),
-    "starcoder2": ("starcoder2", BASE | dict(sliding_window=16)),
+    "dynamic_rope": ("mistral", BASE | dict(sliding_window=16, rope_parameters=DYNAMIC_ROPE)),
     "gemma4_shared_kv": ("gemma4_text", GEMMA4 | dict(hidden_size_per_layer_input=8, vocab_size_per_layer_input=49152)),
 }
 VISION = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=192)

@@ -48,7 +48,7 @@ def lively(folder, to, gain=1.0, noise=0.0):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "starcoder2"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "dynamic_rope"])
 def test_greedy_output_is_transformers_with_drafts_accepted_and_rejected(
     checkpoints, tmp_path, monkeypatch, name, device
 ):

@@ -109,7 +109,7 @@ def test_two_streams_give_what_each_model_gives_alone(checkpoints, scheme):
             assert (probed["tokens"], probed["U"]["tokens"]) == (256, 256)
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("starcoder2", "bf16"), ("gpt2", "fp8"), ("llama", "bf16")])
+@pytest.mark.parametrize(("name", "scheme"), [("dynamic_rope", "bf16"), ("gpt2", "fp8"), ("llama", "bf16")])
 @pytest.mark.parametrize("format", ["chat", "cloze"])
 def test_formats_that_read_the_whole_vocabulary_on_both_backends(checkpoints, name, scheme, format):
     with Worker(checkpoints(name), target_format=format, scheme=scheme, **GPU) as worker:

@@ -170,7 +170,7 @@ BROKEN = [
     ("llama", lambda folder: os.truncate(folder / "model.safetensors", 5000), "model.safetensors is damaged"),
     ("llama", lambda folder: (folder / "tokenizer.json").unlink(), "its tokenizer files are missing; save them"),
     ("llama", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
-    ("starcoder2", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
+    ("dynamic_rope", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
     ("llama", lambda folder: edit(folder / "config.json", intermediate_size=64), "where config.json means"),
     ("llama", lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "awq"}), "with awq"),
     (

@@ -47,8 +47,8 @@ def answers(reply):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("seed", "target", "drafter"),
-    # Mistral runs on the stock backend, which has no cache.
-    [(0, "qwen3_5", "llama"), (1, "gemma4", "qwen3_5"), (2, "llama", "qwen2"), (3, "starcoder2", "llama")],
+    # The last target runs on the stock backend, which has no cache.
+    [(0, "qwen3_5", "llama"), (1, "gemma4", "qwen3_5"), (2, "llama", "qwen2"), (3, "dynamic_rope", "llama")],
 )
 def test_each_answer_is_its_solo_uncached_one_and_nothing_is_left(
     checkpoints, monkeypatch, seed, target, drafter, device
