@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
 from . import migrate
@@ -14,20 +15,29 @@ from .answer_options import AnswerOptions, differences
 from .answers import Answer, Confidence, Probabilities, answer, probabilities
 from .errors import InvalidRequest, StartupError
 from .provenance import ModelProvenance
-from .question_fit import Answerer, QuestionFit, QuestionType, Strict, Temperature, mismatch_warning, question_digest
+from .question_fit import (
+    Answerer,
+    QuestionFit,
+    QuestionType,
+    Scaling,
+    Strict,
+    Temperature,
+    mismatch_warning,
+    question_digest,
+)
 from .questions import Question
 
 _MOST_BYTES = 2**26
 
 
 class Tempered(ModelProvenance):
-    """The temperatures serve questions without a fit of their own. A type that is not listed is left as it is."""
+    """The temperatures serve the questions in `Calibration.tempered`. A type that is not listed is left as it is."""
 
     temperatures: dict[QuestionType, Temperature]
 
 
 class Calibration(Strict):
-    version: Literal[1, 2]
+    version: Literal[3] = 3
     K: Tempered
     U: Tempered | None = None
     # K's share in the mix.
@@ -37,16 +47,20 @@ class Calibration(Strict):
     # Those of the requests that it was fitted on. Other requests must have the same, but for those in `unchecked`.
     options: AnswerOptions = Field(default_factory=dict)
     unchecked: tuple[str, ...] = ()
-    # The precision that the questions' thresholds were fitted for. If it is null, answers carry no decision.
+    # The columns that made the state. Empty if the labelled rows were whole requests, or did not record them.
+    state_columns: tuple[str, ...] = ()
+    # What the questions' thresholds were fitted for. If both are null, answers carry no decision.
     precision: float | None = Field(default=None, gt=0, lt=1)
+    recall: float | None = Field(default=None, gt=0, lt=1)
     # By id.
     questions: dict[str, QuestionFit] = Field(default_factory=dict)
+    # The labelled questions without a fit of their own, which get their type's temperature: from an id to its digest,
+    # or to null for any wording. If the whole field is null, every question without a fit gets that temperature.
+    tempered: dict[str, str | None] | None = Field(default_factory=dict)
 
-    @model_validator(mode="after")
-    def _check_version(self) -> Self:
-        if self.version == 1 and (self.precision or self.questions):
-            raise ValueError("`precision` and `questions` need version 2")
-        return self
+    @property
+    def decides(self) -> bool:
+        return bool(self.precision or self.recall)
 
     @classmethod
     def load(cls, path: str) -> Self:
@@ -66,7 +80,7 @@ class Calibration(Strict):
         for fault in faults:
             if fault["loc"] == ("version",) and fault["type"] == "literal_error":
                 raise StartupError(
-                    f"--calibration: {path} has version {fault['input']!r}, and this duoscore reads 1 and 2"
+                    f"--calibration: {path} has version {fault['input']!r}, and this duoscore reads 1 to 3"
                 )
         cause = ": ".join(filter(None, [".".join(map(str, faults[0]["loc"])), faults[0]["msg"]]))
         raise StartupError(f"--calibration: {path} is not a file that `duoscore calibrate` wrote ({cause})")
@@ -87,19 +101,23 @@ class Calibration(Strict):
                 "use the options of the fit, or run `duoscore calibrate` with these"
             )
 
-    def temperature(self, role: Literal["K", "U"], type: QuestionType) -> float:
-        model = self.K if role == "K" else self.U
-        return model.temperatures.get(type, 1.0) if model else 1.0
+    def fit_of(self, name: str, type: QuestionType, options: Collection[str], digest: str | None) -> QuestionFit | None:
+        """A question's own fit, or else its type's temperature as a fit. None if the question is left as it is."""
+        if (own := self.questions.get(name)) and own.matches(type, options, digest):
+            return own
+        if self.tempered is not None and self.tempered.get(name, "") not in (None, digest):
+            return None
+        k, u = (model and Scaling(temperature=model.temperatures.get(type, 1), bias={}) for model in (self.K, self.U))
+        return k and QuestionFit(type=type, digest=None, K=k, U=u)
 
     def fits(self, questions: Mapping[str, Question]) -> tuple[dict[str, QuestionFit], list[str]]:
         """The fits of a request's questions, and a warning for each that shares only its id with a fitted one."""
         found, warnings = {}, []
         for name, question in questions.items():
-            if fit := self.questions.get(name):
-                if fit.matches(question.type, question.options, question_digest(vars(question))):
-                    found[name] = fit
-                else:
-                    warnings.append(mismatch_warning(name))
+            if fit := self.fit_of(name, question.type, question.options, question_digest(vars(question))):
+                found[name] = fit
+            if fit is not self.questions.get(name, fit):
+                warnings.append(mismatch_warning(name))
         return found, warnings
 
     def apply(
@@ -108,22 +126,19 @@ class Calibration(Strict):
         question: Question,
         given: Answer,
         confidence: Confidence | None,
-        fit: QuestionFit | None = None,
+        fit: QuestionFit | None,
     ) -> Answer:
-        """`given` under the question's own fit, or else at its type's temperature. `confidence` is the format's."""
-        if scaling := fit and fit.scaling(role):
-            p = temper(probabilities(given), scaling.temperature, [scaling.bias[name] for name in question.options])
-        elif (temperature := self.temperature(role, question.type)) != 1:
-            p = temper(probabilities(given), temperature)
-        else:
+        """`given` under the question's fit from `fits`. `confidence` is the formula of the model's format."""
+        if not (scaling := fit and fit.scaling(role)) or (scaling.temperature == 1 and not scaling.bias):
             return given
+        p = temper(probabilities(given), scaling.temperature, [scaling.bias.get(name, 0) for name in question.options])
         return answer(question, p, confidence=confidence, label_mass=given.label_mass)
 
     def decided(
         self, answerer: Answerer, answers: dict[str, Answer], fits: Mapping[str, QuestionFit]
     ) -> dict[str, Answer]:
         """Calibrated answers with their decisions, if this calibration makes any."""
-        if self.precision is None:
+        if not self.decides:
             return answers
         accepted = {name for name, given in answers.items() if name in fits and fits[name].accepts(answerer, given)}
         return {
@@ -140,6 +155,16 @@ def temper(p: Probabilities, temperature: float, bias: Sequence[float] = ()) -> 
         weights = [weight * math.exp(shift) for weight, shift in zip(weights, bias, strict=True)]
     total = math.fsum(weights)
     return [weight / total for weight in weights]
+
+
+def check_state_columns(fitted: Sequence[str], read: Sequence[str]) -> None:
+    """Refuses a table whose state is made of other columns than at the fit. Either may be empty, for unknown."""
+    if fitted and read and tuple(fitted) != tuple(read):
+        flags = " ".join(f"--state {shlex.quote(name)}" for name in fitted)
+        raise StartupError(
+            f"--calibration was fitted on a state of {', '.join(map(repr, fitted))}, and here the state is "
+            f"{', '.join(map(repr, read))}; pass {flags}, rename the columns, or calibrate again"
+        )
 
 
 def _check(role: str, fitted: ModelProvenance, running: ModelProvenance) -> None:

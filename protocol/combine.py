@@ -50,7 +50,7 @@ class Combiner:
 
     def _cascade(self, drafted: Answers, checked: Answers) -> tuple[dict[str, Answers], list[str]]:
         calibration, duo, warnings = self._calibration, drafted | checked, self._warnings
-        if calibration and calibration.precision and self._request.threshold not in (None, calibration.threshold):
+        if calibration and calibration.decides and self._request.threshold not in (None, calibration.threshold):
             warnings = [*warnings, "_threshold is not the calibration's, so no answer is accepted; leave it out"]
             duo = calibration.decided("cascade", duo, {})
         else:

@@ -4,6 +4,7 @@ Each function takes a file's decoded JSON, of any version, and returns it in the
 expected shape passes through unchanged, for the reader to refuse.
 """
 
+from contextlib import suppress
 from typing import Any
 
 Json = dict[str, Any]
@@ -15,7 +16,20 @@ _UNRECORDED = ["_debias", "_opt", "_read_twice"]
 def calibration(fields: Any) -> Any:
     if not isinstance(fields, dict) or fields.get("version") not in (1, 2):
         return fields
-    return {"unchecked": _UNRECORDED} | _with_models(fields)
+    fields = {"unchecked": _UNRECORDED} | _with_models(fields)
+    with suppress(AttributeError, KeyError, TypeError):
+        fields["questions"] = {name: _by_option(fit) for name, fit in fields["questions"].items()}
+    # Every question without a fit of its own got its type's temperature.
+    return fields | {"version": 3, "tempered": None}
+
+
+def _by_option(fit: Json) -> Json:
+    """A choice or a score had one threshold, `any`, for all its options."""
+    accept = {
+        answerer: dict.fromkeys(fit["K"]["bias"], sides["any"]) if "any" in sides else sides
+        for answerer, sides in fit.get("accept", {}).items()
+    }
+    return fit | {"accept": accept}
 
 
 def saved_header(fields: Json) -> Json:

@@ -134,6 +134,8 @@ class Provenance(Record):
     # The options that flags set for a whole run. Each reply records its own row's, except those in `unrecorded`.
     options: AnswerOptions = Field(default_factory=dict)
     unrecorded: tuple[str, ...] = ()
+    # The folded names of the columns that made the state, if the rows were a table's.
+    state_columns: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: Settings, options: AnswerOptions | None = None) -> Self:

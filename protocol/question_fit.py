@@ -7,13 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from .answers import Answer, NoulAnswer, omitted_if_null, probabilities
+from .answers import Answer, ChoiceAnswer, NoulAnswer, omitted_if_null, probabilities
 
 QuestionType = Literal["noul", "choice", "score"]
 # Each has thresholds of its own, since the same probability is not equally reliable from all.
 Answerer = Literal["K", "U", "Duo", "cascade"]
-# A noul has a threshold for each side. With one for both, the many right noes would hide the wrong yeses.
-Side = Literal["yes", "no", "any"]
 Temperature = Annotated[float, Field(ge=1e-3, le=1e3)]
 
 MOST_BIAS = 50
@@ -27,7 +25,7 @@ class Scaling(Strict):
     """Turns a model's probabilities into the softmax of `log(p) / temperature + bias`."""
 
     temperature: Temperature
-    # By the option's name.
+    # By the option's name. Empty for no bias.
     bias: dict[str, Annotated[float, Field(ge=-MOST_BIAS, le=MOST_BIAS)]]
 
 
@@ -35,10 +33,13 @@ class QuestionFit(Strict):
     type: QuestionType
     # See `question_digest`. Null under `--match-by-id`, where any wording matches.
     digest: str | None
+    # The question as it was asked, for whoever reads the file. Null if the wording varied, or was not recorded.
+    wording: dict[str, Any] | None = omitted_if_null()
     K: Scaling
     U: Scaling | None = omitted_if_null()
-    # An answer is accepted if its likeliest option has at least this probability. With no threshold, none is.
-    accept: dict[Answerer, dict[Side, Annotated[float, Field(ge=0, le=1)]]] = Field(default_factory=dict)
+    # By option, and for a noul by `yes` and `no`: the probability from which that answer is accepted. An option
+    # without a threshold is never accepted. With one for all, the common options would hide a rare one's mistakes.
+    accept: dict[Answerer, dict[str, Annotated[float, Field(ge=0, le=1)]]] = Field(default_factory=dict)
 
     def scaling(self, role: Literal["K", "U"]) -> Scaling | None:
         return self.K if role == "K" else self.U
@@ -48,9 +49,13 @@ class QuestionFit(Strict):
         return type == self.type and same_options and self.digest in (None, digest)
 
     def accepts(self, answerer: Answerer, given: Answer) -> bool:
-        side = "any" if not isinstance(given, NoulAnswer) else "yes" if given.noul >= 0.5 else "no"
-        threshold = self.accept.get(answerer, {}).get(side)
-        return threshold is not None and max(probabilities(given)) >= threshold
+        p = probabilities(given)
+        if isinstance(given, NoulAnswer):
+            option = "yes" if given.noul >= 0.5 else "no"
+        else:
+            option = given.choice if isinstance(given, ChoiceAnswer) else str(p.index(max(p)))
+        threshold = self.accept.get(answerer, {}).get(option)
+        return threshold is not None and max(p) >= threshold
 
 
 def question_digest(question: Mapping[str, Any]) -> str:
@@ -62,5 +67,5 @@ def question_digest(question: Mapping[str, Any]) -> str:
 def mismatch_warning(name: str) -> str:
     return (
         f"question {name!r} is not the one that was calibrated under this id: its text or options differ. "
-        "It gets only its type's temperature, and is never accepted; calibrate again"
+        "It does not get that question's fit, and is never accepted; calibrate again"
     )

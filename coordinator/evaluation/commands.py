@@ -86,7 +86,11 @@ def calibrate(
     ] = 0.01,
     precision: Annotated[
         float | None,
-        typer.Option(metavar="P", help="Also fit thresholds, so that this share of accepted answers is right: 0.95."),
+        typer.Option(metavar="P", help="Accept an option only where this share of such answers is right: 0.95."),
+    ] = None,
+    recall: Annotated[
+        float | None,
+        typer.Option(metavar="R", help="Accept a noul's no only where this share of the true yeses is kept: 0.95."),
     ] = None,
     match_by_id: Annotated[
         bool,
@@ -110,14 +114,16 @@ def calibrate(
         raise StartupError("calibrate starts from the models' own answers; leave out --calibration")
     if not tolerance >= 0:
         raise StartupError("--tolerance: must be a number from 0 to 1")
-    if precision is not None and not 0 < precision < 1:
-        raise StartupError("--precision: must be above 0 and below 1, such as 0.95")
+    for flag, share in (("--precision", precision), ("--recall", recall)):
+        if share is not None and not 0 < share < 1:
+            raise StartupError(f"{flag}: must be above 0 and below 1, such as 0.95")
     inputs = [file, questions, *options.files, *files_of(settings)]
     _check_outputs({"--out": out, "--json": json, "--save": save}, inputs, overwrite, resume)
 
     from rich.console import Console
 
     from . import fit, origins, sources, terminal
+    from .thresholds import Targets
 
     messages = Console(stderr=True, highlight=False)
     layout = reading(encoding, no_header, columns, sheet, image)
@@ -125,7 +131,8 @@ def calibrate(
         file, questions, state or (), save, overwrite=overwrite, resume=resume, options=options, fill=fill, **layout
     )
     run = sources.load(source, settings, messages)
-    gain = fit.calibrate(run, origins.uncalibrated(run, source.name), tolerance, precision, match_by_id)
+    targets = Targets(precision, recall) if precision or recall else None
+    gain = fit.calibrate(run, origins.uncalibrated(run, source.name), tolerance, targets, match_by_id)
     _write(out, gain.calibration.model_dump_json(indent=2))
     _write(json, gain.model_dump_json(indent=2))
     if not _takes_stdout(out, json):

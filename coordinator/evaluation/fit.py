@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from ...protocol.calibration import Calibration, Tempered
 from ...protocol.errors import StartupError
 from ...protocol.provenance import ModelProvenance, Provenance
-from ...protocol.question_fit import Answerer, QuestionFit, QuestionType, Scaling, Side
+from ...protocol.question_fit import Answerer, QuestionFit, QuestionType, Scaling
 from ...protocol.replies import Record
 from ..runs.warned import Warned
 from . import summary
@@ -18,9 +19,9 @@ from .metrics import Change, LabelScores
 from .options import for_calibration
 from .results import Problem, Role
 from .run import TYPES, Flags, Floats, Ints, Run, Wording
-from .scaling import least, question_scalings, type_temperature
+from .scaling import question_scalings, type_temperature
 from .summary import Group, QuestionGroup
-from .thresholds import OperatingPoint, operating_points
+from .thresholds import OperatingPoint, Targets, operating_points
 from .verdict import Verdict, judge
 
 FOLDS = 5
@@ -32,13 +33,13 @@ class QuestionGain(Record):
     after: QuestionGroup
     # Why the question has no fit of its own, and so no thresholds.
     unfitted: str | None
-    operating_points: dict[Answerer, dict[Side, OperatingPoint]]
+    operating_points: dict[Answerer, dict[str, OperatingPoint]]
 
 
 class Gain(Record):
     """All figures after calibration are held out. `calibration` itself is then fitted on every request."""
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     calibration: Calibration
     folds: int = FOLDS
     unlabelled: int
@@ -54,8 +55,10 @@ class Gain(Record):
 
 
 def calibrate(
-    run: Run, origin: Provenance, tolerance: float, precision: float | None = None, match_by_id: bool = False
+    run: Run, origin: Provenance, tolerance: float, targets: Targets | None = None, match_by_id: bool = False
 ) -> Gain:
+    if targets and not targets.precision and TYPES.index("noul") not in run.types:
+        raise StartupError("--recall is for nouls, and no noul has a label; for other questions, pass --precision")
     fold_of = _folds(run)
     digests, unfitted = _sort_questions(run, match_by_id)
     p: dict[Role, Floats] = {role: np.empty_like(values) for role, values in run.p.items()}
@@ -77,13 +80,13 @@ def calibrate(
     fits, by_question = dict(calibration.questions), []
     for index in summary.listed_questions(run):
         name, labels = run.questions[index][0], run.members[index]
-        points: dict[Answerer, dict[Side, OperatingPoint]] = {}
-        if precision and name in fits:
+        points: dict[Answerer, dict[str, OperatingPoint]] = {}
+        if targets and name in fits:
             for answerer, marks in answerers.items():
-                points[answerer] = operating_points(run, labels, marks.at(labels), fold_of[labels], precision)
+                points[answerer] = operating_points(run, labels, marks.at(labels), fold_of[labels], targets)
             accept = {
-                answerer: {side: point.threshold for side, point in sides.items() if point.threshold is not None}
-                for answerer, sides in points.items()
+                answerer: {option: point.threshold for option, point in each.items() if point.threshold is not None}
+                for answerer, each in points.items()
             }
             fits[name] = fits[name].model_copy(update={"accept": accept})
         by_question.append(
@@ -95,7 +98,7 @@ def calibrate(
             )
         )
     return Gain(
-        calibration=calibration.model_copy(update={"precision": precision, "questions": fits}),
+        calibration=calibration.model_copy(update={**vars(targets or Targets()), "questions": fits}),
         by_question=by_question,
         unlabelled=run.omissions.unlabelled,
         problems=summary.problems_of(run),
@@ -165,14 +168,27 @@ def _fit(
     target, scorer, fits = tempered(origin.K, "K"), origin.U and tempered(origin.U, "U"), {}
     for index, scaling in sorted(scalings["K"].items()):
         name, type = run.questions[index]
-        fits[name] = QuestionFit(type=type, digest=digests[index], K=scaling, U=scalings["U"].get(index))
+        text = run.texts.get(digests[index] or "")
+        fits[name] = QuestionFit(type=type, digest=digests[index], wording=text, K=scaling, U=scalings["U"].get(index))
+    others: dict[str, str | None] = {}
+    for wording in run.wordings:
+        if (name := run.questions[wording.question][0]) not in fits:
+            others[name] = wording.digest if others.get(name, wording.digest) == wording.digest else None
     options, unchecked = for_calibration(run.options, origin)
-    calibration = Calibration(version=2, K=target, U=scorer, options=options, unchecked=unchecked, questions=fits)
+    calibration = Calibration(
+        K=target,
+        U=scorer,
+        options=options,
+        unchecked=unchecked,
+        state_columns=origin.state_columns,
+        questions=fits,
+        tempered=others,
+    )
     applied = run.calibrated(calibration)
     if not run.paired:
         return calibration, applied, None
     k, u = (applied.p[role][run.gold[labels]] for role in ("K", "U"))
-    weight = least(lambda weight: -np.log(weight * k + (1 - weight) * u + 1e-300).sum(), 0, 1)
+    weight = minimize_scalar(lambda weight: -np.log(weight * k + (1 - weight) * u + 1e-300).sum(), bounds=(0, 1)).x
     cascade = Cascade(applied)
     update = {"weight": round(weight, 4), "threshold": cascade.lowest_threshold(labels, tolerance)}
     calibration = calibration.model_copy(update=update)

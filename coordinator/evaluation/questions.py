@@ -6,15 +6,15 @@ from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri
+from scipy.stats import rankdata
 
-from ...protocol.question_fit import Side
 from ...protocol.replies import Record
 from . import intervals
 from .intervals import Difference, Estimate
 from .metrics import LabelScores
 from .results import Role
 from .run import Flags, Floats, Ints, Run, grouped
-from .thresholds import Accepted
+from .thresholds import Accepted, true_yeses
 
 _Z = float(ndtri(0.975))
 
@@ -55,8 +55,8 @@ class Details(Record):
     confusions: list[Confusion]
     # Spearman's, between a score's expected level and its label.
     rank_correlation: Estimate | None
-    # Where the answers carry decisions.
-    accepted: dict[Side, Accepted]
+    # Where the answers carry decisions: for each option that is ever the answer.
+    accepted: dict[str, Accepted]
 
 
 def commonest_class(marks: LabelScores) -> int:
@@ -70,7 +70,7 @@ def details(run: Run, role: Role, labels: Ints, marks: LabelScores) -> Details:
     over = intervals.difference(marks.correct - (marks.gold_class == commonest_class(marks)), marks.request)
     # A label's gold as an index among its options: 0 for yes, and for a score the level.
     gold = (run.gold[labels] - run.starts[labels]).astype(float)
-    sides = run.sides(labels, marks.picked_class) if role in run.accepted else {}
+    picked = np.unique(marks.picked_class).tolist() if role in run.accepted else []
     return Details(
         over_commonest=over,
         standing="no better" if over.value < 1e-12 else "better" if over.sign > 0 else "unclear",
@@ -78,7 +78,12 @@ def details(run: Run, role: Role, labels: Ints, marks: LabelScores) -> Details:
         classes=[] if type == "noul" else _recalls(run, marks),
         confusions=[] if type == "noul" else _confusions(run, marks),
         rank_correlation=spearman(_expected_levels(run, role, labels), gold) if type == "score" else None,
-        accepted={side: Accepted.of(marks, run.accepted[role][labels] & given) for side, given in sides.items()},
+        accepted={
+            run.answer_name(option): Accepted.of(
+                marks, run.accepted[role][labels] & (marks.picked_class == option), true_yeses(run, labels, option)
+            )
+            for option in picked
+        },
     )
 
 
@@ -97,9 +102,9 @@ def auc(p: Floats, is_yes: Flags) -> Estimate | None:
     """The area under the ROC curve, with DeLong's interval."""
     if is_yes.all() or not is_yes.any():
         return None
-    ranks = _ranks(p)
+    ranks = rankdata(p)
     # For each label, the share of the other side's labels that rank below it.
-    yes, no = ((ranks[side] - _ranks(p[side])) / (~side).sum() for side in (is_yes, ~is_yes))
+    yes, no = ((ranks[side] - rankdata(p[side])) / (~side).sum() for side in (is_yes, ~is_yes))
     value = float(yes.mean())
     if min(len(yes), len(no)) < 2 or not (reach := _Z * math.sqrt(sum(x.var(ddof=1) / len(x) for x in (yes, no)))):
         return Estimate(value=value)
@@ -110,17 +115,11 @@ def spearman(a: Floats, b: Floats) -> Estimate | None:
     """With Bonett and Wright's interval."""
     if not (np.ptp(a) and np.ptp(b)):
         return None
-    value = float(np.corrcoef(_ranks(a), _ranks(b))[0, 1])
+    value = float(np.corrcoef(rankdata(a), rankdata(b))[0, 1])
     if len(a) < 4 or abs(value) > 1 - 1e-12:
         return Estimate(value=value)
     middle, reach = math.atanh(value), _Z * math.sqrt((1 + value**2 / 2) / (len(a) - 3))
     return Estimate(value=value, low=math.tanh(middle - reach), high=math.tanh(middle + reach))
-
-
-def _ranks(values: Floats) -> Floats:
-    """From 1. Equal values share the mean of their ranks. Importing scipy.stats for this would take a second."""
-    _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[index]
 
 
 def _expected_levels(run: Run, role: Role, labels: Ints) -> Floats:

@@ -1,6 +1,6 @@
 """The labelled questions of a run, and each model's probabilities for them, as flat arrays."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
@@ -11,7 +11,7 @@ from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import Confidence
 from ...protocol.calibration import Calibration
 from ...protocol.provenance import Provenance
-from ...protocol.question_fit import QuestionFit, QuestionType, Side
+from ...protocol.question_fit import QuestionFit, QuestionType
 from ..runs.warned import Warned
 from .results import Omissions, Role
 
@@ -84,6 +84,8 @@ class Run:
     accepted: dict[Role, Flags]
     # The formula of U's confidence, if its format has one of its own.
     confidence: Confidence | None
+    # The questions as they were asked, by their digests, as far as the results hold them.
+    texts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @cached_property
     def starts(self) -> Ints:
@@ -132,55 +134,51 @@ class Run:
     def option(self, slot: int | np.integer) -> str:
         return self.classes[self.slot_class[slot]][1]
 
-    def sides(self, labels: Ints, picked_class: Ints) -> dict[Side, Flags]:
-        """Splits the answers to one question by the threshold that applies to them."""
-        if self.types[labels[0]] != TYPES.index("noul"):
-            return {"any": np.ones(len(labels), bool)}
-        said_yes = picked_class == self.slot_class[self.starts[labels]]
-        return {"yes": said_yes, "no": ~said_yes}
+    def answer_name(self, index: int | np.integer) -> str:
+        """What a threshold calls one of `classes`: its option's name, or a noul's `yes` or `no`."""
+        question, option = self.classes[index]
+        return {"true": "yes", "false": "no"}[option] if self.questions[question][1] == "noul" else option
+
+    def text(self, labels: Ints) -> dict[str, Any] | None:
+        """The question that these labels answer, if all have the same wording and it was recorded."""
+        first, *others = np.unique(self.wording[labels])
+        return None if others else self.texts.get(self.wordings[first].digest or "")
 
     def fits(self, calibration: Calibration) -> list[QuestionFit | None]:
-        """For each wording, the calibration's fit of that very question."""
-        found = []
-        for question, options, digest in self.wordings:
-            name, type = self.questions[question]
-            fit = calibration.questions.get(name)
-            found.append(fit if fit and fit.matches(type, options, digest) else None)
-        return found
+        """For each wording, what the calibration does to it."""
+        return [calibration.fit_of(*self.questions[x.question], x.options, x.digest) for x in self.wordings]
 
     def calibrated(self, calibration: Calibration) -> Self:
         """The run as a worker with that calibration would have answered it."""
-        by_wording = self.fits(calibration)
-        fits = {wording.question: fit for wording, fit in zip(self.wordings, by_wording, strict=True) if fit}
-        fitted = np.array([fit is not None for fit in by_wording])[self.wording]
+        fits = self.fits(calibration)
+        # Only a question's own fit has biases and thresholds, and a question has at most one such fit.
+        own = {wording.question: fit for wording, fit in zip(self.wordings, fits, strict=True) if fit and fit.K.bias}
+        has_own = np.array([bool(fit and fit.K.bias) for fit in fits])[self.wording]
 
         def tempered(role: Literal["K", "U"]) -> Floats:
-            own = {question: scaling for question, fit in fits.items() if (scaling := fit.scaling(role))}
-            usual = np.array([calibration.temperature(role, type) for _, type in self.questions])
-            special = usual.copy()
-            special[list(own)] = [scaling.temperature for scaling in own.values()]
-            temperatures = np.where(fitted, special[self.question], usual[self.question])
-            biases = np.array([own[index].bias.get(name, 0) if index in own else 0 for index, name in self.classes])
-            slot_biases = biases[self.slot_class] * np.repeat(fitted, self.sizes)
-            return np.exp(log_tempered(self.p[role], self.sizes, temperatures, slot_biases))
+            temperatures = np.array([x.temperature if (x := fit and fit.scaling(role)) else 1 for fit in fits])
+            bias = {question: x.bias for question, fit in own.items() if (x := fit.scaling(role))}
+            biases = np.array([bias.get(question, {}).get(option, 0) for question, option in self.classes])
+            slot_biases = biases[self.slot_class] * np.repeat(has_own, self.sizes)
+            return np.exp(log_tempered(self.p[role], self.sizes, temperatures[self.wording], slot_biases))
+
+        def accepted(role: Role) -> Flags:
+            accept = {question: fit.accept.get(role, {}) for question, fit in own.items()}
+            thresholds = [
+                accept.get(question, {}).get(self.answer_name(index), np.inf)
+                for index, (question, _) in enumerate(self.classes)
+            ]
+            picks = run.picks(role)
+            return has_own & (p[role][picks] >= np.array(thresholds)[self.slot_class[picks]])
 
         p: dict[Role, Floats] = {role: tempered(role) for role in self.p if role != "Duo"}
         if self.paired:
             p["Duo"] = calibration.weight * p["K"] + (1 - calibration.weight) * p["U"]
         update = {"calibrated": True, "threshold": calibration.threshold}
         # A temperature keeps each model's order of options. A bias does not, and nor does the mix.
-        flipped: dict[Role, Floats] = {role: x for role, x in self.flipped.items() if role != "Duo" and not fits}
+        flipped: dict[Role, Floats] = {role: x for role, x in self.flipped.items() if role != "Duo" and not own}
         run = replace(self, origin=self.origin and self.origin.model_copy(update=update), p=p, flipped=flipped)
-        return replace(run, accepted={role: fitted & run._reaching(role, fits) for role in p if calibration.precision})
-
-    def _reaching(self, role: Role, fits: dict[int, QuestionFit]) -> Flags:
-        """`[labels]`: whether the answer reaches its question's threshold."""
-        picks, thresholds = self.picks(role), np.full(len(self.gold), np.inf)
-        for question, fit in fits.items():
-            labels = self.members[question]
-            for side, given in self.sides(labels, self.slot_class[picks[labels]]).items():
-                thresholds[labels[given]] = fit.accept.get(role, {}).get(side, np.inf)
-        return self.p[role][picks] >= thresholds
+        return replace(run, accepted={role: accepted(role) for role in p if calibration.decides})
 
 
 def grouped(index: Ints) -> list[Ints]:

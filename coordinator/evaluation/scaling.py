@@ -1,11 +1,10 @@
 """Fitting a model's temperatures and biases by log loss."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
 
 from ...protocol.question_fit import MOST_BIAS, Scaling
 from .results import Role
@@ -17,7 +16,6 @@ _LOG_TEMPERATURES = math.log(0.01), math.log(100)
 _OWN_LOG_TEMPERATURE = 0.5
 _SHARED_LEAN = 2.0
 _OWN_BIAS_RANGE = 0.05, 3.0
-_GOLDEN = (3 - math.sqrt(5)) / 2
 
 
 class _Sample(NamedTuple):
@@ -45,7 +43,7 @@ def type_temperature(run: Run, role: Role, labels: Flags) -> float:
         temperatures = np.full(len(sample.sizes), math.exp(log_temperature))
         return log_temperature**2 / 2 - log_tempered(sample.p, sample.sizes, temperatures)[sample.gold].sum()
 
-    return round(math.exp(least(loss, *_LOG_TEMPERATURES)), 4)
+    return round(math.exp(minimize_scalar(loss, bounds=_LOG_TEMPERATURES).x), 4)
 
 
 def question_scalings(run: Run, role: Role, labels: Flags) -> dict[int, Scaling]:
@@ -112,15 +110,3 @@ def _solve(sample: _Sample, is_yes: Flags, own_temperature: float, own_bias: flo
     best = minimize(loss, np.zeros(len(priors)), jac=True, method="L-BFGS-B", options={"maxiter": 200, "ftol": 1e-7})
     temperatures, biases, scores = forward(best.x)
     return temperatures, biases, np.exp(scores)
-
-
-def least(loss: Callable[[float], float], low: float, high: float) -> float:
-    """Golden-section search, for a loss with a single valley."""
-    best = low + _GOLDEN * (high - low)
-    lowest = loss(best)
-    while high - low > 1e-5:
-        trial = best + _GOLDEN * (high - best if high - best > best - low else low - best)
-        if (found := loss(trial)) < lowest:
-            best, lowest, trial = trial, found, best
-        low, high = (low, trial) if trial > best else (trial, high)
-    return best

@@ -84,7 +84,7 @@ def _check_questions(run: Run, calibration: Calibration, file: str) -> None:
     others = []
     for index, (wording, fit) in enumerate(zip(run.wordings, run.fits(calibration), strict=True)):
         name = run.questions[wording.question][0]
-        if not fit and (named := calibration.questions.get(name)):
+        if (named := calibration.questions.get(name)) and fit is not named:
             if named.digest and not wording.digest:
                 raise StartupError(
                     f"{file} does not record how {name!r} was worded, so --calibration may be for another question; "

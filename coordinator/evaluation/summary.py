@@ -52,7 +52,7 @@ class CascadeFigures(Record):
 
 
 class Evaluation(Record):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     models: dict[Role, ModelProvenance]
     calibrated: bool | None
     options: AnswerOptions

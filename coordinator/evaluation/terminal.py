@@ -99,7 +99,7 @@ def _question(group: QuestionGroup, role: Role) -> Iterator[RenderableType]:
         worst = (f"{name(x.option)[:40]} {x.recall.value:.2f}" for x in details.classes[:_MOST_CLASSES])
         pairs = (f"{name(x.gold)[:40]} as {name(x.picked)[:40]} ({x.labels:,})" for x in confusions)
         lines += [plain(f"Lowest recall: {', '.join(worst)}."), plain(f"Most confused: {', '.join(pairs)}.")]
-    lines += [Text(words.accepted(side, figures)) for side, figures in details.accepted.items()]
+    lines += [plain(words.accepted(side, figures)) for side, figures in details.accepted.items()]
     yield Padding(Text("\n").join(lines), (0, 0, 0, 2), expand=False)
 
 
@@ -131,8 +131,8 @@ def _question_gains(gain: Gain, role: Role) -> Iterator[RenderableType]:
         yield plain(f"{listed(names, _MOST_QUESTIONS)}: {note}.", "yellow")
 
 
-def _operating_points(gain: Gain, role: Role, precision: float) -> Iterator[RenderableType]:
-    yield _heading(f"Thresholds for {100 * precision:g}% precision, for {role}")
+def _operating_points(gain: Gain, role: Role) -> Iterator[RenderableType]:
+    yield _heading(f"Thresholds for {role}")
     table, lacking = _table("", "Answer", "Threshold", "Held-out precision", "Coverage"), list[Text]()
     for each in gain.by_question:
         name = plain(each.after.name, limit=24)
@@ -140,12 +140,12 @@ def _operating_points(gain: Gain, role: Role, precision: float) -> Iterator[Rend
             lacking.append(name + ": it has no fit of its own.")
         for side, point in each.operating_points.get(role, {}).items():
             if point.threshold is None:
-                lacking.append(name + f": {words.unsupported(side, point, precision)}.")
+                lacking.append(name + plain(f", {side}: {words.unsupported(point)}."))
             else:
                 found, coverage = point.held_out.precision, f"{point.held_out.coverage:.1%}"
                 figures = words.with_interval(found) if found else "too few labels to test"
-                style = "yellow" if not found or found.value < precision else ""
-                table.add_row(name, side, f"{point.threshold:.4f}", Text(figures, style), coverage)
+                style = "yellow" if not found or found.value < (gain.calibration.precision or 0) else ""
+                table.add_row(name, plain(side), f"{point.threshold:.4f}", Text(figures, style), coverage)
     if table.rows:
         yield table
     if lacking:
@@ -188,8 +188,8 @@ def _gain(gain: Gain, out: Path) -> Iterator[RenderableType]:
         yield Text(f"Log loss did not fall for {' and '.join(worse)}. More labels may help.", "yellow")
     role, final = list(changes.items())[-1]
     yield from _question_gains(gain, role)
-    if calibration.precision:
-        yield from _operating_points(gain, role, calibration.precision)
+    if calibration.decides:
+        yield from _operating_points(gain, role)
     yield from _verdict(gain.second_model)
     if gain.cascade:
         yield from (_heading("As a cascade"), Text(f"The threshold is {calibration.threshold:.3g}."))

@@ -1,10 +1,7 @@
 """The figures and sentences that the terminal and the report share."""
 
-import math
-
 from ...protocol.answer_options import AnswerOptions, differences, in_words
 from ...protocol.provenance import ModelProvenance
-from ...protocol.question_fit import Side
 from ..commands.request_options import naming_flags
 from .cascade import Point
 from .compare import Comparison
@@ -13,7 +10,7 @@ from .metrics import CalibrationError
 from .questions import Details
 from .results import Role
 from .summary import Group, QuestionGroup
-from .thresholds import Accepted, OperatingPoint, fewest_answers
+from .thresholds import Accepted, OperatingPoint
 
 METRICS = {
     "accuracy": "Accuracy",
@@ -27,7 +24,6 @@ STANDINGS = {
     "unclear": "Within chance of its commonest label",
     "no better": "No better than its commonest label",
 }
-SIDES: dict[Side, str] = {"yes": '"yes" answers', "no": '"no" answers', "any": "answers"}
 
 
 def count(number: int, noun: str) -> str:
@@ -81,18 +77,20 @@ def standing(details: Details) -> str:
     return text
 
 
-def accepted(side: Side, figures: Accepted) -> str:
+def accepted(name: str, figures: Accepted) -> str:
     if not figures.precision:
-        return f"No {SIDES[side].removesuffix('s')} is accepted."
-    return f"Accepted {SIDES[side]}: {figures.coverage:.0%} of the rows, precision {with_interval(figures.precision)}."
+        return f'No "{name}" is accepted.'
+    text = f'Accepted "{name}": {figures.coverage:.0%} of the rows, precision {with_interval(figures.precision)}'
+    return f"{text}, keeping {with_interval(figures.recall)} of the yeses." if figures.recall else f"{text}."
 
 
-def unsupported(side: Side, point: OperatingPoint, precision: float) -> str:
-    """Why a side of a question has no threshold."""
-    if point.answers < (needed := fewest_answers(precision)):
-        return f"too few {SIDES[side]} ({point.answers:,}); it takes {needed:,} even if all are right"
-    best = math.floor(point.best_bound * 1000) / 10
-    return f"its {point.answers:,} {SIDES[side]} support a precision of at most {best:g}%"
+def unsupported(point: OperatingPoint) -> str:
+    """Why an option has no threshold."""
+    needs = [f"{point.missing_answers:,} more such answers"] * bool(point.missing_answers)
+    needs += [f"{point.missing_yeses:,} more rows labelled yes"] * bool(point.missing_yeses)
+    if needs:
+        return f"it needs at least {' and '.join(needs)}"
+    return f"even the surest of its {count(point.answers, 'answer')} are wrong too often"
 
 
 def cascade(point: Point) -> str:

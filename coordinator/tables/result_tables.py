@@ -159,6 +159,8 @@ def _cells(result: dict[str, Any]) -> Iterator[tuple[_Column, Any]]:
 def _answer_cells(answer: dict[str, Any]) -> Iterator[tuple[str, type, Any]]:
     yield "", str if answer["type"] == "choice" else float, answer[answer["type"]]
     if "decision" in answer:
+        if answer["type"] == "noul":
+            yield ".answer", str, "yes" if answer["noul"] >= 0.5 else "no"
         yield ".decision", str, answer["decision"]
     if answer["type"] != "noul":
         yield ".confidence", float, answer["confidence"]

@@ -2,8 +2,8 @@ import json
 import math
 
 import pytest
-from duoscore.protocol import answers
-from duoscore.protocol.calibration import Calibration
+from duoscore.protocol import answers, migrate
+from duoscore.protocol.calibration import Calibration, check_state_columns
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.provenance import ModelProvenance
 from duoscore.protocol.question_fit import question_digest
@@ -28,23 +28,35 @@ FITS = {
 SECOND = FILE | {"version": 2, "precision": 0.9, "questions": FITS}
 
 
+THIRD = SECOND | {
+    "version": 3,
+    "questions": FITS | {"team": FITS["team"] | {"accept": {"K": {"a": 0.8}}}},
+    "tempered": {"rare": question_digest(TEAM.model_dump()), "varied": None},
+}
+
+
+def opened(file):
+    return Calibration.model_validate(migrate.calibration(file))
+
+
 def info(name, format="chat", scheme="fp32"):
     return ModelProvenance(name=str(name), format=format, scheme=scheme)
 
 
 def test_a_temperature_acts_on_its_own_model_and_type():
-    calibration, choice = Calibration.model_validate(FILE), Choice(criteria=dict.fromkeys("abc"))
+    calibration, choice = opened(FILE), Choice(criteria=dict.fromkeys("abc"))
     given = answers.answer(choice, [0.75, 0.25, 0], label_mass=0.4)
-    found = calibration.apply("K", choice, given, answers.entropy_confidence)
+    noul = Noul(instructions="Is it?")
+    fits, _ = calibration.fits({"choice": choice, "noul": noul})
+    found = calibration.apply("K", choice, given, answers.entropy_confidence, fits["choice"])
     assert answers.probabilities(found) == pytest.approx([0.9, 0.1, 0]) and found.label_mass == 0.4
     assert found.confidence == pytest.approx(answers.entropy_confidence([0.9, 0.1, 0]))
-    assert calibration.apply("U", choice, given, None) == given
-    noul = Noul(instructions="Is it?")
-    assert calibration.apply("K", noul, answers.answer(noul, [0.3, 0.7]), None).noul == 0.3
+    assert calibration.apply("U", choice, given, None, fits["choice"]) == given
+    assert calibration.apply("K", noul, answers.answer(noul, [0.3, 0.7]), None, fits["noul"]).noul == 0.3
 
 
 def answered(name, question, p, file=SECOND):
-    calibration = Calibration.model_validate(file)
+    calibration = opened(file)
     fits, warnings = calibration.fits({name: question})
     given = calibration.apply("K", question, answers.answer(question, p), None, fits.get(name))
     return calibration.decided("K", {name: given}, fits)[name], warnings
@@ -59,6 +71,37 @@ def test_a_questions_own_fit_gives_its_probabilities_and_its_decision():
     assert "decision" not in answered("team", TEAM, [0.5, 0.5], SECOND | {"precision": None})[0].model_dump()
 
 
+def test_each_option_has_its_own_threshold_and_version_2_had_one_for_all():
+    assert [answered("team", TEAM, [0.001, 0.999], file)[0].decision for file in (SECOND, THIRD)] == [
+        "accept",
+        "review",
+    ]
+    assert answered("team", TEAM, [0.5, 0.5], THIRD)[0].decision == "accept"
+
+
+@pytest.mark.parametrize(
+    ("name", "instructions", "p"),
+    [
+        ("new", "Who?", 0.75),
+        ("team", "Why?", 0.75),
+        ("rare", "Why?", 0.75),
+        ("rare", "Who?", 0.9),
+        ("varied", "Why?", 0.9),
+    ],
+)
+def test_only_a_question_that_was_labelled_gets_its_types_temperature(name, instructions, p):
+    given, warnings = answered(name, TEAM.model_copy(update={"instructions": instructions}), [0.75, 0.25], THIRD)
+    assert (given.probabilities["a"], given.decision, bool(warnings)) == (pytest.approx(p), "review", name == "team")
+
+
+def test_a_state_of_other_columns_is_refused():
+    for fitted, read in [(["text"], ["text"]), ([], ["id"]), (["text"], [])]:
+        check_state_columns(fitted, read)
+    for read in (["ticket id"], ["body text", "subject"]):
+        with pytest.raises(StartupError, match="pass --state subject --state 'body text'"):
+            check_state_columns(["subject", "body text"], read)
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -69,7 +112,7 @@ def test_a_questions_own_fit_gives_its_probabilities_and_its_decision():
         ("new", {}),
     ],
 )
-def test_another_question_gets_its_types_temperature_and_is_left_to_a_person(name, change):
+def test_under_version_2_another_question_gets_its_types_temperature_and_is_left_to_a_person(name, change):
     given, warnings = answered(name, TEAM.model_copy(update=change), [0.75, 0.25])
     assert (answers.probabilities(given), given.decision) == (pytest.approx([0.9, 0.1]), "review")
     assert len(warnings) == (name != "new")
@@ -80,8 +123,8 @@ def test_another_question_gets_its_types_temperature_and_is_left_to_a_person(nam
     [
         (None, "cannot read"),
         ("", "is not a file that"),
-        (json.dumps(FILE | {"version": 3, "more": 1}), "has version 3"),
-        (json.dumps(FILE | {"precision": 0.9}), "need version 2"),
+        (json.dumps(FILE | {"version": 4, "more": 1}), "has version 4"),
+        (json.dumps(SECOND | {"questions": {"team": {"accept": 1}}}), "questions.team"),
         (json.dumps(SECOND | {"precision": 95}), "precision"),
         (json.dumps(SECOND).replace('"b": 0', '"b": 1e9'), "questions.team.K.bias.b"),
         (json.dumps(FILE | {"weight": 1.5}), "weight"),
@@ -98,7 +141,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
 
 
 def test_other_models_and_formats_are_refused_and_another_scheme_warns(caplog):
-    alone, pair = Calibration.model_validate(FILE), Calibration.model_validate(FILE | {"U": FILE["K"]})
+    alone, pair = opened(FILE), opened(FILE | {"U": FILE["K"]})
     pair.check_models(info("./big/", scheme="fp8"), None)
     assert "fitted with K in fp32, not fp8" in caplog.text
     for calibration, k, u, cause in [

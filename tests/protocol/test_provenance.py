@@ -27,7 +27,7 @@ def loaded(folder, **settings):
 
 
 def fitted_on(run, **more):
-    return Calibration.model_validate({"version": 2, "K": run.K.model_dump() | {"temperatures": {}} | more})
+    return Calibration.model_validate({"K": run.K.model_dump() | {"temperatures": {}} | more})
 
 
 def test_a_model_is_known_by_its_files_and_not_by_its_place(folder, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from duoscore.coordinator.evaluation.fit import calibrate
 from duoscore.coordinator.evaluation.terminal import show_gain
+from duoscore.coordinator.evaluation.thresholds import Targets
 from duoscore.coordinator.runs.results import result_line
 from duoscore.coordinator.tables import Source
 from duoscore.protocol import answers
@@ -90,8 +91,8 @@ def reworded(row):
 
 
 def test_saved_results_are_calibrated_as_a_worker_would(tmp_path):
-    rows = results(60, temperatures=(3, 0.4), leans={"urgent": 2, "topic": 2})
-    calibration = fitted(tmp_path, rows, precision=0.6)[1].calibration
+    rows = results(100, temperatures=(3, 0.4), leans={"urgent": 2, "topic": 2})
+    calibration = fitted(tmp_path, rows, targets=Targets(0.6))[1].calibration
     (file := tmp_path / "calibration.json").write_text(calibration.model_dump_json())
     rows[:7] = map(reworded, rows[:7])
     expected, decisions, warned = [], [], 0
@@ -135,6 +136,7 @@ def test_an_id_with_other_options_or_few_labels_is_never_fitted(tmp_path):
     reasons = {each.after.name: each.unfitted for each in gain.by_question if each.unfitted}
     assert list(reasons) == ["team", "rare"] and "different options" in reasons["team"] and "10" in reasons["rare"]
     assert list(gain.calibration.questions) == ["urgent", "anger", "topic"]
+    assert gain.calibration.tempered == {"team": None, "rare": question_digest(vars(ASKED["urgent"]))}
 
 
 def test_equal_states_are_known_in_the_results_of_score(tmp_path):

@@ -60,7 +60,9 @@ def test_a_worker_applies_the_calibration_that_was_fitted_for_it(checkpoints, tm
     # Each answerer accepts all answers to a question of its own, and none to the others.
     accepting = {"urgent": ("K", "cascade"), "team": ("U",), "anger": ("Duo",)}
     fits = {
-        name: fit.model_copy(update={"accept": {each: {"yes": 0, "no": 0, "any": 0} for each in accepting[name]}})
+        name: fit.model_copy(
+            update={"accept": {each: dict.fromkeys(["yes", "no", *fit.K.bias], 0) for each in accepting[name]}}
+        )
         for name, fit in calibration.questions.items()
     }
     update = {"weight": 0.8, "threshold": threshold, "questions": fits}
@@ -101,7 +103,8 @@ def test_a_worker_applies_the_calibration_that_was_fitted_for_it(checkpoints, tm
     groups = evaluate(load(journal, scored)).by_question
     assert [sum(side.answers for side in group.details["Duo"].accepted.values()) for group in groups] == [10, 0, 0]
     write_table(journal, table)
-    cells = csv.DictReader(table.read_text("utf-8-sig").splitlines())
+    cells = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
+    assert [row["urgent.answer"] for row in cells] == ["yes" if float(row["urgent"]) >= 0.5 else "no" for row in cells]
     assert [(row["urgent.decision"], row["team.decision"]) for row in cells] == [("accept", "review")] * 10
     with (console := Console(width=120)).capture() as shown:
         console.print(show_reply(1, line(), cascades[0].line(), 120))
