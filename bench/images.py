@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from ..protocol.errors import InvalidRequest, StartupError
-from ..protocol.requests import Request
+from ..protocol.requests import QuestionRequest
 from ..protocol.settings import ModelSpec
 from ..worker.requests.scoring import prompts_of
 from .baselines import images_ms
@@ -41,7 +41,7 @@ def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[s
     # The first image moves the tower to the device, and warms it up.
     _, *cold = [session.send(request(seed, seed)) for seed in range(requests + 1)]
     again = [session.send(request(requests, requests + 1 + seed)) for seed in range(requests)]
-    asked = prompts_of(runner.format.ask_all([Request.model_validate(request(1, 1))])[0])
+    asked = prompts_of(runner.format.ask_all([QuestionRequest.model_validate(request(1, 1))])[0])
     prompts = [
         draft.images.plain(np.concatenate([prompt.state, prompt.rest])).tolist()
         for draft, prompt in asked

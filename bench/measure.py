@@ -18,7 +18,7 @@ import torch
 
 from ..protocol import presets
 from ..protocol.errors import StartupError, TooLarge
-from ..protocol.requests import Request
+from ..protocol.requests import QuestionRequest
 from ..protocol.settings import Settings
 from ..worker.engine.prompt import Prompt
 from ..worker.requests.scoring import prompts_of
@@ -93,7 +93,7 @@ def measure(
 class _Bench(Session):
     def prompts(self, workload: Workload, seed: int) -> dict[str, list[Prompt]]:
         """Without `cloze`'s prompts with an empty state, which a scorer would keep."""
-        requests = [Request.model_validate(workload.request(self.prose, seed))]
+        requests = [QuestionRequest.model_validate(workload.request(self.prose, seed))]
         asked = {runner.role: prompts_of(runner.format.ask_all(requests)[0]) for runner in self.runners}
         return {role: [each.prompt for each in own if not each.prompt.constant] for role, own in asked.items()}
 

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from ..protocol.errors import StartupError
-from ..protocol.requests import Request
+from ..protocol.requests import RerankRequest
 from ..protocol.settings import ModelSpec
 from ..worker.formats.ranker import Ranker
 from ..worker.models.padded import TYPE_SHIFT
@@ -28,7 +28,7 @@ def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[s
         return {"_kind": "rerank", "query": session.prose.text(rng, _QUERY_TOKENS), "documents": documents}
 
     times, replies = zip(*map(session.send, [request(seed) for seed in range(requests)]), strict=True)
-    first = Request.model_validate(request(0))
+    first = RerankRequest.model_validate(request(0))
     pairs, _ = format.pairs(first, first.documents)
     prompts = [[token % 2**TYPE_SHIFT for token in (*each.state.tolist(), *each.rest.tolist())] for each in pairs]
     theirs = padded_ms(spec, str(runner.device), prompts)

@@ -21,7 +21,6 @@ _PART_TYPES = ("image_url", "image", "input_image")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 # A data URL of an image; or in base64, the first bytes of a PNG, a JPEG, a WebP or a GIF.
 _IMAGE_DATA = re.compile(r"(?i:data:image/)|iVBORw0KGgo|/9j/|UklGR|R0lGOD")
-_NO_IMAGES = ("loglikelihood", "rerank", "classify", "graph_probe", "stats")
 _LONGEST_NAME = 256
 NOT_FETCHED = "send the file's bytes in base64, or as a data URL; the service fetches no URL and opens no path"
 
@@ -40,11 +39,11 @@ class Images:
     leading: str
 
 
-def has_images(fields: dict[str, Any]) -> bool:
+def has_images(fields: dict[str, Any], chat_field: str = "state") -> bool:
     """Whether a decoded line, valid or not, has any. Fields of the user's own may be named `images` or `assets` too."""
     if ("images" in fields and _is_images(fields["images"])) or ("assets" in fields and is_assets(fields["assets"])):
         return True
-    chat = fields.get("messages" if fields.get("_kind") in ("generate", *_NO_IMAGES) else "state")
+    chat = fields.get(chat_field)
     return not isinstance(chat, str) and (any(map(_turn_has_images, _turns(chat))) or _has_stray_image(chat))
 
 
@@ -54,18 +53,17 @@ def is_assets(assets: Any) -> bool:
     return named or holds_image(assets)
 
 
-def gather(fields: dict[str, Any], limits: Limits) -> tuple[dict[str, Any], Images]:
-    """The fields with a placeholder for each image, and the images. It checks counts and sizes, and decodes nothing."""
-    kind, gatherer, fields = fields.get("_kind"), _Gatherer(limits), dict(fields)
-    if kind in _NO_IMAGES:
-        raise InvalidRequest(f"{kind} reads only text, and an answer without the images would be wrong", "images")
-    listed, assets, leading = fields.pop("images", None), fields.pop("assets", None), ""
-    if _is_images(listed):
-        leading = "".join(gatherer.listed(listed, "images"))
-    name = "messages" if kind == "generate" else "state"
+def gather(fields: dict[str, Any], limits: Limits, name: str = "state") -> tuple[dict[str, Any], Images]:
+    """The fields with a placeholder for each image, and the images. It checks counts and sizes, and decodes nothing.
+
+    `name` is the field that may hold a chat: `state` or `messages`.
+    """
+    gatherer, fields, leading = _Gatherer(limits), dict(fields), ""
+    if _is_images(fields.get("images")):
+        leading = "".join(gatherer.listed(fields.pop("images"), "images"))
     if any(map(_turn_has_images, turns := _turns(chat := fields.get(name)))):
         path = f"{name}.messages" if isinstance(chat, dict) else name
-        turns = [gatherer.turn(turn, f"{path}.{number}", kind == "generate") for number, turn in enumerate(turns)]
+        turns = [gatherer.turn(turn, f"{path}.{number}") for number, turn in enumerate(turns)]
         fields[name] = {"messages": turns} if isinstance(chat, dict) else turns
     elif _has_stray_image(chat):
         raise InvalidRequest(
@@ -73,11 +71,11 @@ def gather(fields: dict[str, Any], limits: Limits) -> tuple[dict[str, Any], Imag
             "send a list of turns with roles, or use `images` or `assets`",
             name,
         )
-    if is_assets(assets):
-        if not isinstance(assets, dict):
+    if is_assets(fields.get("assets")):
+        if not isinstance(assets := fields.pop("assets"), dict):
             raise InvalidRequest("must be an object with an image for each placeholder", "assets")
-        gatherer.assets(assets, fields, ("messages",) if kind == "generate" else ("state", "questions"))
-    if leading and kind == "generate":
+        gatherer.assets(assets, fields, ("state", "questions") if name == "state" else (name,))
+    if leading and name == "messages":
         fields["messages"], leading = _before_last_user(fields.get("messages"), leading), ""
     return fields, Images(gatherer.files, leading)
 
@@ -124,8 +122,8 @@ def is_image_part(part: Any) -> bool:
 def _before_last_user(messages: Any, text: str) -> list[dict[str, Any]]:
     turns = list(_turns(messages))
     for number, turn in reversed(list(enumerate(turns))):
-        if turn["role"] == "user" and isinstance(turn.get("content"), str):
-            turns[number] = turn | {"content": text + turn["content"]}
+        if turn["role"] == "user" and isinstance(content := turn.get("content"), str | list):
+            turns[number] = turn | {"content": text + content if isinstance(content, str) else [_text(text), *content]}
             return turns
     raise InvalidRequest(
         "they go at the start of the last user's turn, so generate needs `messages` with one", "images"
@@ -158,7 +156,7 @@ class _Gatherer:
             raise InvalidRequest("must be a list, even of one image", field)
         return [self.add(image, f"{field}.{number}", not number) for number, image in enumerate(images)]
 
-    def turn(self, turn: dict[str, Any], field: str, as_text: bool) -> dict[str, Any]:
+    def turn(self, turn: dict[str, Any], field: str) -> dict[str, Any]:
         """Each image becomes a part of text. Ollama's clients send a turn's `images`, which go first."""
         if not _turn_has_images(turn):
             return turn
@@ -167,7 +165,7 @@ class _Gatherer:
         for number, part in enumerate([_text(content)] if isinstance(content, str) else content):
             is_image = is_image_part(part)
             parts.append(_text(self.add(_source(part), f"{field}.content.{number}", not parts)) if is_image else part)
-        return turn | {"content": _joined(parts, field) if as_text else parts}
+        return turn | {"content": parts}
 
     def assets(self, assets: dict[str, Any], fields: dict[str, Any], names: tuple[str, ...]) -> None:
         """Puts placeholders of ours in the place of the client's, in the strings under the fields `names`."""
@@ -226,13 +224,16 @@ def _source(part: dict[str, Any]) -> Any:
     return source.get("url") or source.get("data") if isinstance(source, dict) else source
 
 
-def _joined(parts: list[Any], field: str) -> str:
+def joined(parts: list[Any]) -> str:
     """A message's content as one string. A line break parts two texts, and nothing parts a text from an image."""
     texts, after_text = [], False
     for part in parts:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(text := part.get("text"), str)):
-            raise InvalidRequest("only text and images are supported", field, "content")
-        is_text = not PLACEHOLDER.fullmatch(text)
+        if not (isinstance(part, dict) and part.get("type") == "text"):
+            kind = part.get("type") if isinstance(part, dict) else None
+            raise ValueError(f"a part of type {kind!r:.40} is not supported; only texts and images are")
+        if not isinstance(text := part.get("text"), str):
+            raise ValueError("a part of type 'text' needs a string as its `text`")
+        is_text = bool(PLACEHOLDER.sub("", text)) or not text
         texts.append("\n" * (is_text and after_text) + text)
         after_text = is_text
     return "".join(texts)

@@ -1,9 +1,14 @@
 """The three types of question."""
 
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self
+from enum import EnumType
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from .size import flattened_length
 
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
@@ -17,10 +22,21 @@ def json_type(value: object) -> str:
     return names.get(type(value), "a number")
 
 
+def members_of(options: EnumType) -> dict[str, Any]:
+    """An enum's members by their names as options: a member's value if that is a text, and otherwise its name."""
+    members: list[Any] = list(options)
+    return {each.value if isinstance(each.value, str) else each.name: each for each in members}
+
+
 class _Question(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     instructions: Any = None
+
+    @cached_property
+    def length(self) -> int:
+        """About how many characters it takes in a prompt."""
+        return flattened_length([self.instructions, getattr(self, "criteria", None)])
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +71,7 @@ class Noul(_Question):
 
     @model_validator(mode="after")
     def _check_something_is_asked(self, info: ValidationInfo) -> Self:
-        if info.context and info.context["reax"]:
+        if (info.context or {}).get("reax"):
             return self
         texts = (self.instructions, *self.sides.values())
         if all((text.strip() if isinstance(text, str) else text) in (None, "", [], {}) for text in texts):
@@ -72,16 +88,26 @@ class Noul(_Question):
 
 
 class Choice(_Question):
-    """One of several named options. `criteria` maps each name to its description, or to null."""
+    """One of several named options. `criteria` maps each name to its description, or lists the names."""
 
     type: Literal["choice"] = "choice"
-    criteria: dict[str, Any]
+    criteria: dict[str, Any] = Field(json_schema_extra={"minProperties": 1, "maxProperties": MAX_OPTIONS})
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, criteria: Mapping[str, Any] | Sequence[str] | EnumType, **fields: Any) -> None: ...
 
     @field_validator("criteria", mode="before")
     @classmethod
     def _check_options(cls, criteria: Any) -> Any:
+        if isinstance(criteria, EnumType):
+            criteria = list(members_of(criteria))
+        if isinstance(criteria, list | tuple) and all(isinstance(name, str) for name in criteria):
+            names, criteria = criteria, dict.fromkeys(criteria)
+            if len(criteria) < len(names):
+                raise ValueError("the list names an option twice")
         if not isinstance(criteria, dict):
-            raise ValueError(f"a choice needs an object of options, not {json_type(criteria)}")
+            raise ValueError(f"a choice needs an object of options or a list of their names, not {json_type(criteria)}")
         if not 1 <= len(criteria) <= MAX_OPTIONS:
             raise ValueError(f"a choice needs 1 to {MAX_OPTIONS} options, not {len(criteria)}")
         return criteria
@@ -95,7 +121,7 @@ class Score(_Question):
     """A level on a scale. `criteria` describes the levels from lowest to highest."""
 
     type: Literal["score"] = "score"
-    criteria: list[Any]
+    criteria: list[Any] = Field(json_schema_extra={"minItems": 1, "maxItems": MAX_LEVELS})
 
     @field_validator("criteria", mode="before")
     @classmethod

@@ -25,6 +25,7 @@ FormatName = Literal[
 SchemeName = Literal["fp32", "bf16", "fp8", "fp8-64", "fp8-row", "int8", "int8-block", "int4"]
 SCHEMES: tuple[SchemeName, ...] = get_args(SchemeName)
 LogLevel = Literal["debug", "info", "warning", "error"]
+_LINE_BYTES = 16 * 2**20
 RANDOM, MTP = "random:", "mtp"
 # The options that exist as --target-…, --scorer-… and --drafter-….
 _PER_MODEL = ("format", "adapter", "template")
@@ -61,7 +62,7 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    max_line_bytes: int = Field(default=16 * 2**20, ge=1, description="The longest request line.")
+    max_line_bytes: int = Field(default=_LINE_BYTES, ge=1, description="The longest request line.")
     max_depth: int = Field(default=64, ge=4, le=200, description="The deepest nesting of a request's JSON.")
     max_questions: int = Field(default=1024, ge=1, description="The most questions, documents or texts in one request.")
     max_images: int = Field(default=16, ge=1, description="The most images in one request.")
@@ -70,6 +71,16 @@ class Limits(BaseModel):
     max_tokens: int | None = Field(
         default=None, ge=1, description="The longest prompt. Default and upper bound: the model's context."
     )
+
+    @property
+    def max_characters(self) -> int:
+        """The most text in all of a request's prompts together."""
+        return 2 * max(self.max_line_bytes, _LINE_BYTES)
+
+    @property
+    def max_values(self) -> int:
+        """The most JSON values and keys in a line. Handling one costs about as much as 64 characters of text."""
+        return self.max_characters // 64
 
 
 class Settings(Limits):

@@ -15,7 +15,7 @@ import shared_tokenizers
 import torch
 from duoscore.protocol.presets import EXACT
 from duoscore.protocol.replies import Reply
-from duoscore.protocol.requests import BLANK, Request
+from duoscore.protocol.requests import Request, validate
 from duoscore.protocol.settings import Settings
 from duoscore.worker.engine import memory
 from duoscore.worker.engine.job import Job
@@ -58,7 +58,7 @@ class Worker:
             self.service = Service(Settings.of(target=target, scorer=scorer, **defaults | options), self.faults.append)
         self.ready = self.service.ready
 
-    def submit(self, request, client=None):
+    def submit(self, request, client=()):
         reply = Future()
         line = request if isinstance(request, bytes) else json.dumps(request).encode()
         self.service.submit(line, lambda answer: reply.set_result(json.loads(answer)), client=client)
@@ -93,8 +93,8 @@ class Worker:
                     done.set_exception(error)
                 return Reply()
 
-            job, done = Job(b"", lambda _: None, None, None), Future()
-            job.request = BLANK.model_copy(update=request)
+            job, done = Job(b"", lambda _: None, None, ()), Future()
+            job.request = Request().model_copy(update=request)
             job.steps = whole()
             return job, done
 
@@ -141,7 +141,7 @@ class Worker:
         return read.values[:, 1].tolist()
 
     def prompts(self, request):
-        (asked,) = self.service.runners[0].format.ask_all([Request.model_validate(request)])
+        (asked,) = self.service.runners[0].format.ask_all([validate(request, Settings())])
         return [each.prompt for each in asked]
 
     def __enter__(self):

@@ -25,8 +25,8 @@ QUESTIONS = {
 }
 
 
-def request(id=None, **fields):
-    return {"id": id, "state": "I was charged twice.", "questions": QUESTIONS, **fields}
+def request(id=None, do=None, **fields):
+    return {"id": id, "state": {"do": do} if do else "I was charged twice.", "questions": QUESTIONS, **fields}
 
 
 def line(id=None, **fields):
@@ -135,9 +135,10 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(*arguments, wait=True, **options):
+def serving(*arguments, wait=True, zmq=True, **options):
     """`duoscore serve` on two free ports of loopback."""
-    with running("serve", "--http", "127.0.0.1:0", "--zmq", "tcp://127.0.0.1:*", *arguments, **options) as process:
+    fronts = ["--http", "127.0.0.1:0", *(["--zmq", "tcp://127.0.0.1:*"] if zmq else [])]
+    with running("serve", *fronts, *arguments, **options) as process:
         served = Served(process)
         with served.http:
             if wait:

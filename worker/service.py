@@ -8,10 +8,11 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
+from typing import TypeVar
 
+from ..protocol.link.callers import Caller, SharedThread
 from ..protocol.replies import Ready, Reply, Stats
 from ..protocol.settings import Settings
 from .engine.counters import Counters
@@ -20,6 +21,8 @@ from .engine.loop import Loop, reply_line
 from .requests.intake import Intake, NotQuick
 from .startup.start import batch_tokens, start
 
+T = TypeVar("T")
+
 _LARGE_LINE_BYTES = 2**15
 
 
@@ -27,29 +30,32 @@ class Service:
     def __init__(self, settings: Settings, on_fault: Callable[[BaseException], None]) -> None:
         """Loads the models. `on_fault` is called if the device becomes unusable, and no scored reply follows it."""
         self._settings, self._on_fault = settings, on_fault
-        self._large: SimpleQueue[Job | None] = SimpleQueue()
-        # Since when the large line that is being read has been.
+        self._large = SharedThread()
+        # When parsing of the current large line began.
         self._reading: float | None = None
         # The thread that feeds the device must not wait out another's whole turn with the interpreter.
         sys.setswitchinterval(5e-4)
         started: Future[Ready] = Future()
-        self._engine = self._start(lambda: self._run(started))
+        self._engine = threading.Thread(target=self._or_fault, args=[self._run, started], daemon=True)
+        self._engine.start()
         self.ready = started.result()
-        self._start(self._read_large)
 
     def submit(
         self,
         line: bytes,
         reply: Callable[[bytes], None],
         partial: Callable[[bytes], None] | None = None,
-        client: Hashable = None,
+        client: Caller = (),
     ) -> Job:
         """Never blocks. `reply` is called once, from another thread, unless the job is cancelled. It must not block.
 
         Before that, `partial` is called with each piece of a generation that asks for `_stream`. Clients take turns.
         """
         job = Job(line, reply, partial, client)
-        (self._large if len(line) > _LARGE_LINE_BYTES else self._loop.inbox).put(job)
+        if len(line) > _LARGE_LINE_BYTES:
+            self._defer(job)
+        else:
+            self._loop.inbox.put(job)
         return job
 
     def stalled_s(self) -> float:
@@ -64,21 +70,21 @@ class Service:
 
     def close(self) -> None:
         """Answers what has been submitted, then returns."""
-        # Through the engine, which until then may pass lines to the second thread.
-        self.submit(b'{"_kind": "stats"}', lambda _: self._large.put(None))
+        # Until the engine has read every small line, it may pass some to the second thread.
+        read = threading.Event()
+        self.submit(b'{"_kind": "stats"}', lambda _: read.set())
+        while self._engine.is_alive() and not read.wait(0.1):
+            pass
+        self._large.close()
+        self._loop.inbox.put(None)
         self._engine.join()
 
-    def _start(self, work: Callable[[], None]) -> threading.Thread:
-        def run() -> None:
-            try:
-                work()
-            except Exception as error:  # Without one of its threads the worker would hang.
-                logging.exception("the worker cannot go on")
-                self._on_fault(error)
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        return thread
+    def _or_fault(self, work: Callable[[T], None], argument: T) -> None:
+        try:
+            work(argument)
+        except Exception as error:  # The worker would hang.
+            logging.exception("the worker cannot go on")
+            self._on_fault(error)
 
     def _run(self, started: Future[Ready]) -> None:
         try:
@@ -97,16 +103,17 @@ class Service:
         results = dict(zip(jobs, self._intake.read(jobs, quickly=True), strict=True))
         for job in [job for job, result in results.items() if isinstance(result, NotQuick)]:
             del results[job]
-            self._large.put(job)
+            self._defer(job)
         return results
 
-    def _read_large(self) -> None:
-        while job := self._large.get():
-            self._reading = time.perf_counter()
-            (result,) = self._intake.read([job])
-            self._reading = None
-            if result is None:
-                self._loop.inbox.put(job)
-            else:
-                job.send(reply_line(job, result))
-        self._loop.inbox.put(None)
+    def _defer(self, job: Job) -> None:
+        self._large.submit(job.client, lambda: self._or_fault(self._read_large, job))
+
+    def _read_large(self, job: Job) -> None:
+        self._reading = time.perf_counter()
+        (result,) = self._intake.read([job])
+        self._reading = None
+        if result is None:
+            self._loop.inbox.put(job)
+        else:
+            job.send(reply_line(job, result))

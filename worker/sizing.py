@@ -16,7 +16,7 @@ from ..patches.ops import PATCHES, Ops, row_alignment, runs_kernels
 from ..protocol import presets
 from ..protocol.errors import StartupError, TooLarge
 from ..protocol.questions import Choice
-from ..protocol.requests import Request
+from ..protocol.requests import QuestionRequest
 from ..protocol.settings import ModelSpec, Settings
 from . import formats
 from .engine.graphs import GRAPH_TOKENS, capacities
@@ -63,7 +63,7 @@ class SizingInput:
                 f"q{number}": Choice(instructions=f"{number}" + " the" * (QUESTION_TOKENS // 2), criteria=options)
                 for number in range(self._questions)
             }
-            (asked,) = self.format.ask_all([Request(state=self._text(state), questions=questions)])
+            (asked,) = self.format.ask_all([QuestionRequest(state=self._text(state), questions=questions)])
             if isinstance(asked, TooLarge):
                 return None
             if isinstance(asked, Exception):

@@ -8,16 +8,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from enum import EnumType
 from numbers import Integral
-from typing import Any, Generic, Literal, Self, TypedDict, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, Overloaded
 from ...protocol.link.frames import error_of
+from ...protocol.questions import members_of
 from ...protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES
 from ...protocol.replies import ErrorReply, Reply, Scored
-from ...protocol.requests import GENERATE_OPTIONS, PromptOrder
+from ...protocol.requests import KINDS, model_of, scores
 
 Fields = Mapping[str, Any]
 R = TypeVar("R", bound=Reply)
@@ -29,74 +31,16 @@ Continuations = Sequence[str] | Sequence[Sequence[int]]
 # What a classifier reads: one text or chat, or several.
 Inputs = str | Chat | Sequence[str | Chat]
 
-NOT_SCORING = ("explain", "graph_probe", "loglikelihood", "generate", "rerank", "classify", "stats")
-_WITHOUT_UNDERSCORE = {
-    "id",
-    "images",
-    "assets",
-    *GENERATE_OPTIONS,
-    "instruction",
-    "top_n",
-    "max_tokens_per_doc",
-    "shortlist",
-}
+
+NOT_SCORING = tuple(kind for kind in KINDS if not scores({"_kind": kind}))
 
 
-class Options(TypedDict, total=False):
-    """The optional fields of any request, without the leading underscore that some have on the wire."""
-
-    id: Any
-    opt: str | list[str]
-    deadline_ms: float
-    cache: bool
-    cache_salt: str
-
-
-class ImageOptions(Options, total=False):
-    # Each is a file's bytes, or those in base64, or a data URL. An asset is by its placeholder in the text.
-    images: Sequence[bytes | str]
-    assets: Mapping[str, bytes | str]
-
-
-class ScoreOptions(ImageOptions, total=False):
-    kind: Literal["concurrent", "serial", "single_k", "single_u", "cascade"]
-    threshold: float
-    ubatch: int
-    read_twice: bool
-    debias: bool
-    prior: bool
-    prompt_order: PromptOrder
-    system: str
-
-
-class GenerateOptions(ImageOptions, total=False):
-    max_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    min_tokens: int
-    ignore_eos: bool
-    seed: int
-    stop: str | list[str]
-    return_token_ids: bool
-    logprobs: int
-    echo: bool
-    speculate: bool
-
-
-class ClassifyOptions(Options, total=False):
-    max_tokens_per_doc: int
-
-
-class RerankOptions(ClassifyOptions, total=False):
-    instruction: str
-    top_n: int
-    shortlist: int
-
-
-def request_of(options: Options, **fields: Any) -> Fields:
-    request: dict[str, Any] = {name if name in _WITHOUT_UNDERSCORE else f"_{name}": x for name, x in options.items()}
+def request_of(options: Fields, **fields: Any) -> Fields:
+    """In Python an option lacks the underscore that it has on the wire. An unknown one gets it, and is refused."""
+    plain = {"images", "assets", *model_of(fields).wire_fields()}
+    request = {name if name in plain else f"_{name}": x for name, x in options.items()}
+    if "_kind" in fields and fields["_kind"] != "explain" and request.get("_kind") not in (None, fields["_kind"]):
+        raise InvalidRequest(f"this method sends only {fields['_kind']}; leave it out", "kind")
     if (images := request.get("images")) is not None:
         request["images"] = list(map(_base64, [images] if isinstance(images, bytes | str) else images))
     if assets := request.get("assets"):
@@ -108,11 +52,11 @@ def _base64(image: bytes | str) -> str:
     return base64.b64encode(image).decode() if isinstance(image, bytes) else image
 
 
-def generation(prompt: Prompt, options: GenerateOptions, **fields: Any) -> Fields:
+def generation(prompt: Prompt, options: Fields, **fields: Any) -> Fields:
     return request_of(options, _kind="generate", **_prompt_field("prompt", prompt), **fields)
 
 
-def likelihood(context: Prompt, continuations: Continuations, options: Options) -> Fields:
+def likelihood(context: Prompt, continuations: Continuations, options: Fields) -> Fields:
     return request_of(options, _kind="loglikelihood", **_prompt_field("context", context), continuations=continuations)
 
 
@@ -139,6 +83,8 @@ def encode(request: Fields) -> bytes:
 def _plain(value: object) -> Any:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
+    if isinstance(value, EnumType):
+        return list(members_of(value))
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Integral):  # NumPy's integers.
@@ -196,8 +142,10 @@ class Window(Generic[R]):
 
     def add(self, request: Fields) -> None:
         try:
-            if self._record is Scored and isinstance(request, Mapping) and request.get("_kind") in NOT_SCORING:
-                raise InvalidRequest("_kind: score_many takes only kinds that score; the others have their own methods")
+            if self._record is Scored and isinstance(request, Mapping) and not scores(request):
+                raise InvalidRequest(
+                    "score_many takes only kinds that score; the others have their own methods", "_kind"
+                )
             line = encode(request)
         except InvalidRequest as error:
             line, reply = b"", Future[bytes]()

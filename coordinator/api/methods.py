@@ -8,7 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, overload
 
 from ...protocol.errors import DuoscoreError, WorkerLost
 from ...protocol.link.frames import OnPartial
@@ -27,16 +27,11 @@ from ...protocol.replies import (
 )
 from ...protocol.requests import State
 from .calls import (
-    ClassifyOptions,
     Continuations,
     Fields,
-    GenerateOptions,
     Inputs,
-    Options,
     Prompt,
     R,
-    RerankOptions,
-    ScoreOptions,
     Window,
     encode,
     generation,
@@ -101,51 +96,49 @@ class Scorer(ABC):
                 self._loop.call_soon_threadsafe(self._forward_all)
         return reply
 
-    def score(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Scored:
+    def score(self, state: State, questions: Questions, **options: Any) -> Scored:
         """Answers questions about a state. A failure raises the `DuoscoreError` of its code."""
         return self._ask(Scored, request_of(options, state=state, questions=questions))
 
-    async def ascore(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Scored:
+    async def ascore(self, state: State, questions: Questions, **options: Any) -> Scored:
         return await self._aask(Scored, request_of(options, state=state, questions=questions))
 
-    def explain(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Explained:
+    def explain(self, state: State, questions: Questions, **options: Any) -> Explained:
         """The prompts that the models would see."""
         return self._ask(Explained, request_of(options, _kind="explain", state=state, questions=questions))
 
-    async def aexplain(self, state: State, questions: Questions, **options: Unpack[ScoreOptions]) -> Explained:
+    async def aexplain(self, state: State, questions: Questions, **options: Any) -> Explained:
         return await self._aask(Explained, request_of(options, _kind="explain", state=state, questions=questions))
 
-    def loglikelihood(self, context: Prompt, continuations: Continuations, **options: Unpack[Options]) -> Weighed:
+    def loglikelihood(self, context: Prompt, continuations: Continuations, **options: Any) -> Weighed:
         """Each model's log-probability of each continuation."""
         return self._ask(Weighed, likelihood(context, continuations, options))
 
-    async def aloglikelihood(
-        self, context: Prompt, continuations: Continuations, **options: Unpack[Options]
-    ) -> Weighed:
+    async def aloglikelihood(self, context: Prompt, continuations: Continuations, **options: Any) -> Weighed:
         return await self._aask(Weighed, likelihood(context, continuations, options))
 
-    def rerank(self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]) -> Reranked:
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> Reranked:
         """The documents' indices by their relevance to the query, best first."""
         return self._ask(Reranked, request_of(options, _kind="rerank", query=query, documents=documents))
 
-    async def arerank(self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]) -> Reranked:
+    async def arerank(self, query: str, documents: Sequence[str], **options: Any) -> Reranked:
         return await self._aask(Reranked, request_of(options, _kind="rerank", query=query, documents=documents))
 
-    def classify(self, inputs: Inputs, **options: Unpack[ClassifyOptions]) -> Classified:
+    def classify(self, inputs: Inputs, **options: Any) -> Classified:
         """A classifier's label, probabilities and logits for a text or a chat, or for each in a list of them."""
         return self._ask(Classified, request_of(options, _kind="classify", **inputs_field(inputs)))
 
-    async def aclassify(self, inputs: Inputs, **options: Unpack[ClassifyOptions]) -> Classified:
+    async def aclassify(self, inputs: Inputs, **options: Any) -> Classified:
         return await self._aask(Classified, request_of(options, _kind="classify", **inputs_field(inputs)))
 
-    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generated:
+    def generate(self, prompt: Prompt, **options: Any) -> Generated:
         """K's continuation of a text or of token ids, or its reply to a list of messages."""
         return self._ask(Generated, generation(prompt, options))
 
-    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generated:
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Generated:
         return await self._aask(Generated, generation(prompt, options))
 
-    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Iterator[Partial]:
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Partial]:
         """`generate`, piece by piece. Closing the iterator ends the generation."""
         lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         reply = self.submit(encode(generation(prompt, options, _stream=True)), lines.put)
@@ -157,7 +150,7 @@ class Scorer(ABC):
         finally:
             reply.cancel()
 
-    async def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncIterator[Partial]:
+    async def astream(self, prompt: Prompt, **options: Any) -> AsyncIterator[Partial]:
         lines: asyncio.Queue[bytes | None] = asyncio.Queue()
         put = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, lines.put_nowait)
         reply = asyncio.wrap_future(self.submit(encode(generation(prompt, options, _stream=True)), put))
@@ -225,7 +218,7 @@ class Scorer(ABC):
         image: str | Sequence[str] = (),
         fill: bool | None = None,
         swap: str | None = None,
-        **options: Unpack[ScoreOptions],
+        **options: Any,
     ) -> Frame:
         """Asks each row of a pandas, Polars or Arrow table, and returns a table of that type with a row for each.
 
@@ -245,7 +238,7 @@ class Scorer(ABC):
         image: str | Sequence[str] = (),
         fill: bool | None = None,
         swap: str | None = None,
-        **options: Unpack[ScoreOptions],
+        **options: Any,
     ) -> Frame:
         from ..runs.frames import score_frame
 

@@ -3,19 +3,17 @@
 import asyncio
 import hashlib
 import logging
-import os
 import secrets
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import orjson
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message
@@ -24,10 +22,12 @@ from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.images import has_images
 from ...protocol.link.lines import decode
 from ..api.calls import encode
-from ..serving.app import create_app
-from ..serving.bodies import inflate
+from ..serving.app import CALLER_LEFT, create_app
+from ..serving.bodies import Bodies, Exchange
+from ..serving.callers import api_keys, caller_of, tracing_headers
 from ..serving.failures import Failure
 from ..serving.metrics import Metrics
+from ..serving.routes import problem_shape
 from ..serving.server import listen, url_of
 from ..supervision.isolation import fetch_models
 from ..supervision.settings import CoordinatorSettings
@@ -38,15 +38,14 @@ NAME = "duoscore"
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _SCOPE = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers", "client", "server")
-_INLINE_BYTES = 2**16
 
 
 class Replica:
-    async def __init__(self, settings: CoordinatorSettings, api_key: str | None) -> None:  # pyright: ignore
+    async def __init__(self, settings: CoordinatorSettings, keys: Sequence[str]) -> None:  # pyright: ignore
         keep_replica_private()
         await asyncio.to_thread(fetch_models, settings)
         self._supervisor = Supervisor(settings)
-        self._app = create_app(self._supervisor, Metrics(self._supervisor), api_key)
+        self._app = create_app(self._supervisor, Metrics(self._supervisor), keys)
         await self._supervisor.started()
 
     async def check_health(self) -> None:
@@ -80,34 +79,37 @@ class Replica:
 
 
 class Ingress:
-    """Validates nothing itself: a bad request goes to any replica, which answers as the plain service would."""
+    """Checks the key and the body's size. Any other bad request goes to a replica, which says what is wrong."""
 
-    def __init__(self, replicas: Any, settings: CoordinatorSettings) -> None:
+    def __init__(self, replicas: Any, settings: CoordinatorSettings, keys: Sequence[str]) -> None:
         keep_replica_private()
-        self._replicas, self._settings = replicas, settings
+        self._replicas, self._bodies, self._keys = replicas, Bodies(settings), keys
 
     async def __call__(self, request: Request) -> Response:
-        body = bytearray()
         try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > self._settings.max_line_bytes:
-                    break
+            with Exchange(self._bodies, request, caller_of(request.scope, self._keys)) as exchange:
+                return await self._forward(exchange)
+        except Failure as failure:
+            response = failure.response(problem_shape(request.url.path))
+            response.raw_headers += tracing_headers(request.scope)
+            return response
         except ClientDisconnect:
-            return Response(status_code=499)
+            return Response(status_code=CALLER_LEFT)
+
+    async def _forward(self, exchange: Exchange) -> Response:
+        request, body = exchange.request, await exchange.receive()
         if not body and request.method == "POST" and "upgrade" in request.headers:
             cause = "Ray Serve drops the body of a request with an Upgrade header; set the client to HTTP/1.1"
-            return _refusal(Failure(400, cause), request)
-        asked = request.headers, bytes(body), self._settings
-        key = routing_key(*asked) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(routing_key, *asked)
+            raise Failure(400, cause)
+        key = await exchange.parse(body, routing_key) if body else None
         # Counters from another replica each time would seem to jump.
         key = key or ("metrics" if request.url.path == "/metrics" else secrets.token_hex(8))
         scope = {name: request.scope[name] for name in _SCOPE if name in request.scope}
-        messages = self._replicas.options(stream=True, session_id=key).answer.remote(scope, bytes(body))
+        messages = self._replicas.options(stream=True, session_id=key).answer.remote(scope, body)
         try:
             start, first = await anext(messages), await anext(messages)
         except (RayError, RayServeException, StopAsyncIteration):
-            return _refusal(Failure.typed(503, "worker_lost", "the replica that had this request was lost"), request)
+            raise Failure(503, "the replica that had this request was lost", "worker_lost") from None
 
         async def chunks() -> AsyncIterator[bytes]:
             try:
@@ -122,28 +124,20 @@ class Ingress:
         return response
 
 
-def _refusal(failure: Failure, request: Request) -> Response:
-    response = failure.response(request.url.path)
-    response.headers["x-typesafe-request-id"] = f"req_{secrets.token_hex(12)}"
-    return response
-
-
-def routing_key(headers: Headers, body: bytes, settings: CoordinatorSettings) -> str | None:
+def routing_key(body: bytes, settings: CoordinatorSettings) -> str | None:
     """Equal for equal states or rerank queries, whatever the questions, the spacing and the compression."""
     try:
-        if headers.get("content-encoding", "").strip().lower() == "zstd":
-            body = inflate(body, settings.max_line_bytes)
         fields = decode(body, settings)
         state = fields.get("state", fields.get("query"))
         shown = {"state": state} | (
             {name: fields.get(name) for name in ("images", "assets")} if has_images(fields) else {}
         )
         return None if state is None else hashlib.blake2b(encode(shown), digest_size=8).hexdigest()
-    except (Failure, DuoscoreError):
+    except DuoscoreError:
         return None
 
 
-def application(settings: CoordinatorSettings, placement: Placement, api_key: str | None) -> serve.Application:
+def application(settings: CoordinatorSettings, placement: Placement, keys: Sequence[str]) -> serve.Application:
     # With room for more than its queue, a full replica says 429 itself, and a state stays with its cache.
     room = 2 * settings.max_queue + 16
     quiet = {"enable_access_log": False}
@@ -162,7 +156,7 @@ def application(settings: CoordinatorSettings, placement: Placement, api_key: st
         graceful_shutdown_timeout_s=settings.drain_timeout_s,
         logging_config=quiet,
     )(Ingress)
-    return ingress.bind(replicas.bind(settings, api_key), settings)
+    return ingress.bind(replicas.bind(settings, keys), settings, keys)
 
 
 def build(options: dict[str, Any]) -> serve.Application:
@@ -171,17 +165,17 @@ def build(options: dict[str, Any]) -> serve.Application:
     workers, cpus = int(options.pop("workers", 1)), int(options.pop("cpus", 1))
     settings = portable(CoordinatorSettings.of(**options))
     placement = Placement(workers, cpus, num_gpus=int(settings.device != "cpu"))
-    return application(settings, placement, os.environ.get("DUO_API_KEY"))
+    return application(settings, placement, api_keys())
 
 
 def run(
-    settings: CoordinatorSettings, address: str, workers: int | None, http: str, api_key: str | None, insecure: bool
+    settings: CoordinatorSettings, address: str, workers: int | None, http: str, keys: Sequence[str], insecure: bool
 ) -> None:
     """`duoscore serve --ray`. Returns after a signal, once the application is gone."""
-    with listen(http, guarded=bool(api_key) or insecure) as listener:
+    with listen(http, guarded=bool(keys) or insecure) as listener:
         url, (host, port) = url_of(listener), listener.getsockname()[:2]
     with connected(address):
-        app = application(portable(settings), Placement.of(settings, workers), api_key)
+        app = application(portable(settings), Placement.of(settings, workers), keys)
         if serve.status().applications:
             raise StartupError(
                 "Ray Serve is in use on this cluster; add duoscore.coordinator.cluster.service:build to it"

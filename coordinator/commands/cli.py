@@ -147,7 +147,10 @@ def serve(
     ] = None,
     zmq: Annotated[str | None, typer.Option(metavar="ENDPOINT", help="Such as tcp://127.0.0.1:5555.")] = None,
     api_key: Annotated[
-        str | None, typer.Option(envvar="DUO_API_KEY", help="The Bearer key that HTTP callers must send.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY", help="A Bearer key for HTTP callers; repeatable. Or DUO_API_KEY, one on each line."
+        ),
     ] = None,
     curve_keys: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Encrypt ZMQ, and admit only this folder's keys.")
@@ -157,6 +160,7 @@ def serve(
     workers: _Workers = None,
 ) -> None:
     """Run the service over HTTP, ZMQ or both, until SIGTERM."""
+    from ..serving.callers import api_keys
     from ..serving.serve import Fronts, run
 
     set_up_log(settings.log_level or "info", timestamps=True)
@@ -167,9 +171,9 @@ def serve(
     if ray:
         from ..cluster import service
 
-        service.run(settings, ray, workers, address, api_key, insecure)
+        service.run(settings, ray, workers, address, api_keys(api_key), insecure)
     else:
-        run(settings, Fronts(http if zmq else address, zmq, api_key, curve_keys, insecure))
+        run(settings, Fronts(http if zmq else address, zmq, api_keys(api_key), curve_keys, insecure))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Options of a request that a flag sets for every row of a file. A new one is an entry in `FLAGS`."""
+"""Options of a request that a flag sets for every row of a file. An option's declaration names its flag."""
 
 import functools
 import inspect
@@ -16,34 +16,11 @@ from ...protocol.calibration import Calibration
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ...protocol.link.frames import error_of
 from ...protocol.link.lines import decode
-from ...protocol.requests import PromptOrder, Request, validate
+from ...protocol.requests import FIELDS, OPTIONS, QuestionRequest, validate
 from ...protocol.settings import Limits, Settings
 
-
-@dataclass(frozen=True)
-class Flag:
-    name: str
-    # A `Path` names a text file, and the option's value is that text.
-    type: Any
-    help: str
-    metavar: str | None = None
-
-    def option(self) -> Any:
-        names = f"{self.name}/--no-{self.name[2:]}" if self.type is bool else self.name
-        return typer.Option(names, help=self.help, metavar=self.metavar, rich_help_panel="For every row")
-
-
 # By the request's field.
-FLAGS = {
-    "_prompt_order": Flag(
-        "--prompt-order", PromptOrder, "In the chat format: state-first (the default) or question-first.", "ORDER"
-    ),
-    "_system": Flag("--system-file", Path, "Text to put before every prompt, such as a rubric or examples.", "FILE"),
-    "_prior": Flag("--prior", bool, "In the cloze format: subtract the scores of an empty state (the default)."),
-    "_read_twice": Flag("--read-twice", bool, "In the knowline format: read a short prompt twice (the default)."),
-    "_debias": Flag("--debias", bool, "Also ask each choice and score with its options reversed, and average."),
-    "_cache_salt": Flag("--cache-salt", str, "Share cached prefixes only with requests of the same salt.", "TEXT"),
-}
+FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
 
 # What `score --kind` can do to each row, in place of asking it questions.
 RowKind = Literal["classify", "rerank"]
@@ -69,7 +46,7 @@ class RequestOptions:
     def of(cls, given: Mapping[str, Any], limits: Limits) -> Self:
         """From the flags' values, by field. Each file is read once, here, so it may be a pipe."""
         files = {name: path for name, path in given.items() if isinstance(path, Path)}
-        texts = {name: _read_text(FLAGS[name].name, path, limits) for name, path in files.items()}
+        texts = {name: _read_text(FLAGS[name], path, limits) for name, path in files.items()}
         options = cls({name: x for name, x in given.items() if x is not None} | texts, tuple(files.values()))
         return options._validated(limits)
 
@@ -98,18 +75,19 @@ class RequestOptions:
 
     def recorded(self) -> AnswerOptions:
         """Those that change answers, as a reply would record them."""
-        return answer_options(Request.model_validate(self.smallest_request()))
+        return answer_options(validate(self.smallest_request(), Limits()))
 
     def check_reply(self, reply: bytes) -> None:
         """Stops a run if these options made the worker refuse `smallest_request`."""
         error = error_of(reply)
-        name, _, cause = str(error).partition(": ")
-        if isinstance(error, InvalidRequest | TooLarge) and name in self.fields and name not in KIND_FLAGS:
+        if not isinstance(error, InvalidRequest | TooLarge):
+            return
+        if error.field in self.fields and error.field not in KIND_FLAGS:
             raise StartupError(naming_flags(str(error)))
-        if isinstance(error, InvalidRequest | TooLarge) and self.kind:
-            raise StartupError(f"--kind {self.kind}: {str(error).removeprefix('_kind: ')}")
+        if self.kind:
+            raise StartupError(f"--kind {self.kind}: {error.cause if error.field == '_kind' else error}")
         if isinstance(error, TooLarge) and self.files:
-            raise StartupError(f"{self.files[0]} leaves no room for a row: {cause or error}; shorten it")
+            raise StartupError(f"{self.files[0]} leaves no room for a row: {error.cause}; shorten it")
 
     def check_first_row(self, line: bytes, settings: Settings) -> None:
         """Stops a run whose calibration refuses both these options and the first row, which may have its own."""
@@ -120,7 +98,7 @@ class RequestOptions:
             request = validate(decode(line, settings), settings)
         except DuoscoreError:
             return
-        if request.questions and request.kind != "explain":
+        if isinstance(request, QuestionRequest) and request.kind != "explain":
             try:
                 calibration.check_options(self.recorded())
             except InvalidRequest:
@@ -132,7 +110,7 @@ NO_OPTIONS = RequestOptions()
 
 def naming_flags(message: str) -> str:
     """A message about a request's fields, for someone who sets them with flags."""
-    return re.sub(r"(?<!\S)_\w+", lambda name: FLAGS[name[0]].name if name[0] in FLAGS else name[0], message)
+    return re.sub(r"(?<!\S)_\w+", lambda name: FLAGS.get(name[0], name[0]), message)
 
 
 def check_calibration(calibration: Calibration, options: AnswerOptions) -> None:
@@ -146,15 +124,8 @@ def check_calibration(calibration: Calibration, options: AnswerOptions) -> None:
 def with_request_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Turns a command's `options` parameter into the flags. It goes below `with_settings`."""
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
-    flags = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[flag.type | None, flag.option()],
-        )
-        for name, flag in FLAGS.items()
-    ]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    flags = [inspect.Parameter(name, keyword, default=None, annotation=_as_flag(name)) for name in FLAGS]
 
     @functools.wraps(command)
     def run(**given: Any) -> Any:
@@ -164,6 +135,15 @@ def with_request_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
     return run
+
+
+def _as_flag(name: str) -> Any:
+    flag, declared = FLAGS[name], FIELDS[name]
+    kind: Any = Path if flag.endswith("-file") else declared.annotation
+    names = f"{flag}/--no-{flag[2:]}" if kind is bool else flag
+    metavar = None if kind is bool else flag.rpartition("-")[2].upper()
+    option = typer.Option(names, help=declared.description, metavar=metavar, rich_help_panel="For every row")
+    return Annotated[kind | None, option]
 
 
 def _read_text(flag: str, path: Path, limits: Limits) -> str:

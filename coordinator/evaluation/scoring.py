@@ -20,8 +20,6 @@ from .results import Omissions
 
 Fields = dict[str, Any]
 
-_SCORING_KINDS = (None, "concurrent", "serial", "sequential", "single_k", "single_u", "cascade")
-
 
 def labelled(rows: Iterator[Row], limits: Limits, omissions: Omissions) -> Iterator[Row]:
     """The rows that have a usable label. The models never see the others, which may be nearly all."""
@@ -32,7 +30,7 @@ def labelled(rows: Iterator[Row], limits: Limits, omissions: Omissions) -> Itera
             continue
         try:
             request = validator.validate(lines.decode(row.line, limits))
-            if request.kind not in _SCORING_KINDS:
+            if not isinstance(request, requests.QuestionRequest) or request.kind == "explain":
                 raise InvalidRequest(f"_kind: {request.kind} gives no answers to evaluate")
         except DuoscoreError as error:
             omissions.add(row.number, str(error))

@@ -10,11 +10,11 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from ...protocol.link.frames import error_of
 from ...protocol.replies import Explained, PromptView
-from ...protocol.requests import BLANK, PromptOrder, salt_of
+from ...protocol.requests import salt_of
 from ..api.calls import NOT_SCORING, encode
 from ..api.methods import Scorer
 from ..commands.request_options import RequestOptions
@@ -79,8 +79,8 @@ def hint(duo: Scorer, sample: Sequence[Row], options: RequestOptions) -> str | N
     role = next((role for role, model in models.items() if model and model.format == "chat"), None)
     if not (role and (requests := list(_requests(sample, options)))):
         return None
-    order = options.fields.get("_prompt_order", BLANK.prompt_order)
-    (other,) = set(get_args(PromptOrder)) - {order}
+    order = options.fields.get("_prompt_order", "state-first")
+    (other,) = {"state-first", "question-first"} - {order}
     explained = zip(*(_prompts(duo, role, requests, each) for each in (order, other)), strict=True)
     if not (usable := [pair for pair in explained if all(pair)]):
         return None

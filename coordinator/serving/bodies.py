@@ -1,12 +1,14 @@
-"""Reading request bodies within limits, before anything is parsed."""
+"""The bodies of requests and responses, within limits on the memory and the time that they take."""
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar
 
 from fastapi import Request
+from starlette.types import Send
 
+from ...protocol.link.callers import Caller, Quota, SharedThread
 from ..supervision.settings import CoordinatorSettings
 from .failures import Failure
 from .multipart import as_json
@@ -16,62 +18,131 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_UPLOAD_TIMEOUT_S = 60
+T = TypeVar("T")
+
+_TIMEOUT_S = 60
+# A larger body is read or written on a second thread, so that other callers and the watchdog go on.
+_INLINE_BYTES = 2**16
 # Each frame costs a decompressor and a copy of what follows it. Clients send one.
 _MOST_FRAMES = 64
 
 
 class Bodies:
-    """The bodies that are arriving or waiting to be parsed, which together are limited to the size of the queue."""
+    """What all callers share: room for the bodies of unanswered requests, room for unread replies, and one parser."""
 
     def __init__(self, settings: CoordinatorSettings) -> None:
-        self._settings, self._limit = settings, settings.max_line_bytes
-        self._room = max(settings.max_queue_bytes, 2 * settings.max_line_bytes)
+        self.settings, self.parser = settings, SharedThread()
+        self.requests = Quota(settings.max_queue_bytes + 2 * settings.max_line_bytes)
+        self.replies = Quota(max(settings.max_queue_bytes, 8 * settings.max_line_bytes))
 
-    @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytes]:
-        """The body as JSON, unpacked. It takes up room until the block ends."""
-        encoding = request.headers.get("content-encoding", "identity").strip().lower()
-        if encoding not in ("identity", "zstd"):
+
+class Room:
+    """What one request holds of a quota."""
+
+    def __init__(self, quota: Quota, caller: Caller, complaint: str) -> None:
+        self._quota, self._caller, self._complaint, self.held = quota, caller, complaint, 0
+
+    def take(self, size: int) -> None:
+        if size > 0 and not self._quota.admits(self._caller, size):
+            raise Failure(429, f"{self._complaint} (--max-queue-bytes)", "overloaded")
+        self._quota.add(self._caller, size)
+        self.held += size
+
+    def free(self, size: int) -> None:
+        self.take(-size)
+
+
+class Exchange:
+    """One request and its response. It holds their room until the `with` block ends."""
+
+    def __init__(self, bodies: Bodies, request: Request, caller: Caller) -> None:
+        self.settings, self._parser, self.request, self.caller = bodies.settings, bodies.parser, request, caller
+        self.arrived = Room(bodies.requests, caller, "too many large bodies are arriving or waiting at once")
+        self.unread = Room(bodies.replies, caller, "too many large replies are waiting to be read")
+        self._encoding = request.headers.get("content-encoding", "identity").strip().lower()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for room in (self.arrived, self.unread):
+            room.free(room.held)
+
+    async def receive(self) -> bytes:
+        """The request's body as it was sent."""
+        body, limit = bytearray(), self.settings.max_line_bytes
+        if self._encoding not in ("identity", "zstd"):
             raise Failure(415, "Content-Encoding must be zstd or absent")
-        if int(request.headers.get("content-length", 0)) > self._limit:
-            raise _too_large(self._limit)
-        taken = 0
-
-        def take(data: bytes) -> bytes:
-            nonlocal taken
-            if len(data) > self._room:
-                raise Failure.typed(429, "overloaded", "too many large bodies are arriving at once")
-            self._room -= len(data)
-            taken += len(data)
-            return data
-
+        if int(self.request.headers.get("content-length", 0)) > limit:
+            raise _too_large(limit)
         try:
-            body = await self._receive(request, take)
-            body = take(inflate(body, self._limit)) if encoding == "zstd" else body
-            if (kind := request.headers.get("content-type", "")).lower().startswith("multipart/"):
-                body = await asyncio.to_thread(as_json, body, kind, self._settings)
-                if len(body) > self._limit:
-                    raise _too_large(self._limit, "with its images in base64, the body")
-            yield body
-        finally:
-            self._room += taken
-
-    async def _receive(self, request: Request, take: Callable[[bytes], bytes]) -> bytes:
-        body = bytearray()
-        try:
-            async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
-                async for chunk in request.stream():
-                    if len(body) + len(chunk) > self._limit:
-                        raise _too_large(self._limit)
-                    body += take(chunk)
+            async with asyncio.timeout(_TIMEOUT_S):
+                async for chunk in self.request.stream():
+                    if len(body) + len(chunk) > limit:
+                        raise _too_large(limit)
+                    self.arrived.take(len(chunk))
+                    body += chunk
         except TimeoutError:
-            raise Failure(408, f"the body did not arrive within {_UPLOAD_TIMEOUT_S} s") from None
+            raise Failure(408, f"the body did not arrive within {_TIMEOUT_S} s") from None
         return bytes(body)
+
+    async def parse(self, body: bytes, read: Callable[[bytes, CoordinatorSettings], T]) -> T:
+        """`read` gets the body as JSON, unpacked."""
+        settings, limit = self.settings, self.settings.max_line_bytes
+        kind = self.request.headers.get("content-type", "")
+        is_packed, is_multipart = self._encoding == "zstd", kind.lower().startswith("multipart/")
+
+        def unpack_and_read() -> tuple[T, int]:
+            content = inflate(body, limit) if is_packed else body
+            if len(content) > limit:
+                raise _too_large(limit)
+            if is_multipart and len(content := as_json(content, kind, settings)) > limit:
+                raise _too_large(limit, "with its images in base64, the body")
+            return read(content, settings), len(content)
+
+        size = len(inflate(body, _INLINE_BYTES)) if is_packed and len(body) <= _INLINE_BYTES else len(body)
+        result, unpacked = await self.compute(unpack_and_read, sys.maxsize if is_multipart else size)
+        self.arrived.take(unpacked - len(body))
+        return result
+
+    async def compute(self, work: Callable[[], T], size: int) -> T:
+        """For work on `size` bytes of JSON."""
+        if size <= _INLINE_BYTES:
+            return work()
+        result = await asyncio.wrap_future(self._parser.submit(self.caller, lambda: _or_failure(work)))
+        if isinstance(result, Failure):
+            raise result
+        return result
+
+    async def respond(self, replies: Sequence[bytes], write: Callable[[], bytes], send: Send) -> None:
+        """Sends the JSON that `write` makes of the worker's replies.
+
+        A large one goes in pieces, so that the server keeps no copy of what a slow caller has not read.
+        """
+        if (size := sum(map(len, replies))) > _INLINE_BYTES:
+            self.unread.take(size - self.unread.held)
+        if len(content := await self.compute(write, size)) > _INLINE_BYTES:
+            self.unread.take(len(content))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if len(content) <= _INLINE_BYTES:
+            return await send({"type": "http.response.body", "body": content})
+        for start in range(0, len(content), _INLINE_BYTES):
+            piece, more = content[start : start + _INLINE_BYTES], start + _INLINE_BYTES < len(content)
+            await asyncio.wait_for(send({"type": "http.response.body", "body": piece, "more_body": more}), _TIMEOUT_S)
+
+
+def _or_failure(work: Callable[[], T]) -> T | Failure:
+    """A failure's traceback holds the decoded body, which must be gone before the next one is decoded."""
+    try:
+        return work()
+    except Failure as failure:
+        failure.__context__ = None
+        return failure.with_traceback(None)
 
 
 def inflate(packed: bytes, limit: int) -> bytes:
-    """Never makes more than one byte beyond `limit`."""
+    """Stops at one byte beyond `limit`."""
     body = b""
     for _ in range(_MOST_FRAMES):
         frame = zstd.ZstdDecompressor()
@@ -79,14 +150,12 @@ def inflate(packed: bytes, limit: int) -> bytes:
             body += frame.decompress(packed, limit + 1 - len(body))
         except zstd.ZstdError:
             raise Failure(400, "the body is not valid zstd") from None
-        if len(body) > limit:
-            raise _too_large(limit)
-        if not frame.eof:
+        if len(body) <= limit and not frame.eof:
             raise Failure(400, "the zstd body is cut short")
-        if not (packed := frame.unused_data):
+        if len(body) > limit or not (packed := frame.unused_data):
             return body
     raise Failure(400, f"the zstd body has more than {_MOST_FRAMES} frames")
 
 
 def _too_large(limit: int, what: str = "the body") -> Failure:
-    return Failure.typed(413, "too_large", f"{what} is over the limit of {limit} bytes (--max-line-bytes)")
+    return Failure(413, f"{what} is over the limit of {limit} bytes (--max-line-bytes)", "too_large")

@@ -1,5 +1,6 @@
 """OpenAI's responses to chat and text completions."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from ...protocol.answers import omitted_if_null
@@ -34,18 +35,19 @@ class TokenLogprob(TopLogprob):
 
 
 class ChatLogprobs(Record):
-    content: list[TokenLogprob]
+    # Each is made as it is written, since all of them at once can take gigabytes.
+    content: Iterable[TokenLogprob]
     refusal: None = None
 
     @classmethod
     def of(cls, given: Logprobs) -> Self:
         spelt = {token: {"token": text, "bytes": list(bytes_of(text))} for token, text in given.texts.items()}
         rows = zip(given.token_ids, given.logprobs, given.top_ids, given.top_logprobs, strict=True)
-        content = [
+        content = (
             spelt[token]
             | {"logprob": own, "top_logprobs": [spelt[id] | {"logprob": x} for id, x in zip(ids, tops, strict=True)]}
             for token, own, ids, tops in rows
-        ]
+        )
         return cls.model_validate({"content": content})
 
 

@@ -2,15 +2,17 @@
 
 import secrets
 import time
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Iterable
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from ...protocol.answers import omitted_if_null
 from ...protocol.replies import Classified, Record
-from .chat import ChatMessage, refuse_tools_and_images
+from ...protocol.requests import ClassifyRequest
+from ..supervision.settings import CoordinatorSettings
 from .choices import TokenCounts
-from .translation import Body
+from .translation import Body, Fields, adapt_messages
 
 
 class ClassifyResult(Record):
@@ -30,39 +32,19 @@ class ClassifyResponse(Record):
     warnings: list[str] | None = omitted_if_null()
 
 
-class ClassifyRequest(Body):
-    NEEDS = "`input` or `messages`"
+class ClassifyBody(Body):
+    REQUEST = ClassifyRequest
     EXAMPLE: ClassVar = {"input": ["A fine film.", "A dull film."]}
-    NOT_OFFERED: ClassVar = {
-        "truncate_prompt_tokens": (), "add_generation_prompt": (False,), "continue_final_message": (False,),
-        "chat_template": (), "chat_template_kwargs": ({},), "add_special_tokens": (), "images": ([],), "assets": ({},),
-        # vLLM's former names for `use_activation`.
-        "activation": (True,), "softmax": (True,),
-    }  # fmt: skip
-    PASSED_ON = ("max_tokens_per_doc", *Body.PASSED_ON)
 
-    input: str | list[str] | None = None
-    messages: list[ChatMessage] | list[list[ChatMessage]] | None = None
     use_activation: bool = Field(default=True, description="If false, `probs` holds the logits.")
 
-    def request(self) -> dict[str, Any]:
-        messages = self.messages and [
-            [message.plain() for message in each] if isinstance(each, list) else each.plain() for each in self.messages
-        ]
-        return {"_kind": "classify", "input": self.input, "messages": messages}
+    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+        adapt_messages(messages := fields.get("messages"), "messages")
+        for number, chat in enumerate(messages if isinstance(messages, list) else ()):
+            adapt_messages(chat, "messages", number)
+        return [fields]
 
-    def for_response(self) -> Self:
-        return self.model_copy(update={"input": None, "messages": None})
-
-    @classmethod
-    def refuse_what_is_not_offered(cls, fields: dict[str, Any]) -> None:
-        super().refuse_what_is_not_offered(fields)
-        if isinstance(messages := fields.get("messages"), list):
-            refuse_tools_and_images(messages)
-            for number, chat in enumerate(messages):
-                refuse_tools_and_images(chat, f"messages.{number}")
-
-    def response(self, line: bytes) -> ClassifyResponse:
+    def response(self, line: bytes) -> bytes:
         reply = Classified.model_validate_json(line)
         data = [
             ClassifyResult(
@@ -80,4 +62,4 @@ class ClassifyRequest(Body):
             data=data,
             usage=TokenCounts.of(*(model.usage for model in (reply.K, reply.U) if model)),
             warnings=reply.warnings,
-        )
+        ).line()

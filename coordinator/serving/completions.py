@@ -3,77 +3,141 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any
 
-from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
+from ...protocol.errors import TooLarge
 from ...protocol.link.frames import error_of, is_partial
 from ...protocol.replies import Generated, Partial
-from ..supervision.supervisor import Supervisor
-from .callers import client_of, unless_caller_leaves, watch_caller
-from .chat import ChatRequest, GenerationRequest
+from ..supervision.backlog import Backlog
+from .bodies import Exchange
+from .callers import unless_caller_leaves, watch_caller
 from .choices import Alternative, ChatLogprobs, Completion, ReplyMessage, TextLogprobs, TokenCounts
-from .failures import Failure
+from .failures import Failure, OpenAIProblem
+from .generation import ChatBody, GenerationBody
 from .metrics import Metrics
 from .translation import Call
 
-# The number of a prompt, and a line that the worker sent for it. An empty line: the caller has left.
+# The number of a prompt, and a line that the worker sent for it.
 Line = tuple[int, bytes]
 
-# From a larger reply, the response is made in a thread, so that other callers and the watchdog go on.
-_INLINE_BYTES = 2**16
+# About what Python takes for a waiting line beside its bytes.
+_LINE_BYTES = 128
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
-async def complete(call: Call[Any], request: Request, supervisor: Supervisor, metrics: Metrics) -> Response:
-    """Returns at the first token of a stream, so that a failure before it has a status of its own."""
-    writer = _Writer(call.body)
-    # Filling it never waits for the reader, and it holds at most the call's own generations.
-    lines: asyncio.Queue[Line] = asyncio.Queue()
+class Generations:
+    """A call's generations. Its prompts join the queue as the caller's share of it allows."""
 
-    def submit(index: int, line: bytes) -> asyncio.Future[bytes]:
-        def put(line: bytes) -> None:
-            lines.put_nowait((index, line))
+    def __init__(self, call: Call[Any], exchange: Exchange, backlog: Backlog, metrics: Metrics, front: str) -> None:
+        self._call, self._exchange, self._backlog, self._metrics, self._front = call, exchange, backlog, metrics, front
+        self._writer = _Writer(call.body)
+        # Filling it never waits for the reader. None ends it without an error.
+        self._lines: asyncio.Queue[Line | Failure | None] = asyncio.Queue()
+        self._running, self._submitted = set[asyncio.Future[bytes]](), 0
+        self._wanted = asyncio.get_running_loop().create_future()
+        self._wanted.add_done_callback(lambda _: self._drop())
 
-        reply = supervisor.backlog.submit(line, call.steering, put, client_of(request))
-        reply.add_done_callback(lambda _: put(b"" if reply.cancelled() else reply.result()))
-        return metrics.track("chat" if writer.is_chat else "completions", reply)
+    async def respond(self, send: Send) -> None:
+        """A stream's headers wait for its first token, so that a failure before it has a status of its own."""
+        exchange, stream = self._exchange, self._writer.body.stream
+        try:
+            exchange.arrived.take(max(0, sum(map(len, self._call.lines)) - exchange.arrived.held))
+            self._submit_more()
+            taking = asyncio.ensure_future(self._take(1 if stream else len(self._call.lines)))
+            taken = sorted(await unless_caller_leaves(taking, exchange.request.receive))
+            if not stream:
+                return await exchange.respond([line for _, line in taken], lambda: self._writer.whole(taken), send)
+            with watch_caller(self._wanted, exchange.request.receive):
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                async for event in self._events(taken[0]):
+                    await send({"type": "http.response.body", "body": b"data: %b\n\n" % event, "more_body": True})
+                await send({"type": "http.response.body"})
+        finally:
+            self._wanted.cancel()
 
-    async def take(count: int) -> list[Line]:
-        taken, room = list[Line](), 4 * supervisor.settings.max_line_bytes
-        while len(taken) < count:
-            taken.append(await lines.get())
-            if error := error_of(taken[-1][1]):
+    def _submit_more(self) -> None:
+        lines, caller = self._call.lines, self._exchange.caller
+        while (index := self._submitted) < len(lines) and not self._wanted.done():
+            if self._running and self._backlog.lack_of_room(len(lines[index]), caller):
+                return
+            self._submit(index)
+
+    def _submit(self, index: int) -> None:
+        def end(_: object) -> None:
+            self._running.remove(reply)
+            if not reply.cancelled():
+                self._put(index, reply.result())
+                self._submit_more()
+
+        line, steering, caller = self._call.lines[index], self._call.steering, self._exchange.caller
+        reply = self._backlog.submit(line, steering, partial(self._put, index), caller)
+        self._running.add(self._metrics.track(self._front, reply))
+        self._submitted += 1
+        reply.add_done_callback(end)
+
+    def _put(self, index: int, line: bytes) -> None:
+        if self._wanted.done():
+            return
+        try:
+            if error := error_of(line):
                 raise Failure.of(error)
-            if (room := room - len(taken[-1][1])) < 0 and count > 1:
-                raise Failure(400, "prompt: the replies are over 4 times --max-line-bytes; send fewer at a time")
+            self._exchange.unread.take(len(line) + _LINE_BYTES)
+            self._lines.put_nowait((index, line))
+        except Failure as failure:
+            self._lines.put_nowait(failure)
+            self._wanted.cancel()
+
+    def _drop(self) -> None:
+        self._lines.put_nowait(None)
+        for reply in self._running:
+            reply.cancel()
+
+    async def _take(self, count: int) -> list[Line]:
+        taken, room = list[Line](), 4 * self._exchange.settings.max_line_bytes
+        while len(taken) < count and (line := await self._lines.get()):
+            if isinstance(line, Failure):
+                raise line
+            taken.append(line)
+            if (room := room - len(line[1])) < 0 and count > 1:
+                raise Failure(400, TooLarge("the replies are over 4 times --max-line-bytes; send fewer", "prompt"))
         return taken
 
-    # Cancelling it cancels each reply.
-    replies = asyncio.gather(*map(submit, range(len(call.lines)), call.lines), return_exceptions=True)
-    replies.add_done_callback(lambda _: replies.cancelled() or replies.exception())
-    try:
-        count = 1 if call.body.stream else len(call.lines)
-        taken = await unless_caller_leaves(asyncio.ensure_future(take(count)), request)
-    except BaseException:
-        replies.cancel()
-        raise
-    if call.body.stream:
-        return _EventStream(_events(writer, taken[0], lines, len(call.lines)), replies)
-    return Response(await _write(writer.whole, sorted(taken)), media_type="application/json")
-
-
-async def _write(write: Callable[[Sequence[Line]], bytes], lines: Sequence[Line]) -> bytes:
-    large = sum(len(line) for _, line in lines) > _INLINE_BYTES
-    return await asyncio.to_thread(write, lines) if large else write(lines)
+    async def _events(self, first: Line) -> AsyncIterator[bytes]:
+        """The data of each event, from the worker's first line and those to come."""
+        writer, usages = self._writer, []
+        if writer.is_chat:
+            yield writer.write(Alternative(delta=ReplyMessage(role="assistant", content="")))
+        taken: Line | Failure | None = first
+        while isinstance(taken, tuple):
+            index, line = taken
+            if is_partial(line):
+                yield await self._exchange.compute(partial(writer.piece, index, line), len(line))
+            else:
+                reply = await self._exchange.compute(partial(Generated.model_validate_json, line), len(line))
+                usages.append(reply.usage)
+                yield writer.end(index, reply)
+            self._exchange.unread.free(len(line) + _LINE_BYTES)
+            taken = await self._lines.get() if len(usages) < len(self._call.lines) else None
+        if taken:
+            yield OpenAIProblem.of(taken).line()
+        elif writer.body.stream_options.include_usage:
+            yield writer.write(usage=TokenCounts.of(*usages))
+        yield b"[DONE]"
 
 
 class _Writer:
     """Writes the responses and chunks of one completion."""
 
-    def __init__(self, body: GenerationRequest) -> None:
-        self.body, self.is_chat = body, isinstance(body, ChatRequest)
+    def __init__(self, body: GenerationBody) -> None:
+        self.body, self.is_chat = body, isinstance(body, ChatBody)
         self._id = f"{'chatcmpl' if self.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
 
@@ -89,8 +153,8 @@ class _Writer:
         usage = TokenCounts.of(*(reply.usage for reply in replies))
         return self.write(*choices, usage=usage, **self._beside(replies[0]))
 
-    def pieces(self, lines: Sequence[Line]) -> bytes:
-        return self.write(*(self._choice(index, Partial.model_validate_json(line)) for index, line in lines))
+    def piece(self, index: int, line: bytes) -> bytes:
+        return self.write(self._choice(index, Partial.model_validate_json(line)))
 
     def end(self, index: int, reply: Generated) -> bytes:
         nothing: dict[str, Any] = {"delta": ReplyMessage()} if self.is_chat else {"text": ""}
@@ -112,44 +176,3 @@ class _Writer:
 
     def _beside(self, reply: Generated) -> dict[str, Any]:
         return {"prompt_token_ids": reply.prompt_token_ids, "warnings": reply.warnings} if self.is_chat else {}
-
-
-async def _events(writer: _Writer, first: Line, lines: asyncio.Queue[Line], prompts: int) -> AsyncIterator[bytes]:
-    """The data of each event, from the worker's first line and those to come."""
-    if writer.is_chat:
-        yield writer.write(Alternative(delta=ReplyMessage(role="assistant", content="")))
-    (index, line), usages = first, []
-    while line:
-        if is_partial(line):
-            yield await _write(writer.pieces, [(index, line)])
-        elif error := error_of(line):
-            yield Failure.of(error).openai_body()
-            break
-        else:
-            reply = Generated.model_validate_json(line)
-            usages.append(reply.usage)
-            yield writer.end(index, reply)
-            if len(usages) == prompts:
-                if writer.body.stream_options.include_usage:
-                    yield writer.write(usage=TokenCounts.of(*usages))
-                break
-        index, line = await lines.get()
-    yield b"[DONE]"
-
-
-class _EventStream(Response):
-    """Cancels `replies` as soon as the caller leaves, be it between two events or during one, or the stream ends."""
-
-    media_type = "text/event-stream"
-
-    def __init__(self, events: AsyncIterator[bytes], replies: asyncio.Future[Any]) -> None:
-        self._events, self._replies = events, replies
-        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with watch_caller(self._replies, receive):
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            async for event in self._events:
-                await send({"type": "http.response.body", "body": b"data: %b\n\n" % event, "more_body": True})
-            await send({"type": "http.response.body"})
-        self._replies.cancel()

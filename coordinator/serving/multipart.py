@@ -3,13 +3,13 @@
 import base64
 from collections import Counter
 
+from pydantic_core import to_json
 from python_multipart import FormParser
 from python_multipart.multipart import Field, File, parse_options_header
 
 from ...protocol.errors import DuoscoreError
 from ...protocol.link import lines
 from ...protocol.settings import Limits
-from ..api.calls import encode
 from .failures import Failure
 
 
@@ -34,7 +34,7 @@ def as_json(body: bytes, content_type: str, limits: Limits) -> bytes:
             asset["data_base64"] = base64.b64encode(parts[part]).decode()
     if unused := parts.keys() - uses:
         raise Failure(400, f"no asset names the part {min(unused)!r:.80}, so no model would see it")
-    return encode(fields)
+    return to_json(fields)
 
 
 def _parts(body: bytes, content_type: str, most_images: int) -> dict[str, bytes]:

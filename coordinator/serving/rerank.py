@@ -1,26 +1,24 @@
-"""Cohere's rerank request and response, with vLLM's additions."""
+"""Cohere's rerank request and response, with the additions of vLLM and TEI."""
 
 import secrets
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
-from pydantic import ConfigDict, Field
+from pydantic import PrivateAttr
+from pydantic_core import from_json, to_json
 
 from ...protocol.answers import omitted_if_null
+from ...protocol.errors import InvalidRequest
+from ...protocol.link import lines
 from ...protocol.replies import Rank, Record, Reranked
+from ...protocol.requests import RerankRequest
+from ..supervision.settings import CoordinatorSettings
 from .choices import TokenCounts
 from .translation import Body, Fields
 
 
-class Document(Fields):
-    """The models read only `text`. Other fields come back with `return_documents`."""
-
-    model_config = ConfigDict(extra="allow")
-
-    text: str
-
-
 class RankedDocument(Rank):
-    document: Document | None = omitted_if_null()
+    document: dict[str, Any] | None = omitted_if_null()
 
 
 class RerankResponse(Record):
@@ -31,46 +29,65 @@ class RerankResponse(Record):
     warnings: list[str] | None = omitted_if_null()
 
 
-class RerankRequest(Body):
-    NEEDS = "`query` and `documents`"
+class RerankBody(Body):
+    """A document may be an object. The models read its `text`, and its other fields come back with it."""
+
+    REQUEST = RerankRequest
     EXAMPLE: ClassVar = {"query": "What is the capital of France?", "documents": ["Rome is old.", "It is Paris."]}
-    NOT_OFFERED: ClassVar = {
-        "rank_fields": (["text"], []), "max_chunks_per_doc": (1,), "relevant_spans": (), "use_activation": (True,),
-        "truncate_prompt_tokens": (), "max_tokens_per_query": (0,), "chat_template_kwargs": ({},),
-        "images": ([],), "assets": ({},),
-    }  # fmt: skip
-    PASSED_ON = ("instruction", "max_tokens_per_doc", "shortlist", *Body.PASSED_ON)
 
-    query: str
-    documents: list[str | Document] = Field(min_length=1, fail_fast=True)
-    top_n: int = Field(default=0, ge=0, description="How many results to return. 0 returns all.")
     return_documents: bool = False
+    # TEI's name for it.
+    return_text: bool = False
+    # As JSON, if they are to be returned.
+    _documents: bytes | None = PrivateAttr(None)
 
-    def request(self) -> dict[str, Any]:
-        texts = [each if isinstance(each, str) else each.text for each in self.documents]
-        return {"_kind": "rerank", "query": self.query, "documents": texts, "top_n": self.top_n or None}
+    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+        name = "texts" if fields.get("documents") is None else "documents"
+        documents = [given] if isinstance(given := fields.get(name), str | dict) else given
+        if isinstance(documents, list):
+            lines.check(documents, settings, (name,))
+            for number, each in enumerate(documents):
+                if isinstance(each, dict) and not isinstance(each.get("text"), str):
+                    raise InvalidRequest("missing, or not a text", name, number, "text")
+            fields[name] = [each["text"] if isinstance(each, dict) else each for each in documents]
+            self._documents = to_json(documents) if self.return_documents or self.return_text else None
+        return [fields]
 
-    def for_response(self) -> Self:
-        return self.model_copy(update={"query": "", "documents": self.documents if self.return_documents else []})
+    def response(self, line: bytes) -> bytes:
+        return self._ranked(line).line()
 
-    def response(self, line: bytes) -> RerankResponse:
-        reply = Reranked.model_validate_json(line)
-        results = [
-            RankedDocument(
-                index=rank.index,
-                relevance_score=rank.relevance_score,
-                document=_as_object(self.documents[rank.index]) if self.return_documents else None,
-            )
-            for rank in reply.Duo.results
-        ]
+    def _ranked(self, line: bytes) -> RerankResponse:
+        reply, given = Reranked.model_validate_json(line), from_json(self._documents or b"[]")
+        documents = [each if isinstance(each, dict) else {"text": each} for each in given]
         return RerankResponse(
             id=f"rerank-{secrets.token_hex(12)}",
             model=self.model,
-            results=results,
+            results=[
+                RankedDocument(**dict(rank), document=documents[rank.index] if documents else None)
+                for rank in reply.Duo.results
+            ],
             usage=TokenCounts.of(*(model.usage for model in (reply.K, reply.U) if model)),
             warnings=reply.warnings,
         )
 
 
-def _as_object(document: Document | str) -> Document:
-    return Document(text=document) if isinstance(document, str) else document
+class TeiRank(Record):
+    index: int
+    score: float
+    text: str | None = omitted_if_null()
+
+
+class TeiRerankBody(RerankBody):
+    """TEI's clients send `texts` to /rerank, and read a bare list."""
+
+    _from_tei: bool = PrivateAttr(False)
+
+    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+        self._from_tei = fields.get("texts") is not None
+        return super().requests(fields, settings)
+
+    def response(self, line: bytes) -> bytes:
+        if not self._from_tei:
+            return super().response(line)
+        ranks = [(each.index, each.relevance_score, each.document or {}) for each in self._ranked(line).results]
+        return to_json([TeiRank(index=index, score=score, text=shown.get("text")) for index, score, shown in ranks])

@@ -1,15 +1,47 @@
-"""The paths of the routes."""
+"""The routes to the models."""
 
-SYSTEM_ONE, EXPLAIN, CHAT, CLASSIFY = "/v1/systemone", "/v1/explain", "/v1/chat/completions", "/classify"
-COMPLETIONS, LIKELIHOOD = "/v1/completions", "/v1/loglikelihood"
-RERANK = ("/v1/rerank", "/v2/rerank", "/rerank")
+from dataclasses import dataclass
+from typing import Any
 
-# These routes give errors in OpenAI's shape, as they do in vLLM.
-OPENAI_STYLE = (CHAT, COMPLETIONS, LIKELIHOOD, *RERANK, CLASSIFY)
-ALL = (SYSTEM_ONE, EXPLAIN, *OPENAI_STYLE, "/v1/models", "/health", "/ready", "/metrics")
+from ...protocol.replies import Explained, Weighed
+from .choices import Completion
+from .classify import ClassifyBody, ClassifyResponse
+from .failures import OpenAIProblem, Problem, ProblemShape
+from .generation import ChatBody, CompletionsBody, LikelihoodBody
+from .rerank import RerankBody, RerankResponse, TeiRank, TeiRerankBody
+from .systemone import ExplainBody, SystemOneBody, SystemOneResponse
+from .translation import Body
 
 
-def is_api(path: str) -> bool:
-    """Whether a path needs the API key. Health, readiness, metrics and the schema do not."""
-    # By prefix, since Starlette also routes a path that has a newline at its end.
-    return path.startswith(("/v1/", *OPENAI_STYLE))
+@dataclass(frozen=True)
+class Route:
+    body: type[Body]
+    response: Any
+    # Its label in the metrics.
+    front: str
+    summary: str
+
+
+_RERANK = "Duo's ranking of documents by their relevance to a query, as Cohere's API gives it."
+
+ROUTES = {
+    "/v1/systemone": Route(SystemOneBody, SystemOneResponse, "http", "Answers questions about a state."),
+    "/v1/explain": Route(ExplainBody, Explained, "http", "The prompts for a System One request. No model runs."),
+    "/v1/chat/completions": Route(ChatBody, Completion, "chat", "K's reply to a chat, as OpenAI's API gives it."),
+    "/v1/completions": Route(CompletionsBody, Completion, "completions", "K's continuation of each prompt."),
+    "/v1/loglikelihood": Route(LikelihoodBody, Weighed, "loglikelihood", "The log-probability of each continuation."),
+    "/v1/rerank": Route(RerankBody, RerankResponse, "rerank", _RERANK),
+    "/v2/rerank": Route(RerankBody, RerankResponse, "rerank", _RERANK),
+    "/rerank": Route(TeiRerankBody, RerankResponse | list[TeiRank], "rerank", _RERANK),
+    "/classify": Route(ClassifyBody, ClassifyResponse, "classify", "K's label for each text or chat, as vLLM's."),
+}
+MODELS = "/v1/models"
+# Every other path needs the API key.
+OPEN = ("/health", "/ready", "/metrics", "/openapi.json", "/docs")
+
+
+def problem_shape(path: str) -> ProblemShape:
+    """How the clients of a path read errors."""
+    if path.startswith(f"{MODELS}/"):
+        return OpenAIProblem
+    return ROUTES[path].body.PROBLEM if path in ROUTES else Problem

@@ -4,12 +4,15 @@ import asyncio
 import logging
 import signal
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
 
+from ...protocol.errors import StartupError
+from ...protocol.link.callers import Caller
 from ...protocol.link.frames import DESCRIBE, OnPartial
 from ...protocol.link.router import Router
 from ..supervision.isolation import fetch_models
@@ -29,13 +32,15 @@ _COUNT_EVERY_S = 60
 class Fronts:
     http: str | None
     zmq: str | None
-    api_key: str | None
+    api_keys: Sequence[str]
     curve_keys: Path | None
     insecure: bool
 
 
 def run(settings: CoordinatorSettings, fronts: Fronts) -> None:
     """Returns after a signal and the drain. Raises `StartupError` when no worker can be had."""
+    if fronts.api_keys and fronts.zmq and not (fronts.curve_keys or fronts.insecure):
+        raise StartupError("an API key guards only HTTP, so ZMQ would answer anyone; add --curve-keys (or --insecure)")
     fetch_models(settings)
     asyncio.run(_serve(settings, fronts))
 
@@ -50,10 +55,10 @@ async def _serve(settings: CoordinatorSettings, fronts: Fronts) -> None:
 
     describer = Describer(supervisor)
 
-    def submit(line: bytes, partial: OnPartial | None, tag: list[bytes]) -> asyncio.Future[bytes]:
+    def submit(line: bytes, partial: OnPartial | None, _tag: list[bytes], caller: Caller) -> asyncio.Future[bytes]:
         if line == DESCRIBE:
             return asyncio.ensure_future(describer.reply())
-        return metrics.track("zmq", supervisor.backlog.submit(line, partial=partial, client=tag[0]))
+        return metrics.track("zmq", supervisor.backlog.submit(line, partial=partial, caller=caller))
 
     # The fronts close last, so that they deliver every reply of the drain.
     async with AsyncExitStack() as open_fronts:
@@ -65,8 +70,8 @@ async def _serve(settings: CoordinatorSettings, fronts: Fronts) -> None:
                 open_fronts.push_async_callback(router.close)
                 addresses["zmq"] = router.endpoint
             if fronts.http:
-                listener = listen(fronts.http, guarded=bool(fronts.api_key) or fronts.insecure)
-                server = Server(create_app(supervisor, metrics, fronts.api_key))
+                listener = listen(fronts.http, guarded=bool(fronts.api_keys) or fronts.insecure)
+                server = Server(create_app(supervisor, metrics, fronts.api_keys))
                 open_fronts.push_async_callback(_finish, server, asyncio.create_task(server.serve([listener])))
                 addresses["http"] = url_of(listener)
             print(orjson.dumps(addresses).decode(), flush=True)

@@ -1,119 +1,141 @@
-"""From the body of another service's API, such as OpenAI's or Cohere's, to the worker's request."""
+"""From the body of a route, in the API of OpenAI, Cohere or another service, to the worker's requests and back.
 
-import codecs
-import json
+Each field of a body is read by the route or by its kind of request, or is listed as harmless, or is refused.
+"""
+
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_json
 
-from ...protocol import requests
 from ...protocol.errors import DuoscoreError, InvalidRequest, TooLarge
 from ...protocol.link import lines
-from ..api.calls import encode
+from ...protocol.requests import Request, validate
+from ...protocol.requests.validation import first_error
+from ..supervision.backlog import Steering
 from ..supervision.settings import CoordinatorSettings
-from .failures import Failure
-from .names import MODEL, is_served, unknown
+from .failures import Failure, OpenAIProblem, ProblemShape
+from .models import MODEL, is_served, unknown
 
 B = TypeVar("B", bound="Body")
+Fields = dict[str, Any]
 
-
-class Fields(BaseModel):
-    """A JSON object in which null is the same as a missing field."""
-
-    model_config = ConfigDict(frozen=True, strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        return {name: x for name, x in fields.items() if x is not None} if isinstance(fields, dict) else fields
+# They say who calls, or what a provider stores and bills.
+_HARMLESS = (
+    "user", "safety_identifier", "request_id", "metadata", "priority", "service_tier", "store", "prediction",
+    "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls",
+)  # fmt: skip
+_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
+_REFERENCE = "#/components/schemas/{model}"
 
 
 @dataclass(frozen=True)
 class Call(Generic[B]):
-    """What is kept of a request while it waits."""
+    """What is kept of a request while it waits. The decoded body is not, since it takes many times its bytes."""
 
     # The worker's requests: one, or one for each prompt of a text completion.
     lines: list[bytes]
-    # What the backlog reads of a line.
-    steering: dict[str, Any]
-    # The fields that shape the response.
+    steering: Steering
     body: B
 
 
-class Body(Fields):
-    # The main fields, in words, for a caller who sent no JSON object.
-    NEEDS: ClassVar[str]
-    EXAMPLE: ClassVar[dict[str, Any]]
-    # Fields of that API that would change the answer, each with the values at which it does not.
-    NOT_OFFERED: ClassVar[dict[str, tuple[Any, ...]]]
-    # Fields that go to the worker's request unchanged, and are checked there.
-    PASSED_ON: ClassVar[Sequence[str]] = ("_opt", "_deadline_ms", "_cache", "_cache_salt")
+class _Asset(BaseModel):
+    type: str = "image"
+    data_base64: str = Field(default="", description="The file. In a multipart body, `part` names it instead.")
 
-    model: str = MODEL
-    cache_salt: str | None = None
 
-    def request(self) -> dict[str, Any]:
-        """The worker's request, without the fields in `PASSED_ON`."""
-        raise NotImplementedError
+class _Images(BaseModel):
+    images: list[str] = Field(default=[], description="Data URLs or base64. They go at the start of the user's turn.")
+    assets: dict[str, _Asset] = Field(default={}, description="Images by their placeholders in the text.")
 
-    def requests(self, settings: CoordinatorSettings) -> Iterable[dict[str, Any]]:
-        return [self.request()]
 
-    def for_response(self) -> Self:
-        """A copy without the texts that the response does not need. The queue counts only the line's bytes."""
-        raise NotImplementedError
+class Body(BaseModel):
+    """Its fields are those that only the route reads. The others go to the worker's request."""
 
-    @classmethod
-    def openapi(cls) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The body's JSON schema, and the components that it refers to."""
-        schema = cls.model_json_schema(ref_template="#/components/schemas/{model}")
-        own = requests.Request.model_json_schema()["properties"]
-        schema["properties"] |= {name: own[name] for name in cls.PASSED_ON}
-        schema["examples"] = [cls.EXAMPLE]
-        return schema, schema.pop("$defs")
+    model_config = ConfigDict(strict=True)
+
+    REQUEST: ClassVar[type[Request]]
+    PROBLEM: ClassVar[ProblemShape] = OpenAIProblem
+    EXAMPLE: ClassVar[Fields]
+
+    model: str = Field(default=MODEL, description="A name that /v1/models lists, or any that starts with `jev-`.")
+
+    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+        """The worker's requests, from the other fields. Change those in place: a copy would hide a repeated key."""
+        return [fields]
+
+    def response(self, line: bytes) -> bytes:
+        """From the worker's reply."""
+        return line
 
     @classmethod
     def read(cls, content: bytes, settings: CoordinatorSettings) -> Call[Self]:
+        encoded, size, steering = list[bytes](), 0, Steering()
         try:
-            if not content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-                raise InvalidRequest(f"the body must be a JSON object with {cls.NEEDS}")
-            fields = lines.decode(content, settings)
-            lines.check(fields, settings)
-            cls.refuse_what_is_not_offered(fields)
-            body = cls._of(fields)
-            passed = {} if body.cache_salt is None else {"_cache_salt": body.cache_salt}
-            passed |= {name: fields[name] for name in cls.PASSED_ON if name in fields}
-            encoded, size, request = list[bytes](), 0, {}
-            for own in body.requests(settings):
+            if not _OBJECT.match(content):
+                raise InvalidRequest(f"the body must be a JSON object, such as {to_json(cls.EXAMPLE).decode()}")
+            body = cls._taken_from(fields := lines.decode(content, settings), settings)
+            for own in body.requests(fields, settings):
                 if size > settings.max_line_bytes:
-                    raise TooLarge("prompt: each with the other fields, they are over --max-line-bytes; send fewer")
-                requests.validate(request := own | passed, settings)
-                encoded.append(encode(request))
+                    raise TooLarge("each with the other fields, they are over --max-line-bytes; send fewer", "prompt")
+                steering = Steering.of(validate(own, settings, closed=True))
+                encoded.append(to_json(own))
                 size += len(encoded[-1])
         except DuoscoreError as error:
-            raise Failure(400, str(error)) from None
+            raise cls._failure(error) from None
         if not is_served(body.model, settings):
-            raise Failure.typed(404, "model_not_found", unknown(body.model))
-        return Call(encoded, {name: request.get(name) for name in ("_kind", "_deadline_ms")}, body.for_response())
+            raise cls._unknown_model(body.model)
+        return Call(encoded, steering, body)
 
     @classmethod
-    def refuse_what_is_not_offered(cls, fields: dict[str, Any]) -> None:
-        for name, harmless in cls.NOT_OFFERED.items():
-            if fields.get(name) not in (None, *harmless):
-                advice = f", or send {json.dumps(harmless[0])}" if harmless else ""
-                raise InvalidRequest(f"{name}: not supported; leave it out{advice}")
-
-    @classmethod
-    def _of(cls, fields: dict[str, Any]) -> Self:
+    def _taken_from(cls, fields: Fields, settings: CoordinatorSettings) -> Self:
+        """Removes the route's own fields and the harmless ones, and sets the kind."""
+        own = {name: x for name in cls.__pydantic_fields__ if (x := fields.pop(name, None)) is not None}
+        lines.check(own, settings)
+        for name in _HARMLESS:
+            fields.pop(name, None)
+        if kind := cls.REQUEST.__pydantic_fields__["kind"].default:
+            if fields.get("_kind") not in (None, kind):
+                raise InvalidRequest(f"this route serves only {kind}; leave it out", "_kind")
+            fields["_kind"] = kind
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(own)
         except ValidationError as error:
-            # Of a value that fits no member of a union, the error that got furthest in says most.
-            worst = max(error.errors(), key=lambda each: len(each["loc"]))
-            # pydantic puts the member's type, such as `list[str]` or `Document`, into the path.
-            path = [part for part in map(str, worst["loc"]) if not re.match(r"str$|[A-Z]|.*\[", part)]
-            cause = worst["msg"].removeprefix("Value error, ").replace("Input should", "must")
-            raise InvalidRequest(f"{'.'.join(path)}: {cause}") from None
+            raise first_error(error) from None
+
+    @classmethod
+    def _failure(cls, error: DuoscoreError) -> Failure:
+        return Failure(400, error)
+
+    @classmethod
+    def _unknown_model(cls, name: str) -> Failure:
+        return Failure(404, unknown(name), "model_not_found")
+
+    @classmethod
+    def openapi(cls) -> tuple[Fields, Fields]:
+        """The body's JSON schema, and the components that it refers to."""
+        properties, required, components = {}, {}, {}
+        for model in (cls.REQUEST, *([_Images] if cls.REQUEST.TAKES_IMAGES else []), cls):
+            schema = model.model_json_schema(ref_template=_REFERENCE)
+            properties |= schema["properties"]
+            required |= dict.fromkeys(schema.get("required", []))
+            components |= schema.get("$defs", {})
+        schema = {"title": cls.__name__, "type": "object", "properties": properties, "required": list(required)}
+        return schema | {"examples": [cls.EXAMPLE]}, components
+
+
+def adapt_messages(messages: Any, *path: str | int) -> None:
+    """Turns OpenAI's messages into the worker's, in place. Validation refuses those of another shape."""
+    for number, message in enumerate(messages if isinstance(messages, list) else ()):
+        match message:
+            case {"role": "tool" | "function"} | {"tool_calls": [_, *_]} | {"function_call": dict()}:
+                raise InvalidRequest("tools are not supported", *path, number)
+            case {"role": "developer"}:  # Few chat templates know OpenAI's newer name for the system.
+                message["role"] = "system"
+            case {"role": "assistant"} if message.get("content") is None:  # As where the assistant refused.
+                message["content"] = message.pop("refusal", None) or ""
+            case {"role": role} if role not in ("system", "user", "assistant"):
+                raise InvalidRequest("must be 'system', 'developer', 'user' or 'assistant'", *path, number, "role")

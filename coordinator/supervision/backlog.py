@@ -4,16 +4,16 @@ import asyncio
 import itertools
 import logging
 from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...protocol.errors import DeadlineExceeded, DuoscoreError, Overloaded, WorkerLost
+from ...protocol.link.callers import Caller, Quota
 from ...protocol.link.frames import CANCEL, OnPartial, is_partial, tag_of
 from ...protocol.link.lines import decode
 from ...protocol.replies import ErrorReply
-from ...protocol.requests import echoed_id
+from ...protocol.requests import GenerateRequest, Request, echoed_id
 from ...protocol.settings import Limits
 from .settings import CoordinatorSettings
 from .transports import Transport
@@ -23,10 +23,24 @@ log = logging.getLogger("duoscore")
 _LONGEST_DEADLINE_MS = 1e12
 
 
+class Steering(NamedTuple):
+    """What the backlog needs to know of a request."""
+
+    generates: bool = False
+    deadline_ms: float | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> "Steering":
+        return cls(isinstance(request, GenerateRequest), request.deadline_ms)
+
+
 @dataclass(eq=False)
 class _Job:
     tag: int
     line: bytes
+    caller: Caller
+    # If the line has been validated. Its caller then needs no id in an error.
+    given: Steering | None
     limits: Limits
     reply: asyncio.Future[bytes]
     partial: OnPartial | None
@@ -36,26 +50,29 @@ class _Job:
     # Whether a worker was lost while it had this request.
     suspect: bool = False
 
-    @cached_property
-    def fields(self) -> dict[str, Any]:
-        """The decoded line, which is seldom needed. The worker refuses one that does not decode."""
+    def decoded(self) -> dict[str, Any]:
+        """It is not kept, since it takes many times the line's bytes. Empty if the worker will refuse the line."""
         try:
             return decode(self.line, self.limits)
         except DuoscoreError:
             return {}
 
-    @property
-    def id(self) -> Any:
-        return echoed_id(self.fields, self.limits)
+    @cached_property
+    def steering(self) -> Steering:
+        if self.given:
+            return self.given
+        fields = self.decoded()
+        deadline = fields.get("_deadline_ms")
+        return Steering(fields.get("_kind") == "generate", deadline if type(deadline) in (int, float) else None)
 
     @property
-    def generates(self) -> bool:
-        return self.fields.get("_kind") == "generate"
+    def id(self) -> Any:
+        return echoed_id(self.decoded(), self.limits)
 
     @property
     def alone(self) -> bool:
         """A suspect runs alone, so that the blame is sure. A generation would hold the others up for too long."""
-        return self.suspect and not self.generates
+        return self.suspect and not self.steering.generates
 
 
 class Backlog:
@@ -68,7 +85,7 @@ class Backlog:
         self._waiting: OrderedDict[int, _Job] = OrderedDict()
         self._sent: dict[int, _Job] = {}
         self._transport: Transport | None = None
-        self.size = 0
+        self._slots, self._bytes = Quota(settings.max_queue), Quota(settings.max_queue_bytes)
         # How many requests workers have answered, and how many they have died with.
         self.answered = self.lost = 0
         # Once set, every new request is answered with it.
@@ -77,40 +94,37 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def submit(
-        self,
-        line: bytes,
-        fields: dict[str, Any] | None = None,
-        partial: OnPartial | None = None,
-        client: Hashable = None,
-    ) -> asyncio.Future[bytes]:
-        """The reply line to come, after any partial ones. `fields` is the decoded line, if the caller has it.
+    @property
+    def size(self) -> int:
+        return self._bytes.used
 
-        Every accepted request goes to the worker at once, and there clients take turns.
+    def submit(
+        self, line: bytes, steering: Steering | None = None, partial: OnPartial | None = None, caller: Caller = ()
+    ) -> asyncio.Future[bytes]:
+        """The reply line to come, after any partial ones. `steering` is for a line that has been validated.
+
+        Every accepted request goes to the worker at once, and there callers take turns.
         """
-        loop = asyncio.get_running_loop()
-        job = _Job(tag_of(next(self._tags), client), line, self._settings, loop.create_future(), partial)
+        loop, tag = asyncio.get_running_loop(), tag_of(next(self._tags), caller)
+        job = _Job(tag, line, caller, steering, self._settings, loop.create_future(), partial)
         try:
-            if fields is not None:
-                job.fields = fields
-            elif not line.startswith(b"{") or len(line) > self._settings.max_line_bytes:
-                job.fields = decode(
-                    line, self._settings
-                )  # The worker must not get `ping`, `cancel` or an endless line.
+            if not line.startswith(b"{") or len(line) > self._settings.max_line_bytes:
+                decode(line, self._settings)  # The worker must not get `ping`, `cancel` or an endless line.
         except DuoscoreError as error:
             self._fail(job, error)
             return job.reply
-        if refusal := self.refusal or self._lack_of_room(len(line)):
+        if refusal := self.refusal or self.lack_of_room(len(line), caller):
             self._fail(job, refusal)
             return job.reply
 
         # The worker refuses a deadline that is no positive number.
-        deadline = (fields is not None or b"_deadline_ms" in line) and job.fields.get("_deadline_ms")
-        if deadline and type(deadline) in (int, float) and 0 < deadline < _LONGEST_DEADLINE_MS:
+        deadline = (steering or b"_deadline_ms" in line) and job.steering.deadline_ms
+        if deadline and 0 < deadline < _LONGEST_DEADLINE_MS:
             late = DeadlineExceeded(f"no answer within the deadline of {deadline:g} ms")
             job.timer = loop.call_later(deadline / 1000, self._fail, job, late)
         self._jobs[job.tag] = self._waiting[job.tag] = job
-        self.size += len(line)
+        self._slots.add(caller)
+        self._bytes.add(caller, len(line))
         job.reply.add_done_callback(lambda _: self._forget(job))
         self._dispatch()
         return job.reply
@@ -136,7 +150,7 @@ class Backlog:
         self._transport = None
         self.lost += len(self._sent)
         # Generations go last, since what must run alone would wait for their end.
-        for job in reversed(sorted(self._sent.values(), key=lambda job: job.generates)):
+        for job in reversed(sorted(self._sent.values(), key=lambda job: job.steering.generates)):
             del self._sent[job.tag]
             if job.suspect:
                 log.warning("request %.80r has cost two workers, and fails", job.id)
@@ -160,10 +174,10 @@ class Backlog:
         for job in self._jobs.values():
             self._fail(job, error)
 
-    def _lack_of_room(self, size: int) -> Overloaded | None:
-        if len(self._jobs) >= self._settings.max_queue:
+    def lack_of_room(self, size: int, caller: Caller) -> Overloaded | None:
+        if not self._slots.admits(caller):
             return Overloaded(f"the queue is full at {self._settings.max_queue} requests (--max-queue)")
-        if self._jobs and self.size + size > self._settings.max_queue_bytes:
+        if not self._bytes.admits(caller, size):
             return Overloaded(f"the queue is full at {self._settings.max_queue_bytes} bytes (--max-queue-bytes)")
         return None
 
@@ -179,12 +193,13 @@ class Backlog:
 
     def _fail(self, job: _Job, error: DuoscoreError) -> None:
         if not job.reply.done():
-            job.reply.set_result(ErrorReply.of(error, job.id).line())
+            job.reply.set_result(ErrorReply.of(error, None if job.given else job.id).line())
 
     def _forget(self, job: _Job) -> None:
         del self._jobs[job.tag]
         self._waiting.pop(job.tag, None)
-        self.size -= len(job.line)
+        self._slots.add(job.caller, -1)
+        self._bytes.add(job.caller, -len(job.line))
         if job.timer:
             job.timer.cancel()
         # An abandoned suspect keeps the worker to itself, or the next one would be blamed for what it does.

@@ -10,7 +10,7 @@ from typing import Protocol
 import zmq
 
 from ...protocol.errors import StartupError
-from ...protocol.link.frames import FrameReader, frame
+from ...protocol.link.frames import TAG_BYTES, FrameReader, frame
 from ...protocol.link.sockets import Channel, load_keys
 
 OnMessage = Callable[[int, bytes], None]
@@ -84,12 +84,12 @@ class Dealer:
             raise StartupError(f"{endpoint} is not an endpoint such as tcp://127.0.0.1:5555") from None
 
     def send(self, tag: int, body: bytes) -> None:
-        self._channel.send([tag.to_bytes(8), body])
+        self._channel.send([tag.to_bytes(TAG_BYTES), body])
 
     def close(self) -> None:
         self._channel.close()
 
-    def _receive(self, frames: list[bytes], _connection: int) -> None:
+    def _receive(self, frames: list[bytes], _last: zmq.Frame) -> None:
         if len(frames) == 2:
             self._on_message(int.from_bytes(frames[0]), frames[1])
 

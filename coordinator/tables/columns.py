@@ -14,9 +14,9 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ...protocol.errors import InvalidRequest
-from ...protocol.requests import Request
+from ...protocol.requests import FIELDS
 
-_FIELDS = {field.alias or name: field for name, field in Request.model_fields.items()}
+_FIELDS = dict(FIELDS)
 _FIELDS["cache_salt"] = _FIELDS["_cache_salt"]
 # The options of a request that a column may set in any table, such as `_debias`.
 _OPTIONS = {name for name, field in _FIELDS.items() if field.alias}

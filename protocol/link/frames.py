@@ -6,7 +6,7 @@ generation with `_stream` come under its tag too, in order and before its reply.
 """
 
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic_core import from_json
@@ -16,6 +16,7 @@ from ..errors import DuoscoreError
 from ..replies import ErrorReply, Ready, Record, Stats
 from ..requests import echoed_id
 from ..settings import Limits, Settings
+from .callers import Caller
 from .lines import decode
 
 PING = b"ping"
@@ -25,17 +26,20 @@ DESCRIBE = b"describe"
 
 OnPartial = Callable[[bytes], object]
 
-_HEADER = struct.Struct("!QQ")
-_CLIENT_SHIFT = 44
+# A tag is four numbers of 64 bits: the request's, and a hash of each level of its caller.
+TAG_BYTES, _BITS = 32, 64
+_HEADER = struct.Struct(f"!{TAG_BYTES}sQ")
 
 
-def tag_of(number: int, client: Hashable) -> int:
-    """A coordinator's tag for its request `number`. The top bits stand for the client, so the worker can be fair."""
-    return hash(client) % 2 ** (64 - _CLIENT_SHIFT) << _CLIENT_SHIFT | number
+def tag_of(number: int, caller: Caller) -> int:
+    """A coordinator's tag for its request `number`."""
+    for level, name in enumerate(caller, 1):
+        number |= (hash(name) if name else 0) % 2**_BITS << level * _BITS
+    return number
 
 
-def client_of(tag: int) -> int:
-    return tag >> _CLIENT_SHIFT
+def caller_of(tag: int) -> Caller:
+    return tuple((tag >> level * _BITS) % 2**_BITS for level in (1, 2, 3)) if tag >> _BITS else ()
 
 
 class Pong(Record):
@@ -51,7 +55,7 @@ class Pong(Record):
 
 def frame(tag: int, body: bytes) -> bytes:
     """A message as it goes down a pipe. It has a length, since a body may hold newlines."""
-    return _HEADER.pack(tag, len(body)) + body
+    return _HEADER.pack(tag.to_bytes(TAG_BYTES), len(body)) + body
 
 
 class FrameReader:
@@ -67,7 +71,7 @@ class FrameReader:
             tag, length = _HEADER.unpack_from(self._buffer)
             if len(self._buffer) < (end := _HEADER.size + length):
                 break
-            messages.append((tag, bytes(self._buffer[_HEADER.size : end])))
+            messages.append((int.from_bytes(tag), bytes(self._buffer[_HEADER.size : end])))
             del self._buffer[:end]
         return messages
 

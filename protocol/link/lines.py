@@ -13,6 +13,7 @@ from ..questions import json_type
 from ..settings import Limits
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_COUNTED_BYTES = 2**16
 
 
 def read_lines(stream: IO[bytes], limit: int) -> Iterator[tuple[int, bytes]]:
@@ -51,6 +52,8 @@ def decode(line: bytes, limits: Limits) -> dict[str, Any]:
     """The object on a line. Integers keep every digit. Its values are still to be passed by `check`."""
     if len(line) > limits.max_line_bytes:
         raise TooLarge(f"the line is over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
+    if len(line) > (most := limits.max_values) and count_values(line) > most:
+        raise TooLarge(f"the line has over {most} JSON values and keys; send fewer, or raise --max-line-bytes")
     try:
         fields = _DECODER.decode(line.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:
@@ -65,6 +68,17 @@ def decode(line: bytes, limits: Limits) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InvalidRequest(f"a request is an object with `state` and `questions`, not {json_type(fields)}")
     return fields
+
+
+def count_values(line: bytes) -> int:
+    """About how many values and keys a line of JSON holds. Decoded, each can take a hundred times its bytes."""
+    line = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    count = quotes = 0
+    for start in range(0, len(line), _COUNTED_BYTES):
+        pieces = line[start : start + _COUNTED_BYTES].split(b'"')
+        count += sum(map(b"".join(pieces[quotes % 2 :: 2]).count, b",:[{"))
+        quotes += len(pieces) - 1
+    return count
 
 
 def check(value: Any, limits: Limits, path: tuple[str | int, ...] = ()) -> None:

@@ -19,13 +19,17 @@ from zmq.auth.thread import ThreadAuthenticator
 from ..errors import DuoscoreError, InvalidRequest, Overloaded, StartupError
 from ..replies import ErrorReply, Partial
 from ..settings import Limits
-from .frames import CANCEL, PING, OnPartial, Pong
+from .callers import Caller
+from .frames import CANCEL, PING, OnPartial, Pong, refusal
 from .sockets import Channel, is_loopback, load_keys
 
 log = logging.getLogger("duoscore")
 
 MAX_TAG_BYTES = 1024
 MAX_UNREAD_BYTES = 64 * 2**20
+_MOST_KEPT_BYTES = 4 * MAX_UNREAD_BYTES
+# ZMQ's own queue counts messages and not bytes, so it is given at most `_QUEUED_BYTES` of larger ones for a client.
+_LARGE_BYTES, _QUEUED_BYTES = 2**16, 2**25
 _RETRY_S = 0.02
 _LINGER_S = 2
 
@@ -40,15 +44,12 @@ class _Outbox:
 
 
 class Router:
-    """Binds `endpoint`, and answers each line with the result of `submit(line, partial, tag)`.
-
-    The first frame of that tag tells one client from another.
-    """
+    """Binds `endpoint`, and answers each line with the result of `submit(line, partial, tag, caller)`."""
 
     def __init__(
         self,
         endpoint: str,
-        submit: Callable[[bytes, OnPartial | None, list[bytes]], asyncio.Future[bytes]],
+        submit: Callable[[bytes, OnPartial | None, list[bytes], Caller], asyncio.Future[bytes]],
         pong: Callable[[], Pong],
         limits: Limits,
         curve_keys: Path | None = None,
@@ -56,10 +57,12 @@ class Router:
     ) -> None:
         _check_endpoint(endpoint, guarded=bool(curve_keys) or insecure)
         secret = curve_keys and load_keys(curve_keys / "server.key_secret")[1]
-        self._submit, self._pong = submit, pong
+        self._submit, self._pong, self._limits = submit, pong, limits
         # By the descriptor of each open connection: its unanswered requests and their tags.
         self._pending: dict[int, dict[asyncio.Future[bytes], list[bytes]]] = {}
         self._outboxes: defaultdict[bytes, _Outbox] = defaultdict(_Outbox)
+        # The client, the size and the tracker of each large message that ZMQ may still hold.
+        self._queued: list[tuple[bytes, int, zmq.MessageTracker]] = []
         self._flusher: asyncio.Task[None] | None = None
         self._context = zmq.Context()
         self._authenticator = ThreadAuthenticator(self._context) if curve_keys else None
@@ -107,8 +110,8 @@ class Router:
         if is_open:
             self._pending[connection] = {}
 
-    def _on_message(self, frames: list[bytes], connection: int) -> None:
-        *tag, body = frames
+    def _on_message(self, frames: list[bytes], last: zmq.Frame) -> None:
+        (*tag, body), connection = frames, int(last.get(zmq.SRCFD))
         if (pending := self._pending.get(connection)) is None:
             return  # Its sender has left.
         if body == CANCEL:
@@ -124,9 +127,11 @@ class Router:
         elif body == PING:
             self._send([*tag, self._pong().line()])
         else:
-            self._accept(tag, body, connection)
+            key = last.get("User-Id") if self._authenticator else 0
+            address = last.get("Peer-Address") if self.endpoint.startswith("tcp") else None
+            self._accept(tag, body, connection, (key, address, tag[0]))
 
-    def _accept(self, tag: list[bytes], body: bytes, connection: int) -> None:
+    def _accept(self, tag: list[bytes], body: bytes, connection: int, caller: Caller) -> None:
         pending = self._pending[connection]
 
         def pass_on(partial: bytes) -> None:
@@ -141,15 +146,21 @@ class Router:
 
         def answer(_: object) -> None:
             del pending[reply]
-            if not reply.cancelled() and self._pending.get(connection) is pending:
-                self._send([*tag, reply.result()])
+            if reply.cancelled() or self._pending.get(connection) is not pending:
+                return
+            line = reply.result()
+            # A short request can have a long reply, and those in flight were accepted while the client still read.
+            if len(line) > _LARGE_BYTES and self._is_deaf(tag[0], _MOST_KEPT_BYTES):
+                error = Overloaded(f"its reply was dropped while {_MOST_KEPT_BYTES} bytes of replies were unread")
+                line = refusal(error, body, self._limits)
+            self._send([*tag, line])
 
-        reply = self._submit(body, pass_on if tag[-1] else None, tag)
+        reply = self._submit(body, pass_on if tag[-1] else None, tag, caller)
         pending[reply] = tag
         reply.add_done_callback(answer)
 
-    def _is_deaf(self, client: bytes) -> bool:
-        return client in self._outboxes and self._outboxes[client].size > MAX_UNREAD_BYTES
+    def _is_deaf(self, client: bytes, unread: int | None = None) -> bool:
+        return client in self._outboxes and self._outboxes[client].size > (unread or MAX_UNREAD_BYTES)
 
     def _refuse(self, tag: list[bytes], error: DuoscoreError, id: object = None) -> None:
         self._send([*tag, ErrorReply.of(error, id).line()])
@@ -164,8 +175,13 @@ class Router:
 
     def _try_to_send(self, message: list[bytes]) -> bool:
         """False if the client's queue is full."""
+        if is_large := len(message[-1]) > _LARGE_BYTES:
+            self._queued = [each for each in self._queued if not each[2].done]
+            if sum(size for client, size, _ in self._queued if client == message[0]) > _QUEUED_BYTES:
+                return False
         try:
-            self._channel.send(message)
+            if tracker := self._channel.send(message, track=is_large):
+                self._queued.append((message[0], len(message[-1]), tracker))
         except zmq.Again:
             return False
         except zmq.ZMQError as error:

@@ -11,7 +11,8 @@ from zmq.utils.monitor import parse_monitor_message
 
 from ..errors import StartupError
 
-_MESSAGES_PER_TURN = 64
+# The event loop gets a turn after this many messages, or after one of this size.
+_MESSAGES_PER_TURN, _BYTES_PER_TURN = 64, 2**16
 
 
 def is_loopback(host: str) -> bool:
@@ -32,6 +33,7 @@ def load_keys(file: Path) -> tuple[bytes, bytes | None]:
 class Channel:
     """A socket that calls back for each message and each change of connection, and never blocks.
 
+    `on_message` gets the frames, and the last one again with the properties of its connection.
     `on_connection(descriptor, is_open)` for a peer's closing comes before any message of the next peer that gets
     the same descriptor. Make it before the socket binds or connects.
     """
@@ -39,7 +41,7 @@ class Channel:
     def __init__(
         self,
         socket: zmq.Socket[bytes],
-        on_message: Callable[[list[bytes], int], None],
+        on_message: Callable[[list[bytes], zmq.Frame], None],
         on_connection: Callable[[int, bool], object],
     ) -> None:
         self._socket, self._on_message, self._on_connection = socket, on_message, on_connection
@@ -50,10 +52,10 @@ class Channel:
             self._loop.add_reader(watched.fileno(), self._receive)
         self._look_again()
 
-    def send(self, frames: Sequence[bytes]) -> None:
-        """Raises `zmq.Again` where the message would have to wait."""
+    def send(self, frames: Sequence[bytes], track: bool = False) -> zmq.MessageTracker | None:
+        """Raises `zmq.Again` where the message would have to wait. A tracker tells when ZMQ has let go of it."""
         self._look_again()
-        self._socket.send_multipart(frames, zmq.NOBLOCK)
+        return self._socket.send_multipart(frames, zmq.NOBLOCK, copy=not track, track=track)
 
     def close(self, linger_ms: int = 0) -> None:
         for watched in (self._socket, self._monitor):
@@ -79,7 +81,9 @@ class Channel:
                 self._on_connection(int(event["value"]), event["event"] != zmq.EVENT_DISCONNECTED)
             if frames is None:
                 return
-            self._on_message([frame.bytes for frame in frames], int(frames[-1].get(zmq.SRCFD)))
+            self._on_message([frame.bytes for frame in frames], frames[-1])
+            if len(frames[-1]) > _BYTES_PER_TURN:
+                break
         self._look_again()
 
 

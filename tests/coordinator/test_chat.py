@@ -51,7 +51,6 @@ def test_a_chat_reaches_the_worker_as_text_and_comes_back_whole(scripted, client
             "cache_prompt": False,
             "cache_salt": "s",
             "_speculate": False,
-            "_kind": "stats",
         },
     )
     sent, choice = scripted.stage.generations()[-1], completion.choices[0]
@@ -94,7 +93,7 @@ def test_a_stream_has_the_role_each_token_the_reason_and_the_usage(client, text)
     [
         ({"messages": said([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages.0.content.0"),
         ({"messages": said([{"type": "input_audio"}])}, "messages.0.content"),
-        ({"messages": said([{"type": "text", "text": 7}])}, "messages.0.content.0.text"),
+        ({"messages": said([{"type": "text", "text": 7}])}, "messages.0.content"),
         ({"messages": said(None)}, "messages.0.content"),
         ({"messages": said("\ud800")}, "messages.0.content"),
         ({"messages": [{"role": "tool", "content": "4"}]}, "messages.0"),
@@ -171,7 +170,7 @@ def test_a_caller_who_does_not_read_holds_up_nobody_and_loses_nothing(scripted, 
 
 
 def test_the_key_applies_and_a_lost_worker_ends_a_stream_with_an_error(stage):
-    with serving(*stage.arguments, "--api-key", "local") as served, client_of(served) as client:
+    with serving(*stage.arguments, "--api-key", "local") as served, client_of(served, zmq=False) as client:
         with (
             client_of(served, "wrong") as stranger,
             pytest.raises(openai.AuthenticationError, match="missing or wrong"),

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import subprocess
@@ -6,7 +7,7 @@ import sys
 import tracemalloc
 
 import pytest
-from duoscore.coordinator.serving.bodies import Bodies, inflate, zstd
+from duoscore.coordinator.serving.bodies import Bodies, Exchange, inflate, zstd
 from duoscore.coordinator.serving.failures import Failure
 from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from fastapi import Request
@@ -62,7 +63,7 @@ def test_a_long_integer_survives_compression_and_the_way_back(scripted):
         (b'{"questions": {}}', ["state"]),
         (line(state="\ud800"), ["state"]),
         (line(state={"a": float("nan")}), ["state", "a"]),
-        (line(questions={"a.b": {"type": "choice", "criteria": ["x"]}}), ["questions", "a.b", "criteria"]),
+        (line(questions={"a.b": {"type": "choice", "criteria": "x"}}), ["questions", "a.b", "criteria"]),
         (line(_opt="fastest"), ["_opt"]),
         (line(_kind="graph_probe"), ["_kind"]),
         (line(_kind="stats"), ["_kind"]),
@@ -112,8 +113,7 @@ def test_bodies_are_bounded_however_they_arrive(scripted):
 def test_nothing_is_inflated_past_the_limit():
     packed = zstd.compress(bytes(2**26))
     tracemalloc.start()
-    with pytest.raises(Failure):
-        inflate(packed, 1000)
+    assert len(inflate(packed, 1000)) == 1001
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**20
@@ -122,12 +122,12 @@ def test_nothing_is_inflated_past_the_limit():
 def test_a_full_queue_is_429_with_retry_after(scripted):
     scripted.stage.set("hold")
     with connected(scripted.endpoint) as dealer:
-        for _ in range(4):
+        for _ in range(3):
             dealer.send(line(do="hold"))
-        eventually(lambda: scripted.metric("duoscore_queue_requests") == 4)
+        eventually(lambda: scripted.metric("duoscore_queue_requests") == 3)
         response = scripted.post()
         scripted.stage.clear("hold")
-        assert [receive(dealer)["status"] for _ in range(4)] == ["ok"] * 4
+        assert [receive(dealer)["status"] for _ in range(3)] == ["ok"] * 3
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     assert scripted.metric('duoscore_requests_total{front="http",outcome="overloaded"}') == 1
 
@@ -154,22 +154,19 @@ def test_schemathesis_finds_no_server_error_and_no_response_outside_the_schema(s
 
 
 def test_bodies_that_wait_together_are_bounded_as_unpacked():
-    bodies = Bodies(CoordinatorSettings(max_line_bytes=1000, max_queue_bytes=2500))
+    bodies = Bodies(CoordinatorSettings(max_line_bytes=1000, max_queue_bytes=500))
 
-    def read():
-        async def receive():
-            return {"type": "http.request", "body": zstd.compress(bytes(1000))}
+    async def receive():
+        return {"type": "http.request", "body": zstd.compress(bytes(1000))}
 
-        return bodies.read(Request({"type": "http", "headers": [(b"content-encoding", b"zstd")]}, receive))
-
-    async def read_three():
-        async with read(), read(), read():
-            pass
-
-    async def read_two():
-        async with read() as first, read() as second:
-            return first + second
+    async def read(count):
+        with contextlib.ExitStack() as waiting:
+            scope, read = {"type": "http", "headers": [(b"content-encoding", b"zstd")]}, b""
+            for _ in range(count):
+                exchange = waiting.enter_context(Exchange(bodies, Request(scope, receive), ()))
+                read += await exchange.parse(await exchange.receive(), lambda content, _: content)
+            return read
 
     with pytest.raises(Failure) as raised:
-        asyncio.run(read_three())
-    assert (raised.value.status, asyncio.run(read_two())) == (429, bytes(2000))
+        asyncio.run(read(3))
+    assert (raised.value.status, asyncio.run(read(2))) == (429, bytes(2000))

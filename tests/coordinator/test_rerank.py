@@ -23,7 +23,8 @@ def classifier(tmp_path_factory):
     """A service with a key, whose labels are `=short` and `long`."""
     stage = Stage(tmp_path_factory.mktemp("stage"))
     stage.set("classifier")
-    with serving(*stage.arguments, "--api-key", "local", "--max-questions", 4, env=stage.environment) as served:
+    more = ["--insecure", "--max-questions", 4]
+    with serving(*stage.arguments, "--api-key", "local", *more, env=stage.environment) as served:
         served.stage, served.http.headers["authorization"] = stage, "Bearer local"
         yield served
 
@@ -53,36 +54,40 @@ def test_coheres_client_raises_its_own_errors(classifier):
 
 def test_vllms_fields_and_ours_reach_the_worker_and_warnings_come_back(scripted):
     more = {"instruction": "Prefer prose.", "shortlist": 3, "_cache": False}
-    body = ASKED | more | {"query": "warn me", "top_n": 0, "cache_salt": "s", "_kind": "stats"}
+    body = ASKED | more | {"query": "warn me", "top_n": 0, "cache_salt": "s"}
     response = scripted.http.post("/rerank", json=body).json()
     assert ([rank["index"] for rank in response["results"]], response["warnings"][0]) == ([1, 3, 0, 2], "warn me")
-    assert scripted.stage.received()[-1].items() >= (more | {"_kind": "rerank", "_cache_salt": "s"}).items()
+    assert scripted.stage.received()[-1].items() >= (more | {"_kind": "rerank", "cache_salt": "s"}).items()
     assert scripted.metric('duoscore_http_responses_total{route="/rerank",status="200"}') == 1
 
 
 @pytest.mark.parametrize(
     ("route", "body", "start"),
     [
-        ("/v2/rerank", [], "the body must be a JSON object with `query`"),
+        ("/v2/rerank", [], "the body must be a JSON object, such as"),
         ("/v2/rerank", {"documents": ["a"]}, "query: "),
         ("/v2/rerank", ASKED | {"query": " "}, "query: "),
         ("/v2/rerank", ASKED | {"documents": []}, "documents: "),
-        ("/v2/rerank", ASKED | {"documents": "one"}, "documents: "),
+        ("/v2/rerank", ASKED | {"documents": 1}, "documents: "),
         ("/v2/rerank", ASKED | {"documents": ["a", None]}, "documents.1: "),
         ("/v2/rerank", ASKED | {"documents": ["a", {"title": "b"}]}, "documents.1.text: "),
         ("/v2/rerank", ASKED | {"documents": ["a"] * 5}, "documents: 5 is over the limit of 4"),
         ("/v2/rerank", ASKED | {"top_n": -1}, "top_n: "),
         ("/v2/rerank", ASKED | {"max_tokens_per_doc": "9"}, "max_tokens_per_doc: "),
-        ("/v2/rerank", ASKED | {"truncate_prompt_tokens": 9}, "truncate_prompt_tokens: not supported"),
-        ("/v2/rerank", ASKED | {"images": ["AAAA"]}, "images: not supported"),
-        ("/v2/rerank", ASKED | {"assets": {"<a>": {"type": "image"}}}, "assets: not supported"),
-        ("/classify", {"input": "<a>", "assets": {"<a>": {"type": "image"}}}, "assets: not supported"),
+        ("/v2/rerank", ASKED | {"truncation_side": "left"}, "truncation_side: not supported"),
+        ("/v2/rerank", ASKED | {"images": ["AAAA"]}, "images: rerank reads only text"),
+        ("/v2/rerank", ASKED | {"assets": {"<a>": {"type": "image"}}}, "assets: rerank reads only text"),
+        ("/classify", {"input": "<a>", "assets": {"<a>": {"type": "image"}}}, "assets: classify reads only text"),
         ("/classify", {}, "input: "),
         ("/classify", {"input": "a", "messages": CHAT}, "input: "),
         ("/classify", {"input": [101, 102]}, "input.0: "),
         ("/classify", {"input": ["a"] * 5}, "input: 5 is over the limit of 4"),
         ("/classify", {"messages": [CHAT, [{"role": "tool", "content": "a"}]]}, "messages.1.0: tools"),
-        ("/classify", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content: "),
+        (
+            "/classify",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages: classify reads only text",
+        ),
         ("/classify", {"messages": [{"role": "user", "content": 7}]}, "messages.0.content: "),
         ("/classify", {"messages": [CHAT, []]}, "messages.1: "),
         ("/classify", {"input": "a", "softmax": False}, "softmax: not supported"),
@@ -131,8 +136,8 @@ def test_python_reranks(scripted):
         assert (reply.id, [rank.index for rank in reply.Duo.results]) == (7, [1, 3])
         assert scripted.stage.received()[-1].items() >= options.items()
         assert asyncio.run(duo.arerank("Which?", DOCUMENTS, **options)).Duo == reply.Duo
-        with pytest.raises(InvalidRequest, match="documents: "):
-            duo.rerank("Which?", "one text")
+        with pytest.raises(InvalidRequest, match=r"documents\.0: "):
+            duo.rerank("Which?", [1])
         with pytest.raises(TooLarge, match="documents: "):
             duo.rerank("Which?", ["a"] * 9)
         with pytest.raises(InvalidRequest, match="their own methods"):

@@ -26,7 +26,17 @@ REQUESTS, KILLS, FREEZES = (10_000, 20, 2) if FULL_SOAK else (320, 1, 1)
 def served(checkpoints, tmp_path_factory):
     folder = tmp_path_factory.mktemp("soak")
     models = ["--target", checkpoints("llama"), "--scorer", checkpoints("qwen3_5"), "--device", "cpu"]
-    options = ["--zmq", f"ipc://{folder}/front", "--transport", "zmq", "--freeze-timeout-s", 4, "--max-queue", 64]
+    options = [
+        "--insecure",
+        "--zmq",
+        f"ipc://{folder}/front",
+        "--transport",
+        "zmq",
+        "--freeze-timeout-s",
+        4,
+        "--max-queue",
+        64,
+    ]
     environment = {"DUO_API_KEY": KEY, "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
     with (folder / "log").open("wb") as log, serving(*models, *options, env=environment, stderr=log) as served:
         served.folder = folder

@@ -1,23 +1,21 @@
 import pytest
 from duoscore.protocol import migrate
-from duoscore.protocol.answer_options import Mark, Recorded, answer_options
+from duoscore.protocol.answer_options import answer_options
 from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.errors import InvalidRequest
-from duoscore.protocol.requests import Request
-from pydantic import Field
+from duoscore.protocol.requests import FIELDS, OPTIONS, QuestionRequest
+from duoscore.protocol.requests.options import as_given, option
 from services import request
 
 FITTED = {"version": 1, "K": {"name": "k", "temperatures": {}}}
 
 
 def recorded(**fields):
-    return answer_options(Request.model_validate(request(**fields)))
+    return answer_options(QuestionRequest.model_validate(request(**fields)))
 
 
-@pytest.mark.parametrize("name", [name for name, field in Request.model_fields.items() if field.alias])
-def test_each_option_says_whether_it_changes_answers(name):
-    marks = [mark for mark in Request.model_fields[name].metadata if isinstance(mark, Mark)]
-    assert len(marks) == 1, f"declare Request.{name} as Recorded[...] if it changes answers, or else as Unrecorded[...]"
+def test_each_field_with_an_underscore_is_declared_as_an_option_and_so_says_whether_it_changes_answers():
+    assert OPTIONS.keys() == {name for name in FIELDS if name.startswith("_")}
 
 
 def test_only_options_that_change_answers_are_recorded_and_only_if_they_are_not_the_default():
@@ -30,10 +28,10 @@ def test_only_options_that_change_answers_are_recorded_and_only_if_they_are_not_
 
 
 def test_a_later_option_is_recorded_by_its_mark_and_older_calibrations_take_it_as_its_default():
-    class Later(Request):
-        later: Recorded[bool] = Field(default=True, alias="_later")
+    class Later(QuestionRequest):
+        later: bool = option("_later", True, "Added later.", record=as_given)
 
-    old = Calibration.model_validate(FITTED)
+    old = Calibration.model_validate(FITTED | {"version": 3})
     old.check_options(answer_options(Later.model_construct()))
     with pytest.raises(InvalidRequest, match=r"_later \(the default, now false\)"):
         old.check_options(answer_options(Later.model_construct(later=False)))

@@ -1,7 +1,7 @@
 """A service without models, which starts at once and misbehaves on request.
 
 The target is a folder that a test shares with it. Loading waits while `hold-loading` is there, and fails if `broken`
-is. A request's `do` field is its script, and `started` and `cancelled` list the ids of requests.
+is. A request's `do` field, or its state's, is its script, and `started` and `cancelled` list the ids of requests.
 
 A generation repeats its prompt, or its last message, a character to a token. Its script is that text.
 Later options are likelier, and so is one whose description is `good`.
@@ -29,6 +29,11 @@ from duoscore.protocol.link import lines
 
 def warnings_for(text):
     return [text, "U: and another"] if str(text).startswith("warn") else None
+
+
+def script_of(fields):
+    state = fields.get("state")
+    return fields.get("do") or (state.get("do") if isinstance(state, dict) else fields.get("query"))
 
 
 class Job:
@@ -100,20 +105,20 @@ class Service:
             if request.kind == "explain":
                 return job.reply(replies.Explained(id=id, K=replies.Prompts(prompts={}), U=None).line())
             self.note("started", id)
-            model = self.perform(fields.get("do", request.query))
+            model = self.perform(script_of(fields))
             if request.kind != "rerank" and (request.kind == "classify") != bool(self.ready.k.labels):
-                raise InvalidRequest(f"_kind: the model cannot serve {request.kind}")
+                raise InvalidRequest(f"the model cannot serve {request.kind}", "_kind")
             if request.kind in ("rerank", "classify"):
                 self.note("received", fields)
             if request.kind == "generate":
-                self.note("generations", fields)
+                self.note("generations", request.model_dump(by_alias=True, exclude={"images"}))
                 return threading.Thread(target=self.generate, args=[job, request], daemon=True).start()
             others = {"loglikelihood": self.weighed, "stats": self.stats}
             others |= {"rerank": self.reranked, "classify": self.classified}
             reply = (others[request.kind](request) if request.kind in others else self.scored(request, model)).line()
         except DuoscoreError as error:
             reply = replies.ErrorReply.of(error, id).line()
-        if fields.get("do") == "be overtaken":
+        if script_of(fields) == "be overtaken":
             threading.Thread(target=lambda: (self.wait_while("hold"), job.reply(reply)), daemon=True).start()
         else:
             job.reply(reply)
@@ -182,9 +187,9 @@ class Service:
 
     def reranked(self, request):
         def ranking(scale):
-            scores = [scale * len(text[: request.max_tokens_per_doc]) / 1000 for text in request.documents]
+            scores = [scale * len(text[: request.max_tokens_per_doc or None]) / 1000 for text in request.documents]
             ranks = [dict(index=index, relevance_score=score) for index, score in enumerate(scores)]
-            best = sorted(ranks, key=lambda rank: -rank["relevance_score"])[: request.top_n]
+            best = sorted(ranks, key=lambda rank: -rank["relevance_score"])[: request.top_n or None]
             return dict(results=best, usage=dict(input_tokens=scale, output_tokens=0))
 
         more = self.figures(request) | dict(warnings=warnings_for(request.query))
@@ -192,17 +197,17 @@ class Service:
 
     def classified(self, request):
         labels, results = self.ready.k.labels, []
-        for text in request.input or [chat[-1].content for chat in request.chats or [request.messages]]:
+        for text in request.input or [chat[-1].content for chat in request.chats.values()]:
             logit = min(len(text) - 5, 20)
             long = 1 / (1 + math.exp(-logit))
             results.append(dict(label=labels[logit > 0], probs=[1 - long, long], logits=[0, logit]))
         k = dict(labels=labels, results=results, usage=dict(input_tokens=len(results), output_tokens=0))
         return replies.Classified(id=request.id, K=k, U=None, **self.figures(request))
 
-    def stats(self, request=requests.BLANK):
+    def stats(self, request=None):
         tier = dict.fromkeys(replies.Tier.model_fields, 0)
         return replies.Stats(
-            id=request.id,
+            id=request and request.id,
             queue=dict(waiting=self.jobs.qsize(), running=0),
             memory=dict.fromkeys(replies.MemoryStats.model_fields, 0),
             cache=dict(device=tier, host=tier, misses=0, cached_tokens=0),

@@ -5,7 +5,8 @@ from itertools import accumulate
 import pictures
 import pytest
 import torch
-from duoscore.protocol.requests import Request
+from duoscore.protocol.requests import validate
+from duoscore.protocol.settings import Limits
 from duoscore.worker.models.base import complete
 from duoscore.worker.requests.scoring import prompts_of
 from duoscore.worker.vision import tower
@@ -40,7 +41,7 @@ def pair(folders):
 def prompts(worker, request, role="K"):
     """As `explain`, which fails if either model refuses the request."""
     format = worker.service.runners["KU".index(role)].format
-    return format.explain(prompts_of(format.ask_all([Request.model_validate(request)])[0])).model_dump()["prompts"]
+    return format.explain(prompts_of(format.ask_all([validate(request, Limits())])[0])).model_dump()["prompts"]
 
 
 def check(worker, oracles, request, shown, reply=None):
@@ -177,7 +178,7 @@ def test_an_image_that_cannot_be_read_fails_its_request(pair, fields, code, caus
 @pytest.mark.parametrize("role", [0, 1])
 def test_the_prediction_is_not_under_a_towers_peak(pair, role):
     runner, request = pair.service.runners[role], REQUEST | {"images": [encoded(noise(360, 360, 12))], "_cache": False}
-    (run,) = runner.format.ask_all([Request.model_validate(request)])[0][0].prompt.images
+    (run,) = runner.format.ask_all([validate(request, Limits())])[0][0].prompt.images
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         complete(runner.tower._embed(run.image))
     events = [(e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

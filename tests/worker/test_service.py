@@ -168,7 +168,7 @@ BAD = [
     (one(NOUL, 5), "invalid_request", "state: a state is a string, an object or a list, not a number"),
     (one({"type": "noul"}), "invalid_request", "questions.q: a noul needs instructions"),
     (one({"type": "Choice"}), "invalid_request", "questions.q.type: must be 'noul', 'choice' or 'score', not 'Choice'"),
-    (one({"type": "choice", "criteria": ["a"]}), "invalid_request", "questions.q.criteria: a choice needs an object"),
+    (one({"type": "choice", "criteria": "a"}), "invalid_request", "questions.q.criteria: a choice needs an object"),
     (one({"type": "score", "criteria": [0] * 11}), "invalid_request", "1 to 10 levels, not 11"),
     (one({"type": "choice", "instruction": "x", "criteria": {"a": 1}}), "invalid_request", "mean 'instructions'"),
     (one({"type": "choice", "question": "x", "criteria": {"a": 1}}), "invalid_request", "goes in 'instructions'"),

@@ -11,7 +11,8 @@ import tiny
 import torch
 from duoscore.protocol.checkpoints.folder import locate
 from duoscore.protocol.errors import InvalidRequest
-from duoscore.protocol.requests import Request
+from duoscore.protocol.requests import validate
+from duoscore.protocol.settings import Limits
 from duoscore.worker.formats.chat import Chat
 from duoscore.worker.formats.knowline import ASK
 from duoscore.worker.requests.detokenize import Detokenizer
@@ -94,9 +95,7 @@ def small(tmp_path_factory):
 
 def chat_prompt(tokenizer, **fields):
     """The `chat` format's prompt, as text and as ids."""
-    ((asked,),) = Chat(tokenizer, None).ask_all(
-        [Request.model_validate({"state": "s", "questions": QUESTIONS} | fields)]
-    )
+    ((asked,),) = Chat(tokenizer, None).ask_all([validate({"state": "s", "questions": QUESTIONS} | fields, Limits())])
     return tokenizer.reveal(asked.draft.head.text + asked.draft.tail), [*asked.prompt.state, *asked.prompt.rest]
 
 
@@ -412,6 +411,6 @@ def test_a_prompt_and_its_generated_text_are_the_decoded_ids(sentencepiece):
         assert text.release(final=False) + text.release(final=True) == expected
 
     # A continuation that is encoded alone gains no space.
-    request = Request.model_validate({"_kind": "loglikelihood", "context": "the letter", "continuations": ["s", " s"]})
+    request = validate({"_kind": "loglikelihood", "context": "the letter", "continuations": ["s", " s"]}, Limits())
     context, labels, _ = _encode(ours, request, len(stock))
     assert [stock.decode([*context, *label]) for label in labels] == ["the letters", "the letter s"]

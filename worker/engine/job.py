@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...protocol import presets
 from ...protocol.errors import DeadlineExceeded
+from ...protocol.link.callers import Caller
 from ...protocol.replies import Partial, Reply
-from ...protocol.requests import BLANK
+from ...protocol.requests import Request
 from ..cache.prefix_cache import Lease
 from .report import Report
 from .runner import Runner
@@ -20,6 +21,8 @@ from .work import Outcome, Work
 
 T = TypeVar("T")
 Steps = Generator[Sequence[Work], Sequence[Outcome], T]
+# A job's request until its line has been read.
+_UNREAD = Request()
 
 
 class Cancelled(Exception):
@@ -42,12 +45,12 @@ def _scope(runner: Runner, patches: frozenset[str], salt: str | None) -> Hashabl
 
 class Job:
     def __init__(
-        self, line: bytes, reply: Callable[[bytes], None], partial: Callable[[bytes], None] | None, client: Hashable
+        self, line: bytes, reply: Callable[[bytes], None], partial: Callable[[bytes], None] | None, client: Caller
     ) -> None:
         self.line, self._reply, self._partial, self.client = line, reply, partial, client
         self.arrived = time.perf_counter()
         self.id: Any = None
-        self.request = BLANK
+        self.request: Request = _UNREAD
         self.patches: frozenset[str] = presets.EXACT
         self.report = Report(self.arrived)
         self.steps: Steps[Reply] | None = None
@@ -123,5 +126,5 @@ class Job:
             self._reply(line)
 
     def stream(self, part: Partial) -> None:
-        if self._partial and self.request.stream and not self.cancelled:
+        if self._partial and not self.cancelled:
             self._partial(part.line())

@@ -15,7 +15,7 @@ from ...protocol.answers import Confidence, answer
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Question, Score
 from ...protocol.replies import DependsOn, ModelAnswers, Prompts, PromptView, Usage
-from ...protocol.requests import REPEATED_QUESTION_BYTES, QuestionRequest
+from ...protocol.requests import REPEATED_QUESTION_BYTES, PromptedRequest, QuestionRequest, Request
 from ...protocol.settings import FormatName, ModelSpec, Settings
 from ..engine.prompt import Attention, Prompt
 from ..loading.checkpoint import Checkpoint
@@ -170,7 +170,7 @@ class Format(ABC):
             results.append(self._too_long(asked) or asked)
         return results
 
-    def images_of(self, request: QuestionRequest) -> PromptImages:
+    def images_of(self, request: Request) -> PromptImages:
         """Reads the request's images. Call it on one thread only."""
         assert request.images
         shares = request.cache and self.attention != "noncausal_full_attention"
@@ -209,7 +209,7 @@ class Format(ABC):
         """`Prompt.marks`, from the position before each `READOUT`. By default each label has one of its own."""
         return positions[:, None]
 
-    def check_options(self, request: QuestionRequest) -> None:
+    def check_options(self, request: PromptedRequest) -> None:
         if self.trained and (request.system or request.prompt_order != "state-first"):
             raise InvalidRequest(
                 f"checkpoints in the {self.name} format were "
@@ -219,7 +219,7 @@ class Format(ABC):
         if request.debias and not self.reverses:
             self._ignore(request, "_debias")
 
-    def _ignore(self, request: QuestionRequest, option: str) -> None:
+    def _ignore(self, request: PromptedRequest, option: str) -> None:
         """Says so once in the log, and not in each reply, since the option may be meant for the other model."""
         if option not in self._ignored and request.kind != "explain":
             self._ignored.add(option)

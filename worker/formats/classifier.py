@@ -8,7 +8,7 @@ from ...patches.layout import NO_TOKENS, Tokens
 from ...protocol.checkpoints.families import is_qwen3_reranker
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.replies import Classification
-from ...protocol.requests import Message, Request
+from ...protocol.requests import ClassifyRequest, Message, RerankRequest
 from ..engine.prompt import Prompt
 from ..loading.model import is_ours
 from ..models.padded import TYPE_SHIFT
@@ -43,16 +43,14 @@ class Classifier(Ranker):
         tokens = [np.array([token + (type << TYPE_SHIFT) for token, type in part], np.int32) for part in around]
         return tokens, [type << TYPE_SHIFT for type in types]
 
-    def inputs(self, request: Request) -> tuple[list[Prompt], list[str]]:
+    def inputs(self, request: ClassifyRequest) -> tuple[list[Prompt], list[str]]:
         """A prompt for each of the texts or chats of `classify`; and warnings."""
         tokenizer, warnings = self.tokenizer, []
-        self.check_options(request)
         if request.input:
             fields = [f"input.{number}" for number in range(len(request.input))]
             (before, after), (type,) = self._frames[1]
-            texts, most = request.input, request.max_tokens_per_doc
-            if most:
-                most = min(most, tokenizer.context - len(before) - len(after))
+            texts = request.input
+            if most := request.tokens_per_text(tokenizer.context, len(before) + len(after)):
                 texts = [tokenizer.truncate(text, most + _SPARE_TOKENS) for text in texts]
             else:
                 for field, text in zip(fields, texts, strict=True):
@@ -62,8 +60,8 @@ class Classifier(Ranker):
         elif not tokenizer.has_template:
             raise InvalidRequest("the model has no chat template; send the text as `input`", "messages")
         else:
-            fields, encoded = [f"messages.{number}" for number in range(len(request.chats))] or ["messages"], []
-            for field, chat in zip(fields, request.chats or [request.messages or []], strict=True):
+            fields, encoded = list(request.chats), []
+            for field, chat in request.chats.items():
                 tokens, own = encode_chat(tokenizer, chat, field, reply=False)
                 encoded.append(tokens)
                 warnings += own
@@ -80,9 +78,9 @@ class Classifier(Ranker):
         probs = list(map(sigmoid, logits)) if self._independent else softmax(logits)
         return Classification(label=self._names[logits.index(max(logits))], probs=probs, logits=logits)
 
-    def pairs(self, request: Request, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
+    def pairs(self, request: RerankRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
         """A model with a chat template is a reward model, and takes each document as a reply to the query."""
-        tokenizer, query, warnings = self.tokenizer, request.query or "", []
+        tokenizer, query, warnings = self.tokenizer, request.query, []
         if len(self._names) > 1:
             raise InvalidRequest(f"rerank needs a classifier with one label, and this has {len(self._names)}", "_kind")
         if self.instructed:

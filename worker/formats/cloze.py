@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question, Score
 from ...protocol.replies import PromptView, Usage
-from ...protocol.requests import QuestionRequest
+from ...protocol.requests import PromptedRequest, QuestionRequest
 from ..text.tokenizer import PromptPrefix
 from .base import EncodedPrompt, PromptText, Read, softmax
 from .phrases import Untrained, about, opening, stem
@@ -28,7 +28,7 @@ class Cloze(Untrained):
     name = "cloze"
     reverses = ()
 
-    def check_options(self, request: QuestionRequest) -> None:
+    def check_options(self, request: PromptedRequest) -> None:
         super().check_options(request)
         if request.prompt_order != "state-first":
             self._ignore(request, "_prompt_order")

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Question
-from ...protocol.requests import QuestionRequest
+from ...protocol.requests import QuestionRequest, RerankRequest
 from ..engine.prompt import Prompt
 from ..text.controls import SPLIT
 from ..text.tokenizer import PromptPrefix, Tokenizer
@@ -34,7 +34,7 @@ class Ranker(Format):
     reverses = ()
 
     @abstractmethod
-    def pairs(self, request: QuestionRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
+    def pairs(self, request: RerankRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
         """A prompt for the request's query with each document; and warnings."""
 
     def logit(self, values: np.ndarray) -> float:
@@ -50,7 +50,7 @@ class Ranker(Format):
 
 
 def qwen3_pairs(
-    tokenizer: Tokenizer, request: QuestionRequest, documents: Sequence[str], labels: list[list[int]]
+    tokenizer: Tokenizer, request: RerankRequest, documents: Sequence[str], labels: list[list[int]]
 ) -> list[Prompt]:
     """The prompts that Qwen3-Reranker was trained on. Their state ends before the document."""
     asked = f"<Instruct>: {request.instruction or _INSTRUCTION}\n<Query>: {request.query}\n<Document>:"
@@ -71,7 +71,7 @@ class Qwen3Reranker(Ranker):
         if any(len(label) != 1 for label in self._labels):
             raise ValueError("its tokenizer does not make 'yes' and 'no' one token each")
 
-    def pairs(self, request: QuestionRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
+    def pairs(self, request: RerankRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
         return qwen3_pairs(self.tokenizer, request, documents, self._labels), []
 
     def logit(self, values: np.ndarray) -> float:

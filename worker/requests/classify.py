@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ...protocol.errors import InvalidRequest
 from ...protocol.replies import Classifications, Classified, Reply
+from ...protocol.requests import ClassifyRequest
 from ..engine.job import Job, Steps
 from ..engine.runner import Runner
 from ..formats.base import usage_of
@@ -12,7 +13,7 @@ from . import passes
 from .warnings import reported
 
 
-def classify(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
+def classify(job: Job, request: ClassifyRequest, runners: Sequence[Runner]) -> Steps[Reply]:
     formats = {runner: runner.format for runner in runners if isinstance(runner.format, Classifier)}
     if runners[0] not in formats:
         raise InvalidRequest(
@@ -20,7 +21,7 @@ def classify(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
         )
     asks, warnings = [], []
     for runner, format in formats.items():
-        prompts, own = format.inputs(job.request)
+        prompts, own = format.inputs(request)
         asks.append((runner, format.reading, prompts))
         warnings += [f"{runner.role}: {warning}" for warning in own]
     by_model = yield from passes.run(job, asks)
@@ -37,6 +38,6 @@ def classify(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
         K=results["K"],
         U=results.get("U"),
         timings_ms=job.report.timings(),
-        optimization=job.report.optimization(job.request.opt, job.patches),
+        optimization=job.report.optimization(request.opt, job.patches),
         warnings=reported(warnings),
     )

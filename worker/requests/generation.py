@@ -15,6 +15,7 @@ import numpy as np
 from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.replies import Generated, Partial, Reply, Usage
+from ...protocol.requests import GenerateRequest
 from ..engine.job import Job, Steps
 from ..engine.memory import Crowded
 from ..engine.prompt import Prompt
@@ -40,6 +41,7 @@ _MOST_LOGPROBS = 2**20
 class _Model:
     runner: Runner
     job: Job
+    request: GenerateRequest
     seed: int
     # The most tokens that the prompt and its continuation come to.
     longest: int
@@ -88,7 +90,7 @@ class _Model:
 
     def _draws(self, first: int, reads: range) -> dict[int, SamplingParams]:
         """For the reads that are not simply greedy. Read 0 picks the token at position `first`."""
-        request, draws = self.job.request, {}
+        request, draws = self.request, {}
         for read in reads:
             banned = self.end_tokens if first + read < self.shortest else ()
             if request.temperature or banned:
@@ -99,21 +101,25 @@ class _Model:
         return draws
 
 
-def generate(job: Job, target: Runner, drafter: Runner | None, draft_tokens: int) -> Steps[Reply]:
-    request, tokenizer = job.request, target.format.tokenizer
+def generate(
+    job: Job, request: GenerateRequest, target: Runner, drafter: Runner | None, draft_tokens: int
+) -> Steps[Reply]:
+    tokenizer = target.format.tokenizer
     # Neither a drafter nor an MTP layer is given the images' embeddings.
     speculates = request.speculate and not request.images
     drafter = drafter if speculates else None
     images = target.format.images_of(request) if request.images else None
-    tokens, most, warnings = _prompt(job, target, drafter, images)
+    tokens, most, warnings = _prompt(request, target, drafter, images)
     prompt, seed = tokens, random.getrandbits(64) if request.seed is None else request.seed
     ends = set() if request.ignore_eos else {*target.checkpoint.end_tokens, tokenizer.end_token} - {None}
-    checker = _Model(target, job, seed, len(prompt) + most, ends, len(prompt) + request.min_tokens, request.logprobs)
+    checker = _Model(
+        target, job, request, seed, len(prompt) + most, ends, len(prompt) + request.min_tokens, request.logprobs
+    )
     if images:
         checker.images, prompt = images.runs(tokens), images.plain(tokens)
     proposer = drafter and replace(checker, runner=drafter, alternatives=None)
     text = Detokenizer(tokenizer, ends, request.stop, bool(request.prompt), request.min_tokens)
-    echo = _echo(job, tokenizer, prompt)
+    echo = _echo(request, tokenizer, prompt)
     recorder = None if request.logprobs is None else Recorder(tokenizer)
     drafted = accepted = streamed = 0
     mtp_tokens = draft_tokens if speculates and target.model.has_mtp else 0
@@ -159,9 +165,9 @@ def generate(job: Job, target: Runner, drafter: Runner | None, draft_tokens: int
             offsets = text.offsets[len(text.ids) - len(new) :]
             recorder.add_picks(values[: len(new)], [len(echo) + offset for offset in offsets])
             logprobs, streamed = recorder.since(streamed) if request.stream else None, len(recorder)
-        job.stream(
-            Partial(id=job.id, text=piece, token_ids=new if request.return_token_ids else None, logprobs=logprobs)
-        )
+        if request.stream:
+            ids = new if request.return_token_ids else None
+            job.stream(Partial(id=job.id, text=piece, token_ids=ids, logprobs=logprobs))
         if text.stopped or len(text.ids) == most:
             break
     return Generated(
@@ -198,10 +204,10 @@ def _propose(drafter: _Model, tokens: Tokens, count: int, vocabulary: int) -> St
 
 
 def _prompt(
-    job: Job, target: Runner, drafter: Runner | None, images: PromptImages | None
+    request: GenerateRequest, target: Runner, drafter: Runner | None, images: PromptImages | None
 ) -> tuple[Tokens, int, list[str]]:
     """The prompt's tokens, the most that may follow them, and warnings."""
-    request, tokenizer = job.request, target.format.tokenizer
+    tokenizer = target.format.tokenizer
     for runner in filter(None, (target, drafter)):
         runner.need_head("generate")
         if not runner.model.causal:
@@ -232,9 +238,9 @@ def _prompt(
     return tokens, most, warnings
 
 
-def _echo(job: Job, tokenizer: Tokenizer, tokens: Tokens) -> str:
+def _echo(request: GenerateRequest, tokenizer: Tokenizer, tokens: Tokens) -> str:
     """What the reply's text starts with."""
-    if not job.request.echo:
+    if not request.echo:
         return ""
-    prompt = job.request.prompt
+    prompt = request.prompt
     return prompt if isinstance(prompt, str) else tokenizer.decoder.decode(tokens.tolist(), skip_special_tokens=False)

@@ -4,9 +4,16 @@ from collections.abc import Callable, Sequence
 
 from ...protocol import presets, requests
 from ...protocol.errors import DuoscoreError, TooLarge
-from ...protocol.images import has_images
 from ...protocol.link import lines
 from ...protocol.replies import Explained, Reply, Stats
+from ...protocol.requests import (
+    ClassifyRequest,
+    GenerateRequest,
+    LikelihoodRequest,
+    ProbeRequest,
+    QuestionRequest,
+    RerankRequest,
+)
 from ...protocol.settings import Settings
 from ..engine.job import Job
 from ..engine.runner import Runner
@@ -18,8 +25,10 @@ from .likelihood import loglikelihood
 from .probe import probe
 from .rerank import rerank
 from .scoring import Asks, Scoring, prompts_of
-from .size import SizeCheck
 from .warnings import reported
+
+# Past one of these, reading a request can take tens of milliseconds.
+_QUICK_CHARACTERS, _QUICK_VALUES, _QUICK_TURNS = 2**17, 2**11, 32
 
 
 class NotQuick(DuoscoreError):
@@ -32,7 +41,7 @@ class Intake:
     def __init__(self, settings: Settings, started: Started, stats: Callable[[], Stats]) -> None:
         self._settings, self._started, self._stats = settings, started, stats
         self._scoring = Scoring(started.runners, started.calibration, settings.reax)
-        self._size, self._validator, self._reax = SizeCheck(settings), requests.Validator(settings), settings.reax
+        self._validator, self._reax = requests.Validator(settings), settings.reax
 
     def read(self, jobs: Sequence[Job], quickly: bool = False) -> list[Reply | Exception | None]:
         """What each job then is: None if it has its first step's work, or its reply, or its error.
@@ -42,15 +51,18 @@ class Intake:
         """
         results: dict[Job, Reply | Exception | None] = {}
         asks: dict[Job, dict[Runner, list[EncodedPrompt] | Exception]] = {}
+        asking: dict[Runner, dict[Job, QuestionRequest]] = {runner: {} for runner in self._started.runners}
         for job in jobs:
             try:
                 self._parse(job, quickly)
-                asks[job] = {runner: [] for runner in self._scoring.runners(self._kind(job)) if job.request.questions}
+                if isinstance(request := job.request, QuestionRequest):
+                    for runner in self._scoring.runners(self._kind(request)):
+                        asking[runner][job] = request
+                asks[job] = {}
             except Exception as error:
                 results[job] = error
-        for runner in self._started.runners:
-            own = [job for job in asks if runner in asks[job]]
-            for job, asked in zip(own, _ask(runner, own), strict=True):
+        for runner, own in asking.items():
+            for job, asked in zip(own, _ask(runner, list(own.values())), strict=True):
                 asks[job][runner] = asked
         for job in asks:
             try:
@@ -68,40 +80,49 @@ class Intake:
         job.check()
         fields = lines.decode(job.line, self._settings)
         job.id = requests.echoed_id(fields, self._settings)
-        if (not self._size.is_quick(fields) or has_images(fields)) and quickly:
+        if quickly and len(job.line) > _QUICK_VALUES and lines.count_values(job.line) > _QUICK_VALUES:
             raise NotQuick
-        job.request = self._validator.validate(fields)
-        job.patches = presets.resolve(job.request.opt)
+        request = self._validator.validate(fields)
+        if (key := job.client[0] if job.client else None) or request.cache_salt is not None:
+            # Each key has its own part of the prefix cache, which no salt of another caller can name.
+            request = request.model_copy(update={"cache_salt": repr((key or None, request.cache_salt))})
+        job.request = request
+        expansion = request.expansion()
+        expansion.check(self._settings)
+        # The reply to `explain` repeats the state for each question, up to a limit of its own.
+        characters = expansion.characters * (len(fields["questions"]) if request.kind == "explain" else 1)
+        if quickly and (request.images or characters > _QUICK_CHARACTERS or expansion.turns > _QUICK_TURNS):
+            raise NotQuick
+        job.patches = presets.resolve(request.opt)
         job.check()
 
-    def _kind(self, job: Job) -> str:
-        return job.request.kind or self._started.ready.default_kind
+    def _kind(self, request: QuestionRequest) -> str:
+        return request.kind or self._started.ready.default_kind
 
     def _start(self, job: Job, asks: Asks) -> Reply | None:
         settings, runners = self._settings, self._started.runners
-        match self._kind(job):
-            case "explain":
-                return self._explain(job, asks)
-            case "stats":
-                return self._stats().model_copy(update={"id": job.id})
-            case "graph_probe":
-                job.steps = probe(job, runners)
-            case "cascade":
-                job.steps = self._scoring.cascade(job, asks)
-            case "loglikelihood":
-                job.steps = loglikelihood(job, runners)
-            case "rerank":
-                job.steps = rerank(job, runners, drafts=bool(settings.draft_model))
-            case "classify":
-                job.steps = classify(job, runners)
-            case "generate":
+        match request := job.request:
+            case QuestionRequest(kind="explain"):
+                return self._explain(request, asks)
+            case QuestionRequest():
+                steps = self._scoring.cascade if self._kind(request) == "cascade" else self._scoring.mixed
+                job.steps = steps(job, request, asks)
+            case LikelihoodRequest():
+                job.steps = loglikelihood(job, request, runners)
+            case RerankRequest():
+                job.steps = rerank(job, request, runners, drafts=bool(settings.draft_model))
+            case ClassifyRequest():
+                job.steps = classify(job, request, runners)
+            case GenerateRequest():
                 drafter = runners[1] if settings.draft_model else None
-                job.steps = generate(job, runners[0], drafter, settings.draft_tokens)
+                job.steps = generate(job, request, runners[0], drafter, settings.draft_tokens)
+            case ProbeRequest():
+                job.steps = probe(job, request, runners)
             case _:
-                job.steps = self._scoring.mixed(job, asks)
+                return self._stats().model_copy(update={"id": job.id})
         return job.advance()
 
-    def _explain(self, job: Job, asks: Asks) -> Explained:
+    def _explain(self, request: QuestionRequest, asks: Asks) -> Explained:
         views, warnings = {}, []
         for runner, asked in asks.items():
             asked = prompts_of(asked)
@@ -110,13 +131,13 @@ class Intake:
             if sum(sizes) > 4 * self._settings.max_line_bytes:
                 raise TooLarge("their prompts are over 4 times --max-line-bytes; explain fewer at a time", "questions")
             views[runner.role] = runner.format.explain(asked)
-            warnings += [f"{runner.role}: {warning}" for warning in runner.format.warnings(job.request, asked)]
-        return Explained(id=job.id, K=views["K"], U=views.get("U"), warnings=reported(warnings))
+            warnings += [f"{runner.role}: {warning}" for warning in runner.format.warnings(request, asked)]
+        return Explained(id=request.id, K=views["K"], U=views.get("U"), warnings=reported(warnings))
 
 
-def _ask(runner: Runner, jobs: Sequence[Job]) -> Sequence[list[EncodedPrompt] | Exception]:
-    """If the tokenizer fails on the batch, only the job at fault fails."""
+def _ask(runner: Runner, asking: Sequence[QuestionRequest]) -> Sequence[list[EncodedPrompt] | Exception]:
+    """If the tokenizer fails on the batch, only the request at fault fails."""
     try:
-        return runner.format.ask_all([job.request for job in jobs]) if jobs else []
+        return runner.format.ask_all(asking) if asking else []
     except Exception as error:
-        return [error] if len(jobs) == 1 else [_ask(runner, [job])[0] for job in jobs]
+        return [error] if len(asking) == 1 else [_ask(runner, [request])[0] for request in asking]

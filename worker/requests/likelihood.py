@@ -7,7 +7,7 @@ import numpy as np
 from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.replies import Likelihood, Likelihoods, Reply, Weighed
-from ...protocol.requests import Request
+from ...protocol.requests import LikelihoodRequest
 from ..engine.job import Job, Steps
 from ..engine.prompt import Prompt
 from ..engine.runner import Runner
@@ -18,9 +18,9 @@ from . import passes
 from .warnings import reported
 
 
-def loglikelihood(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
+def loglikelihood(job: Job, request: LikelihoodRequest, runners: Sequence[Runner]) -> Steps[Reply]:
     runners[0].need_head("loglikelihood")
-    request, labels, asks, warnings = job.request, {}, [], []
+    labels, asks, warnings = {}, [], []
     has_ids = isinstance(request.context, list) or isinstance(request.continuations[0], list)
     for runner in runners:
         tokenizer = runner.format.tokenizer
@@ -43,7 +43,9 @@ def loglikelihood(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
     )
 
 
-def _encode(tokenizer: Tokenizer, request: Request, vocabulary: int) -> tuple[Tokens, list[list[int]], list[str]]:
+def _encode(
+    tokenizer: Tokenizer, request: LikelihoodRequest, vocabulary: int
+) -> tuple[Tokens, list[list[int]], list[str]]:
     """The context's tokens, each continuation's, and warnings."""
     given, warnings = request.context, []
     texts = [each for each in request.continuations if isinstance(each, str)]

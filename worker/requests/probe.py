@@ -11,6 +11,7 @@ from torch import Tensor
 from ...protocol import presets
 from ...protocol.errors import InvalidRequest
 from ...protocol.replies import GraphTimes, Overlap, Probed, Reply
+from ...protocol.requests import ProbeRequest
 from ..engine.job import Job, Steps
 from ..engine.planner import Group
 from ..engine.runner import Runner
@@ -21,8 +22,8 @@ SCOPE = "the whole pass, from token ids to label logits"
 _TOKENS, _QUESTIONS, _REPEATS = 256, 4, 7
 
 
-def probe(job: Job, runners: Sequence[Runner]) -> Steps[Reply]:
-    request, job.error_scope = job.request, SCOPE
+def probe(job: Job, request: ProbeRequest, runners: Sequence[Runner]) -> Steps[Reply]:
+    job.error_scope = SCOPE
     for runner in runners:
         if not runner.graphs:
             raise InvalidRequest(f"{runner.name} has no CUDA graphs to probe: {runner.skipped['graph']}", "_kind")

@@ -13,7 +13,7 @@ from ...protocol.answers import probabilities
 from ...protocol.errors import TooLarge
 from ...protocol.questions import Noul
 from ...protocol.replies import Rank, Ranking, Reply, Reranked, Usage
-from ...protocol.requests import Request
+from ...protocol.requests import RerankRequest
 from ..engine.job import Job, Steps
 from ..engine.prompt import Prompt
 from ..engine.runner import Runner
@@ -46,9 +46,9 @@ class _Scores(NamedTuple):
     usage: Usage
 
 
-def rerank(job: Job, runners: Sequence[Runner], drafts: bool) -> Steps[Reply]:
+def rerank(job: Job, request: RerankRequest, runners: Sequence[Runner], drafts: bool) -> Steps[Reply]:
     """With `drafts`, U scores all documents and K only U's best."""
-    request, escalated = job.request, None
+    escalated = None
     candidates = {runner: dict(enumerate(_candidates(runner.format, request))) for runner in runners}
     if drafts:
         target, drafter = runners
@@ -92,8 +92,8 @@ def _best(scores: Mapping[int, _Relevance]) -> list[int]:
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
 
-def _ranking(scores: _Scores, request: Request) -> Ranking:
-    best = _best(scores.by_index)[: request.top_n]
+def _ranking(scores: _Scores, request: RerankRequest) -> Ranking:
+    best = _best(scores.by_index)[: request.top_n or None]
     results = [Rank(index=index, relevance_score=scores.by_index[index].score) for index in best]
     return Ranking(results=results, usage=scores.usage)
 
@@ -108,7 +108,7 @@ def _score(job: Job, asks: Mapping[Runner, Mapping[int, _Candidate]]) -> Steps[l
     return scores
 
 
-def _candidates(format: Format, request: Request) -> list[_Candidate]:
+def _candidates(format: Format, request: RerankRequest) -> list[_Candidate]:
     """Raises for the first document that is over the limit, unless `max_tokens_per_doc` allows cutting it."""
     tokenizer, documents = format.tokenizer, request.documents
     format.check_options(request)
@@ -116,8 +116,7 @@ def _candidates(format: Format, request: Request) -> list[_Candidate]:
     (empty,) = _ask(format, request, [""])
     if not empty or (room := tokenizer.context - max(prompt.tokens for prompt in empty.prompts)) < 1:
         raise TooLarge(f"it leaves no room for a document under {tokenizer.limit}", "query")
-    if most := request.max_tokens_per_doc:
-        most = min(most, room)
+    if most := request.tokens_per_text(tokenizer.context, tokenizer.context - room):
         documents = [tokenizer.truncate(document, most) for document in documents]
     advice = f"with the query it is over {tokenizer.limit}; shorten it, or set max_tokens_per_doc"
     for index, document in enumerate(documents):
@@ -137,7 +136,7 @@ def _candidates(format: Format, request: Request) -> list[_Candidate]:
     return list(filter(None, candidates))
 
 
-def _ask(format: Format, request: Request, documents: Sequence[str]) -> list[_Candidate | None]:
+def _ask(format: Format, request: RerankRequest, documents: Sequence[str]) -> list[_Candidate | None]:
     """None for a document whose prompt is over the limit."""
     if isinstance(format, Ranker):
         logit = format.logit
@@ -151,7 +150,7 @@ def _ask(format: Format, request: Request, documents: Sequence[str]) -> list[_Ca
             for prompt in prompts
         ]
     question = f"{_QUESTION} {request.instruction}" if request.instruction else _QUESTION
-    asking = request.model_copy(update={"questions": {"relevant": Noul(instructions=question)}})
+    asking = request.asking(Noul(instructions=question))
 
     def relevance(asked: list[EncodedPrompt], values: Sequence[np.ndarray]) -> _Relevance:
         opinion, _ = format.opinion(asking, asked, values, ["relevant"])

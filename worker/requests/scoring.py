@@ -10,6 +10,7 @@ from ...protocol.calibration import Calibration
 from ...protocol.combine import Answers, Combiner, Role
 from ...protocol.errors import InvalidRequest
 from ...protocol.replies import Mix, ModelAnswers, Reply, Scored, Timings
+from ...protocol.requests import QuestionRequest
 from ..engine.job import Job, Steps
 from ..engine.runner import Runner
 from ..formats.base import EncodedPrompt
@@ -32,37 +33,40 @@ class Scoring:
             raise InvalidRequest(f"{kind} needs a second model; start with --scorer or --drafter", "_kind")
         return self._runners[:1] if kind == "single_k" else self._runners[1:] if kind == "single_u" else self._runners
 
-    def mixed(self, job: Job, asks: Asks) -> Steps[Reply]:
-        combiner, warnings = Combiner(job.request, self._calibration, self._confidences), list[str]()
-        own = yield from self._answer(job, {runner: prompts_of(asked) for runner, asked in asks.items()}, warnings)
+    def mixed(self, job: Job, request: QuestionRequest, asks: Asks) -> Steps[Reply]:
+        combiner, warnings = Combiner(request, self._calibration, self._confidences), list[str]()
+        own = yield from self._answer(
+            job, request, {runner: prompts_of(asked) for runner, asked in asks.items()}, warnings
+        )
         return self._reply(job, combiner, own, warnings)
 
-    def cascade(self, job: Job, asks: Asks) -> Steps[Reply]:
+    def cascade(self, job: Job, request: QuestionRequest, asks: Asks) -> Steps[Reply]:
         target, drafter = self._runners
-        combiner, warnings = Combiner(job.request, self._calibration, self._confidences), list[str]()
+        combiner, warnings = Combiner(request, self._calibration, self._confidences), list[str]()
         # From the whole request, on which a header, a second reading and a temperature depend.
         asked = prompts_of(asks[target])
-        own, escalated = dict[Role, ModelAnswers](), list(job.request.questions)
+        own, escalated = dict[Role, ModelAnswers](), list(request.questions)
         try:
-            own = yield from self._answer(job, {drafter: prompts_of(asks[drafter])}, warnings)
+            own = yield from self._answer(job, request, {drafter: prompts_of(asks[drafter])}, warnings)
         except Exception as error:
             logging.warning("the drafter failed, so the target answers: %s", error)
         else:
             escalated = combiner.unsure(own["U"].answers)
         if names := set(escalated):
             unsure = [each for each in asked if not names.isdisjoint(dict(each.draft.questions))]
-            own |= yield from self._answer(job, {target: unsure}, warnings, escalated)
+            own |= yield from self._answer(job, request, {target: unsure}, warnings, escalated)
         return self._reply(job, combiner, own, warnings, escalated)
 
     def _answer(
         self,
         job: Job,
+        request: QuestionRequest,
         asks: Mapping[Runner, list[EncodedPrompt]],
         warnings: list[str],
         names: Sequence[str] | None = None,
     ) -> Steps[dict[Role, ModelAnswers]]:
         """Each model's uncalibrated answers to the questions `names`, or to all. Adds each model's `warnings`."""
-        request, answers = job.request, dict[Role, ModelAnswers]()
+        answers = dict[Role, ModelAnswers]()
         by_model = yield from passes.run(
             job, [(runner, runner.format.reading, [each.prompt for each in asked]) for runner, asked in asks.items()]
         )

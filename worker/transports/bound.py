@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...protocol.errors import Overloaded, WorkerLost
-from ...protocol.link.frames import OnPartial, Pong, client_of, refusal
+from ...protocol.link.callers import Caller, Quota
+from ...protocol.link.frames import OnPartial, Pong, caller_of, refusal
 from ...protocol.link.router import Router
 from ...protocol.settings import Settings
 from .process import Output, abort, describe
@@ -28,29 +29,29 @@ async def serve(
     fault: asyncio.Future[BaseException] = loop.create_future()
     stop = asyncio.Event()
     owed: dict[asyncio.Future[bytes], bytes] = {}
-    owed_bytes = 0
+    slots, room = Quota(MAX_QUEUE), Quota(MAX_QUEUE_BYTES)
 
-    def submit(line: bytes, partial: OnPartial | None, tag: list[bytes]) -> asyncio.Future[bytes]:
-        nonlocal owed_bytes
+    def submit(line: bytes, partial: OnPartial | None, tag: list[bytes], caller: Caller) -> asyncio.Future[bytes]:
+        caller = caller_of(int.from_bytes(tag[-1])) if supervised else caller
         reply: asyncio.Future[bytes] = loop.create_future()
         # A coordinator keeps its own bounds.
-        full = not supervised and (len(owed) >= MAX_QUEUE or owed_bytes >= MAX_QUEUE_BYTES)
+        full = not supervised and not (slots.admits(caller) and room.admits(caller, len(line)))
         if full or stop.is_set():
             cause = "the queue is full; try again shortly" if full else "the worker is shutting down"
             reply.set_result(refusal(Overloaded(cause), line, settings))
             return reply
 
         def forget(_: object) -> None:
-            nonlocal owed_bytes
-            owed_bytes -= len(owed.pop(reply))
+            slots.add(caller, -1)
+            room.add(caller, -len(owed.pop(reply)))
             if reply.cancelled():
                 job.cancel()
 
-        client = client_of(int.from_bytes(tag[-1])) if supervised else tag[0]
         settle: OnPartial = _on_loop(functools.partial(_settle, reply))
-        job = service.submit(line, settle, partial and _on_loop(partial), client)
+        job = service.submit(line, settle, partial and _on_loop(partial), caller)
         owed[reply] = line
-        owed_bytes += len(line)
+        slots.add(caller)
+        room.add(caller, len(line))
         reply.add_done_callback(forget)
         return reply
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from ...protocol.link.frames import CANCEL, PING, FrameReader, Pong, client_of, frame
+from ...protocol.link.frames import CANCEL, PING, FrameReader, Pong, caller_of, frame
 from ...protocol.settings import Settings
 from .process import Output, abort
 
@@ -50,5 +50,5 @@ def serve(settings: Settings, output: Output) -> None:
                     cancel()
             else:
                 with filing:
-                    cancels[tag] = service.submit(body, partial(reply, tag), partial(send, tag), client_of(tag)).cancel
+                    cancels[tag] = service.submit(body, partial(reply, tag), partial(send, tag), caller_of(tag)).cancel
     os._exit(0)  # The coordinator has gone, and nobody is left to answer.

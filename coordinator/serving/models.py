@@ -1,0 +1,60 @@
+"""The names that a request's `model` may have. They all mean the loaded models."""
+
+import datetime
+from pathlib import PurePath
+from typing import Literal
+
+from ...protocol.replies import Record
+from ..supervision.settings import CoordinatorSettings
+
+MODEL = "duoscore"
+# What the clients of System One and of REAX send. System One's also pin versions, such as `jev-1.14.0`.
+_SYSTEM_ONE, _OTHERS = "jev-", ("reax13", "default")
+
+
+class ModelCard(Record):
+    name: str
+    description: str
+    release_date: str
+
+
+class OpenAIModel(Record):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = MODEL
+    # As in vLLM: the checkpoint, by which tools find its tokenizer.
+    root: str
+
+
+class Models(Record):
+    """`models` is for System One's clients, and `data` for OpenAI's."""
+
+    models: list[ModelCard]
+    object: Literal["list"] = "list"
+    data: list[OpenAIModel]
+
+    @classmethod
+    def of(cls, settings: CoordinatorSettings) -> "Models":
+        names, now = dict.fromkeys([MODEL, *_added_names(settings)]), datetime.datetime.now()
+        pair = " and ".join(PurePath(model.name).name for model in settings.models())
+        cards = names | {"jev-latest": None}
+        return cls(
+            models=[ModelCard(name=name, description=pair, release_date=f"{now:%F}") for name in cards],
+            data=[OpenAIModel(id=name, created=int(now.timestamp()), root=settings.models()[0].name) for name in names],
+        )
+
+
+def _added_names(settings: CoordinatorSettings) -> list[str]:
+    return [name for part in (settings.served_model_name or "").split(",") if (name := part.strip())]
+
+
+def is_served(model: str, settings: CoordinatorSettings) -> bool:
+    if model == MODEL or model.startswith(_SYSTEM_ONE) or model in _OTHERS:
+        return True
+    target = settings.models()[0].name
+    return model in (target, PurePath(target).name, *_added_names(settings))
+
+
+def unknown(model: str) -> str:
+    return f"unknown model {model[:80]!r}; use {MODEL}, or start the service with --served-model-name"
