@@ -62,7 +62,7 @@ def choice_confidence(p: Probabilities) -> float:
 
 
 def score_confidence(p: Probabilities) -> float:
-    """1 less the expected distance from the mode, as a share of that of a uniform scale from its middle."""
+    """1 - E[abs(level - mode)] / (the same for a uniform distribution, from its middle level)"""
     n, mode = len(p), p.index(max(p))
     return max(0.0, 1 - math.fsum(share * abs(level - mode) for level, share in enumerate(p)) / (n * n // 4 / n))
 

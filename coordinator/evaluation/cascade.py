@@ -31,7 +31,7 @@ class Point(Record):
 class Cascade:
     def __init__(self, run: Run) -> None:
         self._request, self._costs = run.request, run.costs
-        self._k, self._u = ((run.picks(role) == run.gold).astype(float) for role in ("K", "U"))
+        self._k, self._u = ((run.picks[role] == run.gold).astype(float) for role in ("K", "U"))
         self.sureness = _sureness(run)
 
     def among(self, labels: Ints) -> Self:
@@ -68,9 +68,9 @@ class Cascade:
         return list({point.escalated: point for point in reversed(points)}.values())[::-1]
 
     def lowest_threshold(self, labels: Flags, tolerance: float) -> float:
-        """That from which on every threshold loses at most `tolerance` of K's accuracy on these labels.
+        """The lowest threshold at and above which accuracy on these labels drops by at most `tolerance` from K's.
 
-        The first that happens to be good enough would mostly be a lucky dip.
+        A lower threshold that happens to be good enough would mostly owe that to chance.
         """
         levels, level = np.unique(self.sureness[labels], return_inverse=True)
         # `lost[i]`: the right answers given up by keeping U's answers at level i and above.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -58,15 +58,16 @@ class Dot:
 @dataclass(frozen=True)
 class Chart:
     title: str
+    caption: str
     x: Axis
     y: Axis
     lines: list[Line]
-    dots: list[Dot] = field(default_factory=list)
+    dots: list[Dot]
 
 
-def reliability(marks: Mapping[Role, LabelScores]) -> Chart:
+def reliability(scores: Mapping[Role, LabelScores]) -> Chart:
     lines, dots = [Line("guide", [(0, 0), (1, 1)])], []
-    for role, each in marks.items():
+    for role, each in scores.items():
         bins, points = each.bins(), []
         for members in (bins == index for index in range(BINS)):
             if count := int(members.sum()):
@@ -76,12 +77,13 @@ def reliability(marks: Mapping[Role, LabelScores]) -> Chart:
                 points.append((x, y))
         lines.append(Line(f"{role} thin", points))
     axes = Axis.over("Probability of the answer", [0, 1]), Axis.over("Accuracy", [0, 1], upright=True)
-    return Chart("Reliability", *axes, lines, dots)
+    caption = "Below the diagonal a model is too sure, and above it too timid. A larger dot holds more answers."
+    return Chart("Reliability", caption, *axes, lines, dots)
 
 
-def coverage(marks: Mapping[Role, LabelScores]) -> Chart:
+def coverage(scores: Mapping[Role, LabelScores]) -> Chart:
     lines = []
-    for role, each in marks.items():
+    for role, each in scores.items():
         order = np.argsort(-each.confidence, kind="stable")
         ranked, right = -each.confidence[order], each.correct[order].cumsum()
         # No cut-off can part answers that are equally sure.
@@ -90,7 +92,10 @@ def coverage(marks: Mapping[Role, LabelScores]) -> Chart:
         lines.append(Line(role, [(count / len(order), float(right[count - 1]) / count) for count in kept]))
     y = Axis.over("Accuracy", [y for line in lines for _, y in line.points], upright=True)
     ends = [Dot(line.style, x, y, f"{line.style}: {y:.3f} on all") for line in lines for x, y in line.points[-1:]]
-    return Chart("Accuracy against coverage", Axis.over("Share answered, surest first", [0, 1]), y, lines, ends)
+    caption = "The accuracy that remains if the least sure answers are left to a person."
+    return Chart(
+        "Accuracy against coverage", caption, Axis.over("Share answered, surest first", [0, 1]), y, lines, ends
+    )
 
 
 def cascade(figures: CascadeFigures, k: float) -> Chart:
@@ -112,4 +117,5 @@ def cascade(figures: CascadeFigures, k: float) -> Chart:
     title = "Share escalated" if current.cost is None else "Device time, where K alone is 1"
     x = Axis.over(title, [0, *(dot.x for dot in dots)])
     y = Axis.over("Accuracy", [dot.y for dot in dots], upright=True)
-    return Chart("Cascade", x, y, [Line("guide", [(0, k), (x.ticks[-1], k)]), line], dots)
+    caption = "U answers first, and passes on to K what it is unsure of."
+    return Chart("Cascade", caption, x, y, [Line("guide", [(0, k), (x.ticks[-1], k)]), line], dots)

@@ -51,8 +51,9 @@ def evaluate(
 
     from rich.console import Console
 
-    from . import compare, sources, summary, terminal
-    from .report import render
+    from . import compare, sources, summary
+    from .document import as_page, for_terminal
+    from .report import blocks, omissions
 
     messages = Console(stderr=True, highlight=False)
     other = sources.load_saved(against, settings, messages) if against else None
@@ -65,10 +66,10 @@ def evaluate(
     evaluation = summary.evaluate(run, comparison)
     _write(json, evaluation.model_dump_json(indent=2))
     if report:
-        _write(report, render(run, evaluation, file.name))
+        _write(report, as_page(file.name, blocks(run, evaluation, page=True)))
     if not _takes_stdout(json, report):
-        Console(highlight=False).print(terminal.show_evaluation(evaluation))
-    messages.print(terminal.show_omissions(evaluation, len(run.cases)), soft_wrap=True)
+        Console(highlight=False).print(for_terminal(blocks(run, evaluation, page=False)))
+    messages.print(for_terminal(omissions(run)), soft_wrap=True)
     raise typer.Exit(1 if evaluation.problems or (comparison and not comparison.labels) else 0)
 
 
@@ -122,7 +123,9 @@ def calibrate(
 
     from rich.console import Console
 
-    from . import fit, origins, sources, terminal
+    from . import fit, gain_report, origins, sources
+    from .document import for_terminal
+    from .report import omissions
     from .thresholds import Targets
 
     messages = Console(stderr=True, highlight=False)
@@ -136,8 +139,8 @@ def calibrate(
     _write(out, gain.calibration.model_dump_json(indent=2))
     _write(json, gain.model_dump_json(indent=2))
     if not _takes_stdout(out, json):
-        Console(highlight=False).print(terminal.show_gain(gain, out))
-    messages.print(terminal.show_omissions(gain, len(run.cases)), soft_wrap=True)
+        Console(highlight=False).print(for_terminal(gain_report.blocks(gain, out)))
+    messages.print(for_terminal(omissions(run)), soft_wrap=True)
     raise typer.Exit(1 if gain.problems else 0)
 
 

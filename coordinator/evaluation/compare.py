@@ -2,25 +2,62 @@
 
 from collections import Counter
 from collections.abc import Hashable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import BaseModel
 
 from ...protocol.answer_options import AnswerOptions
+from ...protocol.question_fit import QuestionType
 from ...protocol.replies import Record
 from . import intervals
 from .intervals import Estimate
 from .metrics import Change, LabelScores
 from .results import Role
-from .run import Case, Run
+from .run import MOST_QUESTIONS, Case, Flags, Floats, Ints, Run, grouped
 
 
 class Drift(Record):
-    """This run less the other. A label's shift is the largest change in the probability of any of its options."""
+    """This run minus the other. A label's shift is the largest change in the probability of any of its options."""
 
     change: Change
     answers_changed: Estimate
     mean_shift: float
     largest_shift: float
+
+
+class Flip(BaseModel):
+    """A label that the two runs answer differently. `state` is the beginning of the state, where results hold it."""
+
+    line: int
+    id: Any
+    state: str | None
+    gold: str
+    before: str
+    now: str
+
+
+class QuestionDrift(Record):
+    """One question, as the last of `Comparison.models` answers it. "Before" is the other run."""
+
+    name: str
+    type: QuestionType
+    labels: int
+    wording_before: dict[str, Any] | None
+    wording: dict[str, Any] | None
+    accuracy_before: float
+    accuracy: float
+    drift: Drift
+    # How many answers have become right, and how many wrong.
+    fixed: int
+    broken: int
+    # Those that have become wrong come first.
+    flipped: list[Flip]
+
+    @property
+    def is_reworded(self) -> bool:
+        return bool(self.wording and self.wording_before) and str(self.wording) != str(self.wording_before)
 
 
 class Comparison(Record):
@@ -32,6 +69,27 @@ class Comparison(Record):
     labels: int
     unmatched: int
     models: dict[Role, Drift]
+    by_question: list[QuestionDrift]
+
+
+class _Paired(NamedTuple):
+    """A model in each run, on the labels that both have. The arrays are `[labels]`."""
+
+    now: LabelScores
+    before: LabelScores
+    changed: Flags
+    shifts: Floats
+
+    def at(self, labels: Ints) -> "_Paired":
+        return _Paired(self.now.at(labels), self.before.at(labels), self.changed[labels], self.shifts[labels])
+
+    def drift(self) -> Drift:
+        return Drift(
+            change=self.now.minus(self.before),
+            answers_changed=intervals.share(self.changed.astype(float), self.now.request),
+            mean_shift=float(self.shifts.mean()),
+            largest_shift=float(self.shifts.max()),
+        )
 
 
 def compare(run: Run, other: Run, file: str) -> Comparison:
@@ -46,28 +104,60 @@ def compare(run: Run, other: Run, file: str) -> Comparison:
             if not by_option and len(aligned) == other.sizes[match]:
                 pairs.append((label, match))
                 slots += aligned
+    found = partial(Comparison, file=file, options=other.options, labels=len(pairs))
     unmatched = len(run.gold) + len(other.gold) - 2 * len(pairs)
     if not pairs:
-        return Comparison(file=file, options=other.options, labels=0, unmatched=unmatched, models={})
+        return found(unmatched=unmatched, models={}, by_question=[])
     (here, there), (slots_here, slots_there) = np.array(pairs).T, np.array(slots).T
     counterpart = np.zeros(len(run.slot_class), np.int64)
     counterpart[slots_here] = slots_there
     starts = np.cumsum(run.sizes[here]) - run.sizes[here]
 
-    def drift(role: Role, other_role: Role) -> Drift:
-        shifts = np.maximum.reduceat(np.abs(run.p[role][slots_here] - other.p[other_role][slots_there]), starts)
-        changed = counterpart[run.picks(role)[here]] != other.picks(other_role)[there]
-        return Drift(
-            change=LabelScores.of(run, role).at(here).less(LabelScores.of(other, other_role).at(there)),
-            answers_changed=intervals.share(changed.astype(float), run.request[here]),
-            mean_shift=float(shifts.mean()),
-            largest_shift=float(shifts.max()),
+    def paired(role: Role, other_role: Role) -> _Paired:
+        return _Paired(
+            now=LabelScores.of(run, role).at(here),
+            before=LabelScores.of(other, other_role).at(there),
+            changed=counterpart[run.picks[role][here]] != other.picks[other_role][there],
+            shifts=np.maximum.reduceat(np.abs(run.p[role][slots_here] - other.p[other_role][slots_there]), starts),
         )
 
-    models: dict[Role, Drift] = {role: drift(role, role) for role in run.p if role in other.p}
+    models: dict[Role, _Paired] = {role: paired(role, role) for role in run.p if role in other.p}
     # A cascade and a target alone have no model in common, but each has a final answer.
-    models = models or {run.final: drift(run.final, other.final)}
-    return Comparison(file=file, options=other.options, labels=len(pairs), unmatched=unmatched, models=models)
+    models = models or {run.final: paired(run.final, other.final)}
+    final = list(models.values())[-1]
+    return found(
+        unmatched=unmatched,
+        models={role: each.drift() for role, each in models.items()},
+        by_question=[
+            _question_drift(run, other, here[at], there[at], final.at(at))
+            for at in sorted(grouped(run.question[here]), key=len, reverse=True)[:MOST_QUESTIONS]
+            if len(at)
+        ],
+    )
+
+
+def _question_drift(run: Run, other: Run, here: Ints, there: Ints, paired: _Paired) -> QuestionDrift:
+    """`here` and `there` are the labels of one question in each run."""
+    (name, type), (now, before, changed, _) = run.questions[run.question[here[0]]], paired
+    gains, flipped = now.correct - before.correct, []
+    for at in sorted(np.flatnonzero(changed), key=gains.__getitem__):
+        case = run.cases[now.request[at]]
+        gold, new = (run.classes[index[at]][1] for index in (now.gold_class, now.picked_class))
+        old = other.classes[before.picked_class[at]][1]
+        flipped.append(Flip(line=case.line, id=case.id, state=case.state, gold=gold, before=old, now=new))
+    return QuestionDrift(
+        name=name,
+        type=type,
+        labels=len(here),
+        wording_before=other.text(there),
+        wording=run.text(here),
+        accuracy_before=float(before.correct.mean()),
+        accuracy=float(now.correct.mean()),
+        drift=paired.drift(),
+        fixed=int((gains > 0).sum()),
+        broken=int((gains < 0).sum()),
+        flipped=flipped,
+    )
 
 
 def _id(case: Case) -> str:

@@ -73,8 +73,8 @@ def calibrate(
             escalated[held] = cascade.sureness[held] < calibration.threshold
     calibration, applied, _ = _fit(run, origin, np.ones(len(run.gold), bool), digests, tolerance)
     held_out = replace(applied, p=p)
-    before, after = summary.marks_of(run), summary.marks_of(held_out)
-    answerers: dict[Answerer, LabelScores] = {role: marks for role, marks in after.items()}
+    before, after = summary.scores_of(run), summary.scores_of(held_out)
+    answerers: dict[Answerer, LabelScores] = {role: scores for role, scores in after.items()}
     if run.paired:
         answerers["cascade"] = after["K"].where(escalated, after["U"])
     fits, by_question = dict(calibration.questions), []
@@ -82,8 +82,8 @@ def calibrate(
         name, labels = run.questions[index][0], run.members[index]
         points: dict[Answerer, dict[str, OperatingPoint]] = {}
         if targets and name in fits:
-            for answerer, marks in answerers.items():
-                points[answerer] = operating_points(run, labels, marks.at(labels), fold_of[labels], targets)
+            for answerer, scores in answerers.items():
+                points[answerer] = operating_points(run, labels, scores.at(labels), fold_of[labels], targets)
             accept = {
                 answerer: {option: point.threshold for option, point in each.items() if point.threshold is not None}
                 for answerer, each in points.items()
@@ -105,7 +105,7 @@ def calibrate(
         warned=run.warned,
         before=[summary.overall(run, before), *summary.by_type(run, before)],
         after=[summary.overall(run, after), *summary.by_type(run, after)],
-        after_less_before={role: after[role].less(before[role]) for role in p},
+        after_less_before={role: after[role].minus(before[role]) for role in p},
         second_model=judge(held_out, after) if run.paired else None,
         cascade=Cascade(held_out).point(escalated, None) if run.paired else None,
     )

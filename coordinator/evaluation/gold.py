@@ -4,11 +4,13 @@ import functools
 import json
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Mapping
 from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
 
+from ...protocol.errors import StartupError
 from ...protocol.questions import Choice, Noul, Question, json_type
 from ..tables.columns import MISSING, folded, is_empty, listed
 
@@ -18,7 +20,35 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,18}|,[0-9]{1,2})?(e[+-][0-9]{2})?
 _MOST_LISTED = 8
 
 
-def labels(gold: Any, questions: Mapping[str, Question]) -> tuple[dict[str, int], list[str]]:
+class Numbering:
+    """The labels that give an option's position. No single label tells whether a file counts from 0 or from 1."""
+
+    def __init__(self) -> None:
+        # By the question's id and type: the positions seen, and whether one was a step past the last option.
+        self._seen: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+        self._past_the_end: set[tuple[str, str]] = set()
+
+    def add(self, name: str, question: Question, value: Any) -> None:
+        text, names = _text(value), _names(question)
+        if (typed := _typed(text)).isdecimal() and len(typed) < 4 and names and _find(text, names) is None:
+            if int(typed) == len(names):
+                self._past_the_end.add((name, question.type))
+            elif int(typed) < len(names) and _counts(question):
+                self._seen[name, question.type].add(int(typed))
+
+    def check(self) -> None:
+        """Replies name a score's levels from 0, so a score is in doubt only if a label lies past its last level."""
+        for (name, type), seen in self._seen.items():
+            if 0 not in seen and (type == "choice" or (name, type) in self._past_the_end):
+                raise StartupError(
+                    f"the labels of {name!r} are numbers from {min(seen)}, so they may count the options from 0 or "
+                    "from 1; write the options' names, or count from 0 and include a row that is labelled 0"
+                )
+
+
+def labels(
+    gold: Any, questions: Mapping[str, Question], numbering: Numbering | None = None
+) -> tuple[dict[str, int], list[str]]:
     """The right option of each question that has a label, and what is wrong with the other labels."""
     if is_empty(gold):
         return {}, []
@@ -35,6 +65,8 @@ def labels(gold: Any, questions: Mapping[str, Question]) -> tuple[dict[str, int]
                 faults.append(f"gold: {_shown(key)} is no question{_hint(key[:100], names)}")
                 continue
             key = names[index]
+        if numbering:
+            numbering.add(key, questions[key], value)
         try:
             found[key] = _option(value, questions[key])
         except ValueError as error:
@@ -43,50 +75,42 @@ def labels(gold: Any, questions: Mapping[str, Question]) -> tuple[dict[str, int]
     return found, faults
 
 
+def _names(question: Question) -> tuple[str, ...]:
+    """How a label spells each option of a choice, or each level of a score."""
+    return () if isinstance(question, Noul) else tuple(map(_text, question.criteria))
+
+
+def _counts(question: Question) -> bool:
+    """Whether a number may be a position from 0, as in a data set's class labels."""
+    return _are_countable(_names(question), isinstance(question, Choice))
+
+
+@functools.lru_cache(256)
+def _are_countable(names: tuple[str, ...], is_choice: bool) -> bool:
+    """Not if a position could be taken for another option's name, as 3 can on a scale from 1 to 5."""
+    numbers = {index: typed for index, name in enumerate(names) if _NUMBER.fullmatch(typed := _typed(name))}
+    return not numbers if is_choice else all(typed == str(index) for index, typed in numbers.items())
+
+
 def _option(value: Any, question: Question) -> int:
-    text = _text(value)
+    text, names = _text(value), _names(question)
+    typed, is_choice = _typed(text), isinstance(question, Choice)
     if isinstance(question, Noul):
-        if (index := _YES_NO.get(_typed(text))) is None:
+        if (index := _YES_NO.get(typed)) is None:
             raise ValueError("is neither yes nor no; write true or false")
-    elif isinstance(question, Choice):
-        index = _choice(text, tuple(question.options))
-    else:
-        index = _level(value, tuple(map(_text, question.criteria)))
-    return index
-
-
-def _choice(text: str, options: tuple[str, ...]) -> int:
-    """A number is an option's index from 0, as in a data set's class labels, unless some option's name is a number."""
-    index, typed = _find(text, options), _typed(text)
+        return index
+    if not is_choice and type(value) in (int, float) and not _counts(question):
+        raise ValueError("could be a level or an index from 0, since levels are numbers; write the level in quotes")
+    index = _find(text, names)
     # A spreadsheet turns a column of yes and no into booleans.
     if index is None and typed in ("true", "false"):
-        index = _find("yes" if typed == "true" else "no", options)
-    if index is None and _NUMBER.fullmatch(typed) and not any(_NUMBER.fullmatch(_typed(name)) for name in options):
-        if not (typed.isdecimal() and (index := int(typed)) < len(options)):
-            raise ValueError(
-                f"is no option, nor an index from 0 to {len(options) - 1}; "
-                "if this file counts from 1, its other labels are misread, so write the options' names"
-            )
-    elif index is None:
-        raise ValueError(f"is no option{_hint(text[:100], options)}")
-    return index
-
-
-def _level(value: Any, levels: tuple[str, ...]) -> int:
-    """Indices count only on a scale where none can be taken for another level, as 3 can on one from 1 to 5."""
-    indices = tuple(map(str, range(len(levels))))
-    counted = all(
-        name == index or not _NUMBER.fullmatch(name) for name, index in zip(map(_typed, levels), indices, strict=True)
-    )
-    if not counted and type(value) in (int, float):
-        raise ValueError("could be a level or an index from 0, since levels are numbers; write the level in quotes")
-    index = _find(_text(value), levels)
-    if index is None and counted:
-        index = _find(_text(value), indices)
-    if index is None:
-        or_index = f", or an index from 0 to {len(levels) - 1}" if counted else ""
-        raise ValueError(f"is no level; write one of {listed(levels, _MOST_LISTED)}{or_index}")
-    return index
+        index = _find("yes" if typed == "true" else "no", names)
+    if index is not None:
+        return index
+    if _counts(question) and typed.isdecimal() and len(typed) < 4 and int(typed) < len(names):
+        return int(typed)
+    or_index = f", nor an index from 0 to {len(names) - 1}" if _counts(question) and _NUMBER.fullmatch(typed) else ""
+    raise ValueError(f"is no {'option' if is_choice else 'level'}{or_index}{_hint(text[:100], names)}")
 
 
 def _find(text: str, names: tuple[str, ...]) -> int | None:

@@ -33,7 +33,7 @@ class Metrics(Record):
 
 
 class Change(Record):
-    """One model's figures less another's, on the same labels."""
+    """One model's figures minus another's, on the same labels."""
 
     accuracy: Difference
     log_loss: Difference
@@ -54,7 +54,7 @@ class LabelScores:
 
     @classmethod
     def of(cls, run: Run, role: Role) -> Self:
-        p, picks = run.p[role], run.picks(role)
+        p, picks = run.p[role], run.picks[role]
         misses = p.copy()
         misses[run.gold] -= 1
         return cls(
@@ -72,7 +72,7 @@ class LabelScores:
         return type(self)(*(getattr(self, field.name)[labels] for field in fields(self)))
 
     def where(self, chosen: Flags, other: Self) -> Self:
-        """These marks on the chosen labels, and the other model's on the rest."""
+        """These scores on the chosen labels, and the other model's on the rest."""
         names = (field.name for field in fields(self))
         return type(self)(*(np.where(chosen, getattr(self, name), getattr(other, name)) for name in names))
 
@@ -88,7 +88,7 @@ class LabelScores:
             calibration_error=self._calibration_error(),
         )
 
-    def less(self, other: "LabelScores") -> Change:
+    def minus(self, other: "LabelScores") -> Change:
         return Change(
             accuracy=intervals.difference(self.correct - other.correct, self.request),
             log_loss=intervals.difference(self.log_loss - other.log_loss, self.request),

@@ -45,7 +45,7 @@ class Confusion(Record):
 class Details(Record):
     """One model on one question. A field that does not apply to the question's type is null or empty."""
 
-    # Accuracy less that of always giving the commonest label.
+    # Accuracy minus that of always giving the commonest label.
     over_commonest: Difference
     standing: Standing
     yes: YesFigures | None
@@ -59,38 +59,38 @@ class Details(Record):
     accepted: dict[str, Accepted]
 
 
-def commonest_class(marks: LabelScores) -> int:
-    classes, counts = np.unique(marks.gold_class, return_counts=True)
+def commonest_class(scores: LabelScores) -> int:
+    classes, counts = np.unique(scores.gold_class, return_counts=True)
     return int(classes[counts.argmax()])
 
 
-def details(run: Run, role: Role, labels: Ints, marks: LabelScores) -> Details:
-    """`labels` are those of one question, and `marks` are the model's on them."""
+def details(run: Run, role: Role, labels: Ints, scores: LabelScores) -> Details:
+    """`labels` are those of one question, and `scores` are the model's on them."""
     type = run.questions[run.question[labels[0]]][1]
-    over = intervals.difference(marks.correct - (marks.gold_class == commonest_class(marks)), marks.request)
+    over = intervals.difference(scores.correct - (scores.gold_class == commonest_class(scores)), scores.request)
     # A label's gold as an index among its options: 0 for yes, and for a score the level.
     gold = (run.gold[labels] - run.starts[labels]).astype(float)
-    picked = np.unique(marks.picked_class).tolist() if role in run.accepted else []
+    picked = np.unique(scores.picked_class).tolist() if role in run.accepted else []
     return Details(
         over_commonest=over,
         standing="no better" if over.value < 1e-12 else "better" if over.sign > 0 else "unclear",
-        yes=_yes_figures(run.p[role][run.starts[labels]], gold == 0, marks) if type == "noul" else None,
-        classes=[] if type == "noul" else _recalls(run, marks),
-        confusions=[] if type == "noul" else _confusions(run, marks),
+        yes=_yes_figures(run.p[role][run.starts[labels]], gold == 0, scores) if type == "noul" else None,
+        classes=[] if type == "noul" else _recalls(run, scores),
+        confusions=[] if type == "noul" else _confusions(run, scores),
         rank_correlation=spearman(_expected_levels(run, role, labels), gold) if type == "score" else None,
         accepted={
             run.answer_name(option): Accepted.of(
-                marks, run.accepted[role][labels] & (marks.picked_class == option), true_yeses(run, labels, option)
+                scores, run.accepted[role][labels] & (scores.picked_class == option), true_yeses(run, labels, option)
             )
             for option in picked
         },
     )
 
 
-def _yes_figures(p: Floats, is_yes: Flags, marks: LabelScores) -> YesFigures:
-    said_yes = is_yes == (marks.correct > 0)
+def _yes_figures(p: Floats, is_yes: Flags, scores: LabelScores) -> YesFigures:
+    said_yes = is_yes == (scores.correct > 0)
     precision, recall = (
-        intervals.share(marks.correct[among], marks.request[among]) if among.any() else None
+        intervals.share(scores.correct[among], scores.request[among]) if among.any() else None
         for among in (said_yes, is_yes)
     )
     counts = np.stack([2 * (said_yes & is_yes), said_yes.astype(int) + is_yes], axis=1).astype(float)
@@ -129,20 +129,20 @@ def _expected_levels(run: Run, role: Role, labels: Ints) -> Floats:
     return np.add.reduceat(level * run.p[role][np.repeat(run.starts[labels], sizes) + level], starts)
 
 
-def _recalls(run: Run, marks: LabelScores) -> list[ClassRecall]:
-    classes, index = np.unique(marks.gold_class, return_inverse=True)
+def _recalls(run: Run, scores: LabelScores) -> list[ClassRecall]:
+    classes, index = np.unique(scores.gold_class, return_inverse=True)
     recalls = [
         ClassRecall(
-            option=run.classes[gold][1], labels=len(at), recall=intervals.share(marks.correct[at], marks.request[at])
+            option=run.classes[gold][1], labels=len(at), recall=intervals.share(scores.correct[at], scores.request[at])
         )
         for gold, at in zip(classes.tolist(), grouped(index), strict=True)
     ]
     return sorted(recalls, key=lambda each: (each.recall.value, -each.labels))
 
 
-def _confusions(run: Run, marks: LabelScores) -> list[Confusion]:
-    wrong = marks.correct == 0
-    pairs = Counter(zip(marks.gold_class[wrong].tolist(), marks.picked_class[wrong].tolist(), strict=True))
+def _confusions(run: Run, scores: LabelScores) -> list[Confusion]:
+    wrong = scores.correct == 0
+    pairs = Counter(zip(scores.gold_class[wrong].tolist(), scores.picked_class[wrong].tolist(), strict=True))
     return [
         Confusion(gold=run.classes[gold][1], picked=run.classes[picked][1], labels=count)
         for (gold, picked), count in pairs.most_common()

@@ -20,6 +20,8 @@ Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 TYPES: tuple[QuestionType, ...] = ("noul", "choice", "score")
+# Where every request has questions of its own, a table by question would be as long as the file.
+MOST_QUESTIONS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +119,12 @@ class Run:
         """Whether both models have answered everything."""
         return len(self.p) == 3
 
-    def picks(self, role: Role) -> Ints:
+    @cached_property
+    def picks(self) -> dict[Role, Ints]:
         """`[labels]`: the likeliest slot, with ties broken as in a reply."""
+        return {role: self._picks(role) for role in self.p}
+
+    def _picks(self, role: Role) -> Ints:
         p = self.p[role]
         is_top = p == np.repeat(np.maximum.reduceat(p, self.starts), self.sizes)
         picks = np.minimum.reduceat(np.where(is_top, np.arange(len(p)), len(p)), self.starts)
@@ -168,7 +174,7 @@ class Run:
                 accept.get(question, {}).get(self.answer_name(index), np.inf)
                 for index, (question, _) in enumerate(self.classes)
             ]
-            picks = run.picks(role)
+            picks = run.picks[role]
             return has_own & (p[role][picks] >= np.array(thresholds)[self.slot_class[picks]])
 
         p: dict[Role, Floats] = {role: tempered(role) for role in self.p if role != "Duo"}

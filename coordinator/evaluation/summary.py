@@ -1,7 +1,7 @@
 """Everything that `duoscore eval` finds, as the record that `--json` writes."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,11 +18,8 @@ from .intervals import Estimate
 from .metrics import LabelScores, Metrics
 from .questions import Details, commonest_class, details
 from .results import Problem, Role
-from .run import TYPES, Flags, Ints, Run
+from .run import MOST_QUESTIONS, TYPES, Flags, Ints, Run
 from .verdict import Verdict, judge
-
-# Where every request has questions of its own, a table by question would be as long as the file.
-_MOST_QUESTIONS = 1024
 
 
 class Group(Record):
@@ -37,10 +34,11 @@ class Group(Record):
 
 
 class QuestionGroup(Group):
-    """`wordings` is over 1 if rows asked different things under this id."""
+    """`wordings` is over 1 if rows asked different things under this id. Otherwise `wording` is the question."""
 
     commonest: str
     wordings: int
+    wording: dict[str, Any] | None
     details: dict[Role, Details]
 
 
@@ -72,7 +70,7 @@ class Evaluation(Record):
 
 
 def evaluate(run: Run, against: Comparison | None = None) -> Evaluation:
-    marks = marks_of(run)
+    scores = scores_of(run)
     origin = run.origin
     named: dict[Role, ModelProvenance | None] = {"K": origin.K, "U": origin.U} if origin else {}
     tried: dict[Role, Flags] = {role: ~np.isnan(flipped) for role, flipped in run.flipped.items()}
@@ -83,11 +81,11 @@ def evaluate(run: Run, against: Comparison | None = None) -> Evaluation:
         unlabelled=run.omissions.unlabelled,
         problems=problems_of(run),
         warned=run.warned,
-        overall=overall(run, marks),
-        by_type=by_type(run, marks),
+        overall=overall(run, scores),
+        by_type=by_type(run, scores),
         questions=len(run.questions),
-        by_question=[by_question(run, marks, index) for index in listed_questions(run)],
-        second_model=judge(run, marks) if run.paired else None,
+        by_question=[by_question(run, scores, index) for index in listed_questions(run)],
+        second_model=judge(run, scores) if run.paired else None,
         cascade=cascade_figures(run, Cascade(run)) if run.paired else None,
         escalated=None if run.escalated is None else float(run.escalated.mean()),
         flips={role: intervals.share(run.flipped[role][at], run.request[at]) for role, at in tried.items() if at.any()},
@@ -95,7 +93,7 @@ def evaluate(run: Run, against: Comparison | None = None) -> Evaluation:
     )
 
 
-def marks_of(run: Run) -> dict[Role, LabelScores]:
+def scores_of(run: Run) -> dict[Role, LabelScores]:
     return {role: LabelScores.of(run, role) for role in run.p}
 
 
@@ -103,32 +101,33 @@ def problems_of(run: Run) -> list[Problem]:
     return sorted(run.omissions.problems, key=lambda problem: problem.line)
 
 
-def overall(run: Run, marks: Mapping[Role, LabelScores]) -> Group:
-    return _group(run, marks, np.arange(len(run.gold)), "all", None)
+def overall(run: Run, scores: Mapping[Role, LabelScores]) -> Group:
+    return _group(run, scores, np.arange(len(run.gold)), "all", None)
 
 
-def by_type(run: Run, marks: Mapping[Role, LabelScores]) -> list[Group]:
+def by_type(run: Run, scores: Mapping[Role, LabelScores]) -> list[Group]:
     present = np.unique(run.types).tolist()
-    return [_group(run, marks, np.flatnonzero(run.types == index), TYPES[index], TYPES[index]) for index in present]
+    return [_group(run, scores, np.flatnonzero(run.types == index), TYPES[index], TYPES[index]) for index in present]
 
 
-def listed_questions(run: Run, most: int = _MOST_QUESTIONS) -> list[int]:
+def listed_questions(run: Run, most: int = MOST_QUESTIONS) -> list[int]:
     """The indices of the questions with the most labels, in the order in which they were first asked."""
     return sorted(np.argsort(-np.bincount(run.question), kind="stable")[:most].tolist())
 
 
-def by_question(run: Run, marks: Mapping[Role, LabelScores], index: int) -> QuestionGroup:
+def by_question(run: Run, scores: Mapping[Role, LabelScores], index: int) -> QuestionGroup:
     labels = run.members[index]
-    own: dict[Role, LabelScores] = {role: each.at(labels) for role, each in marks.items()}
+    own: dict[Role, LabelScores] = {role: each.at(labels) for role, each in scores.items()}
     return QuestionGroup(
-        **dict(_group(run, marks, labels, *run.questions[index])),
+        **dict(_group(run, scores, labels, *run.questions[index])),
         commonest=run.classes[commonest_class(own[run.final])][1],
         wordings=len(np.unique(run.wording[labels])),
+        wording=run.text(labels),
         details={role: details(run, role, labels, each) for role, each in own.items()},
     )
 
 
-def _group(run: Run, marks: Mapping[Role, LabelScores], labels: Ints, name: str, type: QuestionType | None) -> Group:
+def _group(run: Run, scores: Mapping[Role, LabelScores], labels: Ints, name: str, type: QuestionType | None) -> Group:
     commonest: dict[int, int] = {}
     for gold, count in zip(*np.unique(run.slot_class[run.gold[labels]], return_counts=True), strict=True):
         question = run.classes[gold][0]
@@ -139,7 +138,7 @@ def _group(run: Run, marks: Mapping[Role, LabelScores], labels: Ints, name: str,
         requests=len(np.unique(run.request[labels])),
         labels=len(labels),
         baseline=sum(commonest.values()) / len(labels),
-        models={role: each.at(labels).metrics() for role, each in marks.items()},
+        models={role: each.at(labels).metrics() for role, each in scores.items()},
     )
 
 

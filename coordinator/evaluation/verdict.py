@@ -29,8 +29,8 @@ class Verdict(Record):
     duo_less_u: Change
 
 
-def judge(run: Run, marks: Mapping[Role, LabelScores]) -> Verdict:
-    over_k, over_u = marks["Duo"].less(marks["K"]), marks["Duo"].less(marks["U"])
+def judge(run: Run, scores: Mapping[Role, LabelScores]) -> Verdict:
+    over_k, over_u = scores["Duo"].minus(scores["K"]), scores["Duo"].minus(scores["U"])
     if len(run.cases) < FEWEST_REQUESTS:
         text = f"Too few labelled requests to tell: the test needs {FEWEST_REQUESTS}, and a few hundred are better."
         return Verdict(worth_it="unclear", text=text, duo_less_k=over_k, duo_less_u=over_u)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from duoscore.coordinator.evaluation.document import for_terminal
 from duoscore.coordinator.evaluation.fit import calibrate
-from duoscore.coordinator.evaluation.terminal import show_gain
+from duoscore.coordinator.evaluation.gain_report import blocks
 from duoscore.coordinator.evaluation.thresholds import Targets
 from duoscore.coordinator.runs.results import result_line
 from duoscore.coordinator.tables import Source
@@ -161,5 +162,5 @@ def test_a_calibration_that_costs_accuracy_says_so(tmp_path):
     change = gain.after_less_before["Duo"]
     fell = change.model_copy(update={"accuracy": change.accuracy.model_copy(update={"value": -0.05})})
     console = Console(file=io.StringIO(), width=200)
-    console.print(show_gain(gain.model_copy(update={"after_less_before": {"Duo": fell}}), Path("out")))
+    console.print(for_terminal(blocks(gain.model_copy(update={"after_less_before": {"Duo": fell}}), Path("out"))))
     assert "5.0 points lower" in console.file.getvalue() and "Apply it" not in console.file.getvalue()

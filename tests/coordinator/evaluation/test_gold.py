@@ -1,5 +1,8 @@
+from contextlib import nullcontext
+
 import pytest
-from duoscore.coordinator.evaluation.gold import labels
+from duoscore.coordinator.evaluation.gold import Numbering, labels
+from duoscore.protocol.errors import StartupError
 from duoscore.protocol.questions import Choice, Noul, Score
 
 NOUL = Noul(instructions="Urgent?")
@@ -51,7 +54,7 @@ def test_a_missing_value_as_r_pandas_or_excel_spells_it_is_no_label(question):
         (TEAM, {"q": "biling"}, 'is no option; did you mean "billing"?'),
         (TEAM, {"q": 0}, "0 is no option"),
         (TEAM, {"q": ["billing", "No"]}, "is no option"),
-        (REGION, {"q": 2}, "nor an index from 0 to 1; if this file counts from 1"),
+        (REGION, {"q": 2}, "nor an index from 0 to 1; write one of"),
         (REGION, {"q": "0.5"}, "is no option"),
         (NOUL, {"q": "1,000"}, "is neither"),
         (TWINS, {"q": "Us"}, "is no option"),
@@ -73,3 +76,28 @@ def test_a_gold_that_is_no_option_is_named(question, gold, message):
 def test_a_bare_label_needs_a_single_question():
     assert labels("yes", {"q": NOUL}) == labels({"Q": "yes"}, {"q": NOUL}) == ({"q": 0}, [])
     assert "must be an object" in labels("yes", {"q": NOUL, "r": NOUL})[1][0]
+
+
+ABC = Choice(criteria=dict.fromkeys("abc"))
+
+
+@pytest.mark.parametrize(
+    ("question", "golds", "is_ambiguous"),
+    [
+        (ABC, ["1", "2"], True),
+        (ABC, [1, 2.0, 3, "a"], True),
+        (ABC, [2, 1, 0, 3], False),
+        (ABC, ["a", "b", 7], False),
+        (TEAM, [7, 1], False),
+        (ANGER, ["1", "2", "3"], True),
+        (ANGER, [1, 2], False),
+        (STARS, ["1", "5"], False),
+        (NOUL, [1, 1], False),
+    ],
+)
+def test_positions_that_may_count_from_1_are_refused(question, golds, is_ambiguous):
+    numbering = Numbering()
+    for gold in golds:
+        labels({"q": gold}, {"q": question}, numbering)
+    with pytest.raises(StartupError, match="from 0 or from 1") if is_ambiguous else nullcontext():
+        numbering.check()

@@ -1,10 +1,12 @@
 import io
+import re
 
 import numpy as np
 import pytest
+from duoscore.coordinator.evaluation.document import for_terminal
 from duoscore.coordinator.evaluation.questions import auc, spearman
+from duoscore.coordinator.evaluation.report import blocks
 from duoscore.coordinator.evaluation.summary import evaluate
-from duoscore.coordinator.evaluation.terminal import show_evaluation
 from labelled import ORIGIN, alone, load, result, results
 from rich.console import Console
 from scipy import stats
@@ -12,9 +14,9 @@ from sklearn import metrics
 
 
 def evaluated(tmp_path, rows):
-    evaluation = evaluate(load(tmp_path / "results.jsonl", rows))
+    evaluation = evaluate(run := load(tmp_path / "results.jsonl", rows))
     console = Console(file=io.StringIO(), width=200)
-    console.print(show_evaluation(evaluation))
+    console.print(for_terminal(blocks(run, evaluation, page=False)))
     return {group.name: group for group in evaluation.by_question}, console.file.getvalue()
 
 
@@ -65,7 +67,7 @@ def test_figures_that_the_labels_leave_undefined_are_null(tmp_path):
 def test_a_question_that_is_no_better_than_its_commonest_label_is_called_so(tmp_path):
     groups, shown = evaluated(tmp_path, alone(results(200, leans={"urgent": 25})))
     assert [group.details["K"].standing for group in groups.values()] == ["no better", *["better"] * 3]
-    assert shown.count("No better than its commonest label. It does rank the rows better than chance.") == 1
+    assert len(re.findall(r'No better than always answering "(?:yes|no)"\. It does rank the rows better', shown)) == 1
     p = [{"urgent": [0.9, 0.1] if line < 6 else [0.1, 0.9]} for line in range(10)]
     groups, _ = evaluated(tmp_path, [result(n, p[n], p[n], {"urgent": n < 4 or n == 9}) for n in range(10)])
     assert groups["urgent"].details["K"].standing == "unclear"

@@ -27,20 +27,21 @@ onload = () => {
   document.querySelector("pre").textContent = JSON.stringify({
     title: page.title,
     foreign: all("script, img, i, link, iframe, [src]").length,
-    verdict: texts("#verdict strong")[0],
-    figures: all("#overall td.number").map(cell => cell.firstChild.textContent),
-    first: texts("#disagreements tbody:first-of-type bdi"),
+    verdict: texts("#verdict .verdict")[0],
+    figures: all("#overall td.number").map(cell => cell.querySelector("bdi").textContent),
+    first: texts("#disagreements tbody tr:first-child td:not(.number) > bdi"),
+    notes: texts("#disagreements tbody tr:first-child .state small"),
     problems: texts("#problems p"),
-    opening: all("section")[0].id,
+    opening: all("details > div")[0].id,
     rows: all("#questions tbody tr").map(row => [...row.cells].map(cell => cell.innerText.split(/\\s+/).join(" "))),
     links: all("#questions a").map(link => page.querySelector(link.hash).closest("details")
       .querySelector("summary bdi").textContent === link.textContent),
-    sections: all(".question").map(section => {
+    sections: all("[id^=question-]").map(section => {
       const within = selector => [...section.querySelectorAll(selector)];
       return {
         charts: within("svg").map(svg => svg.ariaLabel),
-        roles: within(".models .role").map(role => role.textContent),
-        recalls: within(".recalls tbody bdi").map(name => name.textContent),
+        roles: within(".models td:first-child").map(role => role.textContent),
+        recalls: within(".recalls td:first-child").map(name => name.textContent),
         confusions: within(".confusions tbody tr").length,
         mistakes: within(".mistakes td.wrong:last-child small").map(figure => +figure.textContent),
         height: section.offsetHeight,
@@ -79,7 +80,8 @@ def test_the_report_draws_its_charts_and_keeps_text_as_text(tmp_path):
     models = json.loads(done.stdout)["overall"]["models"]
     page = measure(tmp_path)
     assert (page["title"], page["foreign"]) == ("duoscore: <i>.jsonl", 0)
-    assert page["first"] == [MARKUP, "<i>", MARKUP, MARKUP, MARKUP, "x" * 300, MARKUP]
+    assert page["first"] == [MARKUP, MARKUP, MARKUP, MARKUP, "x" * 300, MARKUP]
+    assert page["notes"] == ["line 81, id <i>"]
     assert page["problems"] == [f"line 82: {MARKUP}"]
     assert page["verdict"] == "Yes: Duo beats K alone."
     assert page["figures"] == [f"{each['value']:.3f}" for metrics in models.values() for each in metrics.values()]
@@ -104,8 +106,8 @@ def test_a_choice_of_77_options_stands_beside_nouls(tmp_path, roles):
     for row, group in zip(page["rows"], groups, strict=True):
         assert row[0] == f"{group['name']} {group['type']}, 300 labels"
         assert row[1].startswith(f"{group['models'][roles[-1]]['accuracy']['value']:.3f}")
-    assert f"AUC {groups[1]['details'][roles[-1]]['yes']['auc']['value']:.3f}" in page["rows"][1][3]
-    assert [row[4].partition(" than")[0] for row in page["rows"]] == ["Better", "Better", "No better"]
+    assert page["rows"][1][-2].startswith(f"{groups[1]['details'][roles[-1]]['yes']['auc']['value']:.3f}")
+    assert [row[-1].partition(" than")[0] for row in page["rows"]] == ["Better", "Better", "No better"]
     choice, *nouls = sections = page["sections"]
     assert sorted(choice["recalls"]) == sorted({row["gold"]["intent"] for row in rows}) and choice["confusions"] == 50
     assert not any(noul["recalls"] for noul in nouls)

@@ -128,10 +128,10 @@ def test_the_command_reports_each_threshold_or_why_there_is_none(tmp_path):
     )
     assert (file["version"], file["precision"], file["recall"]) == (3, 0.95, 0.9)
     assert file["questions"]["team"]["accept"]["Duo"] == {option: team[option]["threshold"] for option in team}
-    assert f"team tech {team['tech']['threshold']:.4f} {team['tech']['held_out']['precision']['value']:.3f}" in shown
+    assert f"team, tech {team['tech']['threshold']:.4f} {team['tech']['held_out']['precision']['value']:.3f}" in shown
     assert "weak, tech: even the surest of its" in shown and "more rows labelled yes" in shown
     assert f"urgent, yes: it needs at least {59 - urgent['yes']['answers']} more such answers" in shown
     assert file["questions"]["weak"]["accept"] == {each: {} for each in ("K", "U", "Duo", "cascade")}
-    assert b'Accepted "tech": ' in run("eval", saved, "--calibration", out).stdout
+    assert b"Accepted answer " in run("eval", saved, "--calibration", out).stdout
     assert b"leave out --calibration" in run("eval", saved, "--calibration", out, "--flips").stderr
     assert b"such as 0.95" in run("calibrate", saved, "-o", "-", "--recall", "95").stderr
