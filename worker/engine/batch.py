@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from ..models.base import Layers
-from .binding import ModelBatch
 from .clock import Clock
 from .job import Job, Step
 from .memory import Memory
+from .model_batch import ModelBatch
 
 # A slice is as many layers of an eager pass as make this much arithmetic, about 50 ms of an H100, and at least one.
 # On the CPU, where launching is computing, it ends after this much time.

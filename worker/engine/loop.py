@@ -7,7 +7,7 @@ The way of a request:
 2. Schedule. Decode steps, short requests and long ones wait in three lanes. `scheduler.py` picks the lane that has had
    the least device time, looks its jobs up in the prefix cache, and takes as many as make a batch. A request starts
    in the short lane, and moves to the long one if too much of it is not cached.
-3. Plan and reserve. `planner.py` folds the batch's prompts into one tree for each model, `binding.py` ties that to the
+3. Plan and reserve. `planner.py` folds the batch's prompts into one tree for each model, `model_batch.py` ties that to the
    cache, and `memory.py` finds a way in which it fits. A job that lacks memory waits in `parking.py` until others free
    some.
 4. Launch. `batch.py` has each `Runner` replay a CUDA graph, or launch a slice of an eager pass. Between two slices

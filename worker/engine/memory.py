@@ -13,7 +13,7 @@ from ...protocol.replies import MemoryStats
 from ...protocol.settings import Settings
 from ..cache.prefix_cache import PrefixCache
 from ..models.passes import CHUNK_ROWS
-from .binding import ModelBatch
+from .model_batch import ModelBatch
 from .runner import Runner
 from .work import Work
 
