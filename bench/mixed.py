@@ -56,13 +56,13 @@ def _stream_rate(session: Session, queued: list[bytes]) -> float:
 
     def refill(_: bytes = b"") -> None:
         if not stopped.is_set():
-            jobs.append(service.submit(queued[next(numbers) % len(queued)], refill, client="queue"))
+            jobs.append(service.submit(queued[next(numbers) % len(queued)], refill, client=("queue",)))
 
     request = {"_kind": "generate", "prompt": state_of(session.prose, 20, 0), "_stream": True, "_speculate": False}
     for _ in range(_QUEUED if queued else 0):
         refill()
     line = json.dumps(request | {"temperature": 1.0, "seed": 0}).encode()
-    jobs.append(service.submit(line, lambda _: stopped.set(), lambda _: (steps.append(1), begun.set())[1], "stream"))
+    jobs.append(service.submit(line, lambda _: stopped.set(), lambda _: (steps.append(1), begun.set())[1], ("stream",)))
     begun.wait()
     start = time.perf_counter()
     stopped.wait(_STREAM_S * (3 if queued else 1))

@@ -15,9 +15,9 @@ from typing import TypeVar
 from ..protocol.link.callers import Caller, SharedThread
 from ..protocol.replies import Ready, Reply, Stats
 from ..protocol.settings import Settings
-from .engine.counters import Counters
 from .engine.job import Job
 from .engine.loop import Loop, reply_line
+from .engine.report import Counters
 from .requests.intake import Intake, NotQuick
 from .startup.start import batch_tokens, start
 
@@ -72,11 +72,11 @@ class Service:
         """Answers what has been submitted, then returns."""
         # Until the engine has read every small line, it may pass some to the second thread.
         read = threading.Event()
-        self.submit(b'{"_kind": "stats"}', lambda _: read.set())
+        self._loop.inbox.put(read.set)
         while self._engine.is_alive() and not read.wait(0.1):
             pass
         self._large.close()
-        self._loop.inbox.put(None)
+        self._loop.close()
         self._engine.join()
 
     def _or_fault(self, work: Callable[[T], None], argument: T) -> None:

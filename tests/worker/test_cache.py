@@ -239,13 +239,13 @@ def test_a_prefix_that_only_a_cancelled_generation_holds_is_not_freed_under_its_
             yield [work]
             # Its entry is evicted, another request queues before its next step, and its caller leaves.
             cache.discard()
-            reader = Job(json.dumps(request).encode(), answer.set_result, None, None)
+            reader = Job(json.dumps(request).encode(), answer.set_result, None, ())
             worker.service._intake.read([reader])
             worker.service._loop._scheduler.add(reader)
             job.cancel()
             yield [work]
 
-        job = Job(b"", print, None, None)
+        job = Job(b"", print, None, ())
         job.steps = holder(job)
         job.advance()
         worker.service._loop.inbox.put(job)

@@ -2,14 +2,20 @@
 
 import itertools
 import json
+import re
+import sys
+from concurrent.futures import Future
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+from duoscore.coordinator import Coordinator
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.presets import PRESETS
 from duoscore.worker.engine.batch import Batch
 from duoscore.worker.engine.memory import SLACK
-from duoscore.worker.engine.planner import Group
+from duoscore.worker.engine.planner import Group, Plan
 from duoscore.worker.engine.prompt import Prompt
 from duoscore.worker.engine.work import Work
 from duoscore.worker.models.base import complete
@@ -238,6 +244,40 @@ def test_later_generations_do_not_overtake_one_that_waits_for_memory(tight):
     tight.service.close()
     assert [json.loads(each)["status"] for each in order if isinstance(each, bytes)] == ["ok"] * 10
     assert list(dict.fromkeys(each for each in order if not isinstance(each, bytes))) == ["a", "b", *range(8)]
+
+
+@pytest.mark.skipif(GPU, reason="the sizes are the CPU's")
+def test_callers_take_turns_at_waiting_for_memory(tight):
+    with tight.held():
+        bulk = [tight.submit(generation(n, 1100, max_tokens=3, _cache=False), ("a",)) for n in range(12)]
+    bulk[0].result(60)
+    other, before = tight.submit(generation("b", 1100, max_tokens=3), ("b",)), Future()
+    other.add_done_callback(lambda _: before.set_result(sum(reply.done() for reply in bulk)))
+    assert before.result(60) < 8
+    assert {reply.result(60)["status"] for reply in [*bulk, other]} == {"ok"}
+
+
+@pytest.mark.skipif(GPU, reason="the sizes are the CPU's")
+def test_a_job_is_planned_once_for_each_use_of_the_cache(tight, monkeypatch):
+    monkeypatch.setattr(tight.service.runners[0].footprint, "pass_bytes", lambda *_: 2**40)
+    with patch("duoscore.worker.engine.model_batch.Plan", wraps=Plan) as plans:
+        assert tight.ask(generation("a", 100))["code"] == "out_of_memory"
+    assert plans.call_count == 3
+
+
+@pytest.mark.skipif(GPU or sys.platform != "linux", reason="it watches a process's memory on the host")
+def test_a_long_likelihood_beside_small_requests_keeps_the_process_within_the_limit(checkpoints):
+    long = {"_kind": "loglikelihood", "context": [1], "continuations": [[n] * 1000 for n in range(6)]}
+    options = dict(target_format="chat", device="cpu", memory_limit="200MiB")
+    with Coordinator(target=checkpoints("llama"), **options) as duo:
+        status = Path(f"/proc/{duo.ready.pid}/status")
+        before = int(re.findall(r"VmRSS:\s+(\d+)", status.read_text())[0])
+        reply = duo.submit(json.dumps(long).encode())
+        for number in itertools.takewhile(lambda _: not reply.done(), itertools.count()):
+            duo.score(f"{number} seed trays " * 30, {"late": QUESTIONS["late"]})
+        peak = int(re.findall(r"VmHWM:\s+(\d+)", status.read_text())[0])
+    assert json.loads(reply.result())["status"] == "ok"
+    assert peak - before < 200 * 2**10
 
 
 @pytest.mark.skipif(GPU, reason="the sizes are the CPU's")

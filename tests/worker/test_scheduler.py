@@ -1,12 +1,15 @@
 """Who runs next: batches, lanes and clients, through the worker's service. Progress is counted, and never timed."""
 
 import json
+import pydoc
 import threading
 from concurrent.futures import Future
 from itertools import zip_longest
 
 import pytest
 from duoscore.worker.engine.batch import Batch
+from duoscore.worker.engine.job import Job
+from duoscore.worker.engine.lane import FairQueue
 from duoscore.worker.models.readout import Head
 from harness import QUESTIONS, REQUEST, Worker, shares
 
@@ -29,9 +32,10 @@ def row(id, words=10, **fields):
 
 
 def in_order_of_reply(worker, requests, clients=()):
+    """A client has a letter for its key, and may have one for its address and one for its connection."""
     order = []
     with worker.held():
-        replies = [worker.submit(request, client) for request, client in zip_longest(requests, clients)]
+        replies = [worker.submit(line, tuple(client)) for line, client in zip_longest(requests, clients, fillvalue=())]
         for reply in replies:
             reply.add_done_callback(lambda done: order.append(done.result()))
     assert all(reply.result(300)["status"] == "ok" for reply in replies)
@@ -74,6 +78,48 @@ def test_only_jobs_with_the_same_patches_join(worker):
 def test_clients_take_turns(worker):
     replies = in_order_of_reply(worker, [*[row("bulk", 250)] * 12, row("other", 250)], ["a"] * 12 + ["b"])
     assert [reply["id"] for reply in replies].index("other") == 1
+
+
+@pytest.mark.parametrize("words", [250, 600], ids=["short", "long"])
+def test_keys_take_turns_and_within_a_key_its_addresses_however_many_connections_they_open(worker, words):
+    clients = [*(f"ax{n}" for n in range(8)), "ay0", "ay0", *["bx0"] * 4]
+    replies = in_order_of_reply(worker, [row(client[:2], words) for client in clients], clients)
+    assert [reply["id"] for reply in replies] == ["ax", "bx", "ay", "bx"] * 2 + ["ax"] * 6
+
+
+def test_a_callers_lines_are_read_in_turn_and_all_before_the_worker_closes(checkpoints):
+    order = []
+    with Worker(checkpoints("llama")) as worker, worker.held():
+        for name in "a" * 600 + "b":
+            worker.service.submit(b'{"_kind": "stats"}', lambda _, name=name: order.append(name), client=(name,))
+    assert order == ["a", "b", *"a" * 599]
+
+
+def test_a_queue_that_a_batch_passed_over_does_not_delay_a_later_caller():
+    queue, bulk, other = FairQueue(), *([Job(b"", print, None, (name,)) for _ in range(50)] for name in "ab")
+    for job in bulk + other:
+        queue.add(job, 1)
+    for job in other:
+        queue.remove(job, 1, in_turn=False)
+    queue.remove(bulk[0], 1)
+    queue.put_back(bulk[0])
+    queue.add(late := Job(b"", print, None, ("c",)), 1)
+    assert list(queue) == [*bulk[:2], late, *bulk[2:]]
+
+
+@pytest.mark.parametrize("step", ["work.Work.look_up", "batch.outcomes_of"])
+def test_a_request_on_which_the_engine_fails_harms_no_other(worker, monkeypatch, step):
+    whole = pydoc.locate(f"duoscore.worker.engine.{step}")
+
+    def failing(first, *arguments, **options):
+        if any(work.prompts[0].tokens > 150 for work in getattr(first, "works", [first])):
+            raise ValueError("a bug")
+        return whole(first, *arguments, **options)
+
+    monkeypatch.setattr(f"duoscore.worker.engine.{step}", failing)
+    replies = worker.together([row("a"), row("b", 150), row("c")])
+    assert [reply["status"] for reply in replies] == ["ok", "error", "ok"]
+    assert worker.service.memory.held_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -57,9 +57,9 @@ class Job:
         # Its next step, with a work for each model. A step without any gets the device to itself.
         self.work: Sequence[Work] = ()
         self.leases: dict[Runner, Lease] = {}
-        # Whether a step of it has ended, and its place in each lane of the scheduler that it has been in.
+        # Whether a step of it has ended, and its place and its cost in the queue where it last waited.
         self.begun = False
-        self.ranks: dict[object, float] = {}
+        self.rank, self.cost = 0, 0.0
         # How its step is tried again: alone, once its batch has failed; lean, once it has run out of memory alone.
         self.alone = self.lean = False
         self.cancelled = False

@@ -1,45 +1,108 @@
-"""One of the scheduler's queues, in which clients take turns."""
+"""The scheduler's queues, in which callers take turns.
 
+A job's `client` is a path: its key, its address and its connection. Keys get equal shares of a queue, the addresses
+of a key get equal parts of its share, and so do their connections. This is self-clocked fair queueing at each level.
+"""
+
+import heapq
 from bisect import insort
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, count
+from operator import attrgetter, itemgetter
 
 from .batch import Batch
 from .job import Job
 
+_RANK = attrgetter("rank")
+# Ends every path, so that paths of different lengths can share a queue.
+_END = object()
 
-class Lane:
-    """Fair queueing: a job's rank is that of its client's last job plus its own cost, and the lowest runs first."""
 
-    def __init__(self) -> None:
+class _Share:
+    """The waiting jobs under one path: in `parts` by the path's next name or, at its end, in `jobs` by rank."""
+
+    def __init__(self, spent: float = 0.0) -> None:
+        self.parts: dict[Hashable, _Share] = {}
         self.jobs: list[Job] = []
-        # The rank that the lane has reached, from which a client with no waiting job starts.
-        self.served = 0.0
-        self._last_ranks: dict[Hashable, float] = {}
-        # Its batch whose later layers are still to be launched.
-        self.paused: Batch | None = None
-        # Its slices that are on the device, and the device time that it has had.
-        self.queued = 0
-        self.ms = 0.0
+        # The cost of the jobs that it has been given, and the same for the part that had the last turn.
+        self.spent, self.clock = spent, 0.0
+
+    def __iter__(self) -> Iterator[Job]:
+        if len(self.parts) < 2:
+            return iter(next(iter(self.parts.values()), self.jobs))
+        return map(itemgetter(1), heapq.merge(*map(_Share._turns, self.parts.values()), key=itemgetter(0)))
+
+    def _turns(self) -> Iterator[tuple[float, Job]]:
+        """Each job with what this share will have spent after it. Among sibling shares, the lowest goes first."""
+        spent = self.spent
+        for job in self:
+            spent += job.cost
+            yield spent, job
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self._root, self._size, self._ranks = _Share(), 0, count(1)
+        # The jobs with a negative rank, which go before all others.
+        self._front: list[Job] = []
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __iter__(self) -> Iterator[Job]:
+        """In the order of their turns. Do not change the queue meanwhile."""
+        return chain(self._front, self._root)
+
+    def add(self, job: Job, cost: float) -> None:
+        """A job's later steps wait for the next job of its own connection, and not for all of them."""
+        jobs = self._path(job)[-1].jobs
+        job.cost, job.rank = cost, jobs[0].rank + 1 if job.begun and jobs else next(self._ranks)
+        self._insert(jobs, job)
+
+    def put_back(self, job: Job) -> None:
+        """Returns a job to the place that it had or, if it was given a negative rank, to the front."""
+        if job.rank < 0:
+            return self._insert(self._front, job)
+        for share in (path := self._path(job)):
+            share.spent -= job.cost
+        self._insert(path[-1].jobs, job)
+
+    def remove(self, job: Job, cost: float, in_turn: bool = True) -> None:
+        """Charges the job's caller. Unless it is `in_turn`, the job was taken ahead of one that stays."""
+        self._size -= 1
+        if job in self._front:
+            return self._front.remove(job)
+        path = self._path(job)
+        path[-1].jobs.remove(job)
+        for name, share, parent in zip((_END, *job.client[::-1]), path[::-1], path[-2::-1], strict=False):
+            share.spent += cost
+            if in_turn and share.spent > parent.clock:
+                parent.clock = share.spent
+            if not (share.jobs or share.parts):
+                del parent.parts[name]
+
+    def _insert(self, jobs: list[Job], job: Job) -> None:
+        insort(jobs, job, key=_RANK)
+        self._size += 1
+
+    def _path(self, job: Job) -> list[_Share]:
+        """The shares that a job belongs to, from the root. A new one starts level with the last that had a turn."""
+        path = [share := self._root]
+        for name in (*job.client, _END):
+            path.append(share := share.parts.get(name) or share.parts.setdefault(name, _Share(share.clock)))
+        return path
+
+
+@dataclass(eq=False)
+class Lane:
+    jobs: FairQueue = field(default_factory=FairQueue)
+    # Its batch whose later layers are still to be launched.
+    paused: Batch | None = None
+    # Its slices that are on the device, and the device time that it has had.
+    queued: int = 0
+    ms: float = 0.0
 
     @property
     def is_active(self) -> bool:
         return bool(self.jobs or self.paused or self.queued)
-
-    def add(self, job: Job, cost: float) -> None:
-        """A job's later steps do not queue again behind its client's other jobs."""
-        rank = self.served + cost
-        if not job.begun:
-            rank = self._last_ranks[job.client] = max(rank, self._last_ranks.get(job.client, 0) + cost)
-        job.ranks[self] = rank
-        self.put_back(job)
-
-    def put_back(self, job: Job) -> None:
-        """In the place that it had."""
-        if self.jobs and job.ranks[self] < self.jobs[-1].ranks[self]:
-            insort(self.jobs, job, key=lambda job: job.ranks[self])
-        else:
-            self.jobs.append(job)
-
-    def remove_first(self, count: int, but: list[Job]) -> None:
-        self.jobs[:count] = but
-        self._last_ranks = {client: rank for client, rank in self._last_ranks.items() if rank > self.served}

@@ -7,9 +7,9 @@ The way of a request:
 2. Schedule. Decode steps, short requests and long ones wait in three lanes. `scheduler.py` picks the lane that has had
    the least device time, looks its jobs up in the prefix cache, and takes as many as make a batch. A request starts
    in the short lane, and moves to the long one if too much of it is not cached.
-3. Plan and reserve. `planner.py` folds the batch's prompts into one tree for each model, `model_batch.py` ties that to the
-   cache, and `memory.py` finds a way in which it fits. A job that lacks memory waits in `parking.py` until others free
-   some.
+3. Plan and reserve. `planner.py` folds the batch's prompts into one tree for each model, `model_batch.py` ties that to
+   the cache, and `memory.py` finds a way in which it fits. A job that lacks memory waits in `parking.py` until others
+   free some.
 4. Launch. `batch.py` has each `Runner` replay a CUDA graph, or launch a slice of an eager pass. Between two slices
    other lanes get the device, and a cancelled pass stops.
 5. Finish. Each job is sent its outcomes, and either replies or goes back to step 2.
@@ -27,12 +27,13 @@ from queue import Empty, SimpleQueue
 import torch
 
 from ...protocol.errors import DuoscoreError, OutOfMemory
+from ...protocol.link.callers import Turns
 from ...protocol.replies import ErrorReply, QueueStats, Reply
 from .batch import Batch, Slice
-from .counters import Counters
 from .job import Cancelled, Job, Step
 from .lane import Lane
 from .memory import Crowded, DoesNotFit, Memory
+from .report import Counters
 from .scheduler import Scheduler
 
 # A turn reads lines up to this many, or this many bytes, so that the device is not kept waiting.
@@ -49,9 +50,9 @@ class Loop:
     def __init__(self, memory: Memory, budget: int, read: Read, counters: Counters) -> None:
         self._memory, self._read, self._counters = memory, read, counters
         self._scheduler = Scheduler(budget, memory)
-        # New jobs, from any thread. None closes the loop.
-        self.inbox: SimpleQueue[Job | None] = SimpleQueue()
-        self._arrived: deque[Job | None] = deque()
+        # New jobs, from any thread; or a function, which is called once all jobs before it have been read.
+        self.inbox: SimpleQueue[Job | Callable[[], None]] = SimpleQueue()
+        self._arrived, self._after_reading = Turns[Job](), list[Callable[[], None]]()
         self._closing = False
         self._replies: deque[tuple[Job, bytes]] = deque()
         self._on_device: deque[tuple[Lane, Slice]] = deque()
@@ -78,6 +79,10 @@ class Loop:
                 job, line = self._replies.popleft()
                 job.send(line)
 
+    def close(self) -> None:
+        """Any thread may call it. The jobs that are in the inbox are still answered."""
+        self.inbox.put(lambda: setattr(self, "_closing", True))
+
     def queue(self) -> QueueStats:
         batches = {*self._paused(), *(each.batch for _, each in list(self._on_device))}
         waiting = len(self._scheduler) + len(self._arrived) + self.inbox.qsize()
@@ -87,16 +92,14 @@ class Loop:
         return [lane.paused for lane in self._scheduler.lanes if lane.paused]
 
     def _read_arrived(self) -> bool:
-        """Reads and schedules the jobs that have arrived. False if there were none."""
+        """Reads and schedules some of the jobs that have arrived, with callers in turn. False if there were none."""
         while not self.inbox.empty():
-            self._arrived.append(self.inbox.get())
-        if not self._arrived:
+            self._receive(self.inbox.get())
+        if not (self._arrived or self._after_reading):
             return False
         unread, size = list[Job](), 0
         while self._arrived and len(unread) < _READ_LINES and size < _READ_BYTES:
-            if not (job := self._arrived.popleft()):
-                self._closing = True
-            elif job.steps:  # A large line, which another thread has read.
+            if (job := self._arrived.pop()).steps:  # A large line, which another thread has read.
                 self._scheduler.add(job)
             else:
                 unread.append(job)
@@ -106,7 +109,15 @@ class Loop:
                 self._scheduler.add(job)
             else:
                 job.send(reply_line(job, result))
+        while self._after_reading and not self._arrived:
+            self._after_reading.pop(0)()
         return True
+
+    def _receive(self, item: Job | Callable[[], None]) -> None:
+        if isinstance(item, Job):
+            self._arrived.put(item.client, item)
+        else:
+            self._after_reading.append(item)
 
     def _wait(self) -> None:
         """Until a job arrives or, if the device has work, it is time to poll that again."""
@@ -114,13 +125,13 @@ class Loop:
             if not self._on_device:
                 if not len(self._scheduler):
                     self.progressed = None
-                    self._arrived.append(self.inbox.get())
+                    self._receive(self.inbox.get())
             elif len(self._on_device) == 1 and time.perf_counter() - (self.progressed or 0) < _SPIN_S:
                 done, until = self._on_device[0][1].is_done, time.perf_counter() + _POLL_S
                 while self.inbox.empty() and not done() and time.perf_counter() < until:
                     pass
             else:
-                self._arrived.append(self.inbox.get(timeout=_POLL_S))
+                self._receive(self.inbox.get(timeout=_POLL_S))
         except Empty:
             pass
 
@@ -158,7 +169,7 @@ class Loop:
                     self._scheduler.parking.park(jobs.pop(), lane, failed=True)
                 half = len(jobs) - len(jobs) // 2
                 for job in jobs[half:]:
-                    lane.put_back(job)
+                    lane.jobs.put_back(job)
                 del jobs[half:]
         return None
 
@@ -168,10 +179,13 @@ class Loop:
         lane.ms += batch.count(done)
         if not done.is_last:
             return
-        name = batch.discard_if_not_finite()
-        steps = () if name else batch.steps()
+        try:
+            name = batch.discard_if_not_finite()
+            steps = () if name else batch.steps(self._counters)
+        except Exception as error:
+            batch.release()
+            return self._recover(batch.jobs, lane, error)
         batch.release()
-        self._counters.add(batch.jobs, steps)
         for job, step in zip(batch.jobs, steps, strict=False):
             self._advance(job, step)
         for job in batch.jobs if name else ():
@@ -183,7 +197,7 @@ class Loop:
             job.alone = True
             for work in job.work:
                 work.scope = None
-            lane.put_back(job)
+            lane.jobs.put_back(job)
 
     def _advance(self, job: Job, result: Step | Exception | None = None) -> None:
         """Hands a job the result of its step, and then schedules or answers it. An unwanted job needs no result."""
@@ -199,7 +213,7 @@ class Loop:
         self._replies.append((job, reply_line(job, end)))
 
     def _recover(self, jobs: Sequence[Job], lane: Lane, error: Exception) -> None:
-        """After a launch has failed. If the device still works, each job of a batch is tried again by itself.
+        """After a batch has failed. If the device still works, each job of a batch is tried again by itself.
 
         One that runs out of memory by itself gets one more try, in the leanest way.
         """
@@ -217,7 +231,7 @@ class Loop:
             first.lean = True
         for job in jobs:
             job.alone = True
-            lane.put_back(job)
+            lane.jobs.put_back(job)
 
 
 def reply_line(job: Job, result: Reply | Exception) -> bytes:

@@ -1,9 +1,11 @@
 """The worker's memory: its limit, and the route by which a batch fits in it."""
 
+import ctypes
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ import torch
 from ...protocol.errors import OutOfMemory, StartupError
 from ...protocol.replies import MemoryStats
 from ...protocol.settings import Settings
+from ..cache.policy import Admission
 from ..cache.prefix_cache import PrefixCache
 from ..models.passes import CHUNK_ROWS
 from .model_batch import ModelBatch
@@ -25,6 +28,8 @@ LEAST_CHUNK = 64
 # A stream's pool has gaps, which add about this share to a pass's tensors. If two pools lack that room, they take
 # memory from each other every few layers, and each time the allocator waits for the device.
 SLACK = 1 / 4
+# Only glibc has it.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class _Attempt(NamedTuple):
@@ -54,9 +59,9 @@ class Crowded(OutOfMemory):
     """The pass would fit, were it not for what other jobs hold."""
 
 
-def _bytes_alone(bindings: Sequence[ModelBatch]) -> int:
-    """What they need with the models in turn, and nothing else on the device."""
-    return max(each.pass_bytes for each in bindings) + sum(block.nbytes for each in bindings for block in each.blocks)
+def _bytes_alone(parts: Sequence[ModelBatch], passes: Sequence[int]) -> int:
+    """What a batch needs with the models in turn, and nothing else on the device."""
+    return max(passes) + sum(block.nbytes for each in parts for block in each.blocks)
 
 
 def size_text(size: float) -> str:
@@ -77,11 +82,15 @@ def _host_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def _process_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * int(Path("/proc/self/statm").read_bytes().split()[1])
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
-    """How a batch will run. Its bindings are reserved."""
+    """How a batch will run. Its parts, one for each model, are reserved."""
 
-    bindings: list[ModelBatch]
+    parts: list[ModelBatch]
     serialized: bool
     split: bool
     # The most that its passes take at once, beside their blocks.
@@ -100,6 +109,7 @@ class Memory:
         self.paused_bytes = 0
         self._has_streams = gpu = self._device.type == "cuda"
         self._without_towers = sum(runner.parameter_bytes for runner in runners)
+        self._process_at_start = _process_bytes() if _malloc_trim and not gpu else None
         if gpu:
             pools = sum(runner.graphs.scratch_bytes for runner in runners if runner.graphs)
             self._without_towers = torch.cuda.memory_allocated() + pools - self._tower_bytes
@@ -141,23 +151,21 @@ class Memory:
         The models run together if they fit; else in turn, in one stream's memory; else in smaller chunks of rows.
         """
         cache, room, least = self.cache, self._limit - self._fixed, math.inf
-        for attempt in _LEAN if lean else _FOR_ONE_JOB if len(works[0]) == 1 else _FOR_BATCHES:
-            admission = cache.admission() if attempt.fills else None
-            bindings = [ModelBatch(own, cache, attempt.chunk, admission, attempt.reads) for own in works]
-            new, passes = sum(each.new_bytes for each in bindings), [each.pass_bytes for each in bindings]
-            if new + max(passes) > self._free:
-                least = min(least, _bytes_alone(bindings))
+        attempts = _LEAN if lean else _FOR_ONE_JOB if len(works[0]) == 1 else _FOR_BATCHES
+        for attempt, admission, parts, passes in self._tried(works, attempts):
+            if sum(each.new_bytes for each in parts) + max(passes) > self._free:
+                least = min(least, _bytes_alone(parts, passes))
                 evicts_reused = attempt.evicts_reused or bool(admission and admission.adds_reused)
-                if self._bytes_after_evicting(bindings, evicts_reused) + max(passes) > room:
+                if self._bytes_after_evicting(parts, evicts_reused) + max(passes) > room:
                     continue
-            for binding in bindings:
-                binding.reserve()
+            for part in parts:
+                part.reserve()
             while max(passes) > self._free and cache.evict():
                 pass
-            pair, slack = len(bindings) > 1, int(SLACK * sum(passes)) if self._has_streams else 0
-            together = pair and not (lean or in_turn) and self._make_room_for_both(bindings, sum(passes) + slack)
+            pair, slack = len(parts) > 1, int(SLACK * sum(passes)) if self._has_streams else 0
+            together = pair and not (lean or in_turn) and self._make_room_for_both(parts, sum(passes) + slack)
             return MemoryPlan(
-                bindings,
+                parts,
                 serialized=pair and (lean or not (together or in_turn)),
                 split=attempt.chunk < CHUNK_ROWS,
                 scratch_bytes=sum(passes) if together else max(passes),
@@ -170,33 +178,57 @@ class Memory:
             raise Crowded(f"the request needs {sizes}, but other requests hold too much of that; try again")
         raise DoesNotFit(f"the request needs {sizes}; send a shorter state")
 
-    def _make_room_for_both(self, bindings: Sequence[ModelBatch], need: int) -> bool:
+    def _tried(
+        self, works: Sequence[Sequence[Work]], attempts: Sequence[_Attempt]
+    ) -> Iterator[tuple[_Attempt, Admission | None, list[ModelBatch], list[int]]]:
+        """Each attempt with what it would store, its part for each model, and the memory of each part's pass.
+
+        Only the use of the cache changes a plan, so the attempts that use the cache alike share one.
+        """
+        plans: dict[tuple[bool, bool], tuple[Admission | None, list[ModelBatch]]] = {}
+        for attempt in attempts:
+            if (use := (attempt.fills, attempt.reads)) not in plans:
+                admission = self.cache.admission() if attempt.fills else None
+                plans[use] = admission, [ModelBatch(own, self.cache, admission, attempt.reads) for own in works]
+            admission, parts = plans[use]
+            yield attempt, admission, parts, [part.prepare(attempt.chunk) for part in parts]
+
+    def _make_room_for_both(self, parts: Sequence[ModelBatch], need: int) -> bool:
         """Whether `need` bytes are free. To use both streams, it evicts prefixes that were never reused."""
         if self._has_streams and need > self._free:
-            could_free = self._limit - self._fixed - self._bytes_after_evicting(bindings, False)
+            could_free = self._limit - self._fixed - self._bytes_after_evicting(parts, False)
             self.cache.evict_never_reused(lambda: self._free < need <= could_free)
         return need <= self._free
 
-    def evict_ahead(self, course: MemoryPlan) -> None:
+    def trim(self, scratch_bytes: int) -> None:
+        """On the CPU, gives freed memory back to the system if the next slice could take the process over the limit.
+
+        glibc keeps what was freed, and small blocks in between stop a large tensor from reusing it.
+        """
+        start = self._process_at_start
+        if _malloc_trim and start and _process_bytes() - start + scratch_bytes > self._limit - self._without_towers:
+            _malloc_trim(0)
+
+    def evict_ahead(self, plan: MemoryPlan) -> None:
         """Call after the first of a batch's slices. Makes room for what it stores, and for a next batch of its size.
 
         The copies to the host then overlap its layers. If they began when it ends, the next pass would wait for them.
         """
-        cache, stored = self.cache, course.stored_bytes
+        cache, stored = self.cache, plan.stored_bytes
         if stored and cache.host.budget:
             cache.evict_never_reused(
-                lambda: cache.cached.bytes + stored > cache.budget or stored + course.slack_bytes > self._free
+                lambda: cache.cached.bytes + stored > cache.budget or stored + plan.slack_bytes > self._free
             )
 
     def exceeds(self, works: Sequence[Work]) -> bool:
         """Whether a job's step is too large even with the device to itself."""
-        attempts = ([ModelBatch([work], self.cache, each.chunk, None, each.reads) for work in works] for each in _LEAN)
-        return all(_bytes_alone(bindings) > self._limit - self._fixed for bindings in attempts)
+        tried = self._tried([[work] for work in works], _LEAN)
+        return all(_bytes_alone(parts, passes) > self._limit - self._fixed for *_, parts, passes in tried)
 
-    def _bytes_after_evicting(self, bindings: Sequence[ModelBatch], evicts_reused: bool) -> int:
-        """At most this much stays: what other jobs hold, the bindings' own blocks, and perhaps the reused prefixes."""
+    def _bytes_after_evicting(self, parts: Sequence[ModelBatch], evicts_reused: bool) -> int:
+        """At most this much stays: what other jobs hold, the parts' own blocks, and perhaps the reused prefixes."""
         cache = self.cache
-        own = [block for each in bindings for block in each.blocks if block not in cache.in_use]
+        own = [block for each in parts for block in each.blocks if block not in cache.in_use]
         if evicts_reused:
             return self.held_bytes + sum(block.nbytes for block in own)
         return self.held_bytes + cache.reused.bytes + sum(block.nbytes for block in own if block not in cache.reused)

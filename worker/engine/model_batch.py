@@ -1,73 +1,73 @@
-"""One model's part of a batch: its plan, bound to the prefix cache from `reserve` to `release`."""
+"""One model's part of a batch: its pass, which holds blocks of the prefix cache from `reserve` to `release`."""
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ...patches.kv_cache import Block
 from ...patches.ops import row_alignment
-from ...protocol.replies import Route
 from ..cache.host_tier import Arrivals
 from ..cache.policy import Admission, Entry
-from ..cache.prefix_cache import PrefixCache
+from ..cache.prefix_cache import Match, PrefixCache
+from ..cache.prefix_tree import Key
 from ..cache.spans import Prefix
 from ..models.base import Layers
-from ..models.sampling import columns
 from ..vision.placement import between_images
 from .drafts import Round, plan_branches, plan_chains
 from .planner import Group, Plan, Start
-from .work import Outcome, Work
+from .work import Work
 
 # Copying this much from the host takes about as long as launching a layer's kernels one by one.
 _EAGER_LAYER_BYTES = 24 * 2**20
 
 
 class ModelBatch:
-    def __init__(
-        self, works: Sequence[Work], cache: PrefixCache, chunk: int, admission: Admission | None, reads: bool = True
-    ) -> None:
+    def __init__(self, works: Sequence[Work], cache: PrefixCache, admission: Admission | None, reads: bool) -> None:
         """Plans works that have just been looked up, and takes no memory yet.
 
         Without `admission` the pass adds nothing to the cache, and unless it `reads`, it resumes from no match.
         """
-        self.runner, self._works, self._cache = works[0].runner, works, cache
-        self._admission, self._reads = admission, reads
-        self._groups = [self._group(work) for work in works]
-        self.blocks: set[Block] = set()
+        self.runner, self.works, self._cache, self._admission = works[0].runner, works, cache, admission
+        # For each work, the look-up of each of its states.
+        self.matches = [work.matches if reads else {} for work in works]
+        self.groups = [self._group(work, matches) for work, matches in zip(works, self.matches, strict=True)]
         self._on_host: list[Block] = []
         self._entries: list[Entry] = []
         self._result: Tensor | None = None
-        self._shares: list[Tensor] = []
+        # Under `sparse`, the share of attention blocks that the pass kept.
+        self.sparse_shares: list[Tensor] = []
         self.plan = self.prepared = None
-        if any(group.prompts for group in self._groups):
-            runner, first = self.runner, works[0]
-            self.plan = Plan(self._groups, runner.model.kinds, cache.page, row_alignment(runner.device), first.reading)
-            self.blocks = self.plan.blocks
-            if rounds := self._rounds():
-                drafting = rounds, runner.model.kinds, cache.page, row_alignment(runner.device)
-                if runner.model.has_mtp:
-                    self.plan.reads = replace(self.plan.reads, branches=plan_branches(*drafting))
-                else:
-                    self.plan.reads = replace(self.plan.reads, chains=plan_chains(*drafting))
-            # A graph would wait for the whole of a prefix that comes from the host, and not layer by layer.
-            arriving = sum(block.nbytes for block in self.blocks if block in cache.host.blocks and block.data is None)
-            eager = arriving > _EAGER_LAYER_BYTES * len(runner.model.places)
-            self.prepared = runner.prepare(self.plan, first.patches - {"graph"} if eager else first.patches, chunk)
-        # What outlasts the pass, and what only the pass needs.
+        if any(group.prompts for group in self.groups):
+            model = self.runner.model
+            sizes = model.kinds, cache.page, row_alignment(model.device)
+            self.plan = plan = Plan(self.groups, *sizes, works[0].reading)
+            if (rounds := self._rounds()) and model.has_mtp:
+                plan.reads = replace(plan.reads, branches=plan_branches(rounds, *sizes))
+            elif rounds:
+                plan.reads = replace(plan.reads, chains=plan_chains(rounds, *sizes))
+        self.blocks = self.plan.blocks if self.plan else set[Block]()
+        # The memory that outlasts the pass.
         self.new_bytes = sum(block.nbytes for block in self.blocks if block not in cache.live)
-        self.pass_bytes = self.prepared.bytes if self.prepared else 0
 
-    def _group(self, work: Work) -> Group:
+    def prepare(self, chunk: int) -> int:
+        """Chooses how the pass runs, in chunks of this many rows. Returns the memory that only the pass needs."""
+        if not self.plan:
+            return 0
+        # A graph would wait for the whole of a prefix that comes from the host, and not layer by layer.
+        arriving = sum(block.nbytes for block in self.blocks if block in self._cache.host.blocks and block.data is None)
+        eager, patches = arriving > _EAGER_LAYER_BYTES * len(self.runner.model.places), self.works[0].patches
+        self.prepared = self.runner.prepare(self.plan, patches - {"graph"} if eager else patches, chunk)
+        return self.prepared.bytes
+
+    def _group(self, work: Work, matches: dict[int, tuple[Key, Match]]) -> Group:
         prompts, starts = work.prompts, dict[int, Start]()
         if work.known:
             prompts = [prompt for number, prompt in enumerate(prompts) if number not in work.known]
-        for state, (key, match) in work.matches.items() if self._reads else ():
+        for state, (key, match) in matches.items():
             start = starts[state] = Start(match.prefix)
             if self._admission:
                 closing = 0 if key.whole else self.runner.format.closing_tokens
@@ -87,12 +87,12 @@ class ModelBatch:
         return Group(prompts, work.sharing, None if work.leased else work.scope, starts, work.draws, work.alternatives)
 
     def _rounds(self) -> list[Round]:
-        if not any(work.drafts for work in self._works):
+        if not any(work.drafts for work in self.works):
             return []
-        firsts = accumulate((sum(prompt.reads for prompt in group.prompts) for group in self._groups), initial=0)
+        firsts = accumulate((sum(prompt.reads for prompt in group.prompts) for group in self.groups), initial=0)
         return [
             Round(work.prompts[0], first, self._held(work, group), work.drafts, work.draft_draws)
-            for work, group, first in zip(self._works, self._groups, firsts, strict=False)
+            for work, group, first in zip(self.works, self.groups, firsts, strict=False)
             if work.drafts
         ]
 
@@ -124,76 +124,32 @@ class ModelBatch:
                 span.fill()
             return arrivals
 
-        self._result = yield from runner.launch(self.prepared, fetch, self._shares)
+        self._result = yield from runner.launch(self.prepared, fetch, self.sparse_shares)
         self._commit(plan)
 
     def _commit(self, plan: Plan) -> None:
         cache, runner, done = self._cache, self.runner, set()
-        matches = Counter[tuple[Prefix | None, bool]]()
-        for work, group in zip(self._works, self._groups, strict=True):
-            for state, (key, match) in work.matches.items() if self._reads else ():
-                matches[match.prefix, match.on_host] += 1
+        hits = Counter[tuple[Prefix | None, bool]]()
+        for matches, group in zip(self.matches, self.groups, strict=True):
+            for state, (key, match) in matches.items():
+                hits[match.prefix, match.on_host] += 1
                 for span in plan.stored(group.starts[state]) if self._admission else ():
                     if span not in done:
                         done.add(span)
                         entry = cache.commit(key.upto(span.end), span, runner.flops(span.end), runner.stream)
                         self._entries += [entry] if entry else []
-        for match, requests in matches.items():
+        for match, requests in hits.items():
             cache.hit(*match, requests)
 
     def values(self) -> np.ndarray:
         """A row for each read. Call once the device is done."""
         return np.zeros((0, 1)) if self._result is None else self._result.numpy()
 
-    def outcomes(self, ms: float, **flags: bool) -> list[Outcome]:
-        """One for each work, with these fields of its route set. Leases move on."""
-        plan, values, read, outcomes = self.plan, self.values(), 0, []
-        graph = bool(self.prepared and self.prepared.graph)
-        predicted = self.new_bytes + self.pass_bytes if self.runner.footprint else None
-        drafts = max(work.drafts for work in self._works)
-        share = self._shares[0].item() if self._shares else None
-
-        @functools.cache  # Many rows of a file have the same.
-        def route(shared: bool, state: int, computed: int, cached: int, tier: Any, ran: bool) -> Route:
-            return Route(
-                state_once=shared,
-                prefix_tokens=state,
-                computed_tokens=computed,
-                cached_tokens=cached,
-                cache_tier=tier,
-                passes=int(ran),
-                graph=graph and ran,
-                predicted_bytes=predicted,
-                sparse_share=share,
-                **flags,
-            )
-
-        for number, (work, group) in enumerate(zip(self._works, self._groups, strict=True)):
-            own = []
-            for index, prompt in enumerate(work.prompts):
-                if (known := work.known.get(index)) is None:
-                    first, read = read, read + prompt.reads
-                    known = values[first:read, : columns(work.alternatives) if work.reading == "tops" else None]
-                    if prompt.constant:
-                        self.runner.constants.put(work.scope, prompt, known)
-                own.append(known)
-            matches = [match for _, match in work.matches.values() if match.prefix] if self._reads else []
-            cached = plan.borrowed[number] - work.leased if plan else 0
-            shared, ran = work.sharing == "prefixes", bool(group.prompts)
-            state = len(work.prompts[0].state) if work.prompts and shared else 0
-            tier = "host" if any(match.on_host for match in matches) else "device" if cached else None
-            computed = plan.computed[number] if plan else 0
-            if work.drafts and plan and plan.reads.chains:
-                computed += drafts * (drafts + len(work.prompts[0].rest))
-            outcomes.append(Outcome(own, ms if ran else 0.0, route(shared, state, computed, cached, tier, ran)))
-            if plan and plan.placement and (images := {run.image for each in work.prompts for run in each.images}):
-                update = {"computed_images": len(images & plan.placement.computed)}
-                outcomes[-1].route = outcomes[-1].route.model_copy(update=update)
-            if work.drafts:
-                outcomes[-1].drafts = values[read - len(own[0]) : read, -drafts:].astype(int)
+    def move_leases(self) -> None:
+        """Call once the pass has succeeded."""
+        for work, group in zip(self.works, self.groups, strict=True):
             if work.lease:
                 self._cache.lease(work.lease, self._held(work, group))
-        return outcomes
 
     def discard(self) -> None:
         """Takes back what the pass added to the cache."""

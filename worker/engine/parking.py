@@ -1,7 +1,8 @@
-"""Jobs that wait for memory which other jobs hold. They get it in the order of their arrival.
+"""Jobs that wait for memory which other jobs hold. A caller's jobs get it in the order of their arrival.
 
-A job that does not fit is parked, and so is any later job that would take a lot of memory ahead of it. Once less
-memory is held, the first parked jobs are woken: they go to the front of their lane, and run or are parked again.
+A job that does not fit is parked, and so is any later job that would take a lot of memory ahead of it. Among
+those later jobs, callers take turns. Once less memory is held, the first parked jobs are woken: they go to the front
+of their lane, and run or are parked again.
 
 A holder is a job that keeps a KV cache between its steps, as a generation does. Holders come before all other jobs,
 since they free memory only by finishing. If every holder is parked, the latest one is preempted.
@@ -10,9 +11,10 @@ since they free memory only by finishing. If every holder is parked, the latest 
 import math
 from bisect import insort
 from collections.abc import Sequence
+from itertools import islice
 
 from .job import Job
-from .lane import Lane
+from .lane import FairQueue, Lane
 from .memory import Crowded, Memory
 
 # The most jobs that go back to their lane at a time.
@@ -25,6 +27,8 @@ class Parking:
         self._holders: set[Job] = set()
         # Each parked job with its lane, in the order of `_place`.
         self._parked: list[tuple[Job, Lane]] = []
+        # The jobs that were parked before their first try, with their lanes. They follow once `_parked` is empty.
+        self._behind, self._lanes_behind = FairQueue(), dict[Job, Lane]()
         # Those that are back in their lanes, until their step ends or they are parked again.
         self._woken: set[Job] = set()
         # The memory that was held when a job last failed to fit. It is tried again once less is held.
@@ -33,11 +37,11 @@ class Parking:
         self._to_wake = 1
 
     def __len__(self) -> int:
-        return len(self._parked)
+        return len(self._parked) + len(self._behind)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._parked or self._woken)
+        return bool(self._parked or self._behind or self._woken)
 
     def update(self, job: Job) -> None:
         """Call when a job arrives, and when each of its steps has ended."""
@@ -58,6 +62,9 @@ class Parking:
 
     def park(self, job: Job, lane: Lane, failed: bool = False) -> None:
         """For a job that has `failed` to fit, or that would overtake one."""
+        if not (failed or job.begun or job in self._woken):
+            self._lanes_behind[job] = lane
+            return self._behind.add(job, 1)
         self._woken.discard(job)
         if failed:
             self._held_at_failure, self._to_wake = self._memory.held_bytes, max(1, self._to_wake // 4)
@@ -65,11 +72,14 @@ class Parking:
 
     def wake(self) -> None:
         """Puts the first parked jobs back in their lane, if there may be room for them now."""
-        if not self._parked:
+        if not len(self):
             return
         self._drop_unwanted()
         if self._woken or self._dropped:
             return
+        if not self._parked:
+            self._parked = [(job, self._take_behind(job)) for job in list(islice(self._behind, self._to_wake))]
+            self._parked.sort(key=lambda entry: self._place(entry[0]))
         if self._memory.held_bytes >= self._held_at_failure and not self._preempt():
             return
         self._held_at_failure = math.inf
@@ -78,12 +88,19 @@ class Parking:
             job, lane = self._parked.pop(0)
             self._woken.add(job)
             # At the front, in the order of their arrival.
-            job.ranks[lane] = len(self._woken) - _WOKEN
-            lane.put_back(job)
+            job.rank = len(self._woken) - _WOKEN - 1
+            lane.jobs.put_back(job)
         self._to_wake = min(2 * self._to_wake, _WOKEN)
+
+    def _take_behind(self, job: Job, cost: float = 1) -> Lane:
+        self._behind.remove(job, cost)
+        return self._lanes_behind.pop(job)
 
     def _drop_unwanted(self) -> None:
         """Those that were cancelled, or are past their deadline."""
+        for job in [job for job in self._lanes_behind if not job.wanted]:
+            self._take_behind(job, 0)
+            self._dropped.append((job, None))
         if not (unwanted := dict.fromkeys(job for job, _ in self._parked if not job.wanted)):
             return
         self._dropped.extend((job, None) for job in unwanted)

@@ -1,7 +1,7 @@
 """Which of the waiting jobs run next, and together.
 
 Jobs wait in three lanes: the steps of running generations, short requests, and long ones, which each fill a batch by
-themselves. The lanes that have work get equal shares of the device's time. Within a lane, clients take turns.
+themselves. The lanes that have work get equal shares of the device's time. Within a lane, callers take turns.
 Without a cache, jobs can share a prefix only within a batch, so long jobs that have most tokens in common join too.
 """
 
@@ -35,7 +35,7 @@ class Scheduler:
         """Queues a job's next step. Whether it is long is decided at its turn, by what the cache holds then."""
         self.parking.update(job)
         decodes = job.leases and any(work.spare and work.leased for work in job.work)
-        (self._decode if decodes else self._short).add(job, 1)
+        (self._decode if decodes else self._short).jobs.add(job, 1)
 
     def next_lane(self) -> Lane | None:
         """The lane that is to launch now, if any is."""
@@ -55,16 +55,17 @@ class Scheduler:
 
     def take(self, lane: Lane) -> list[Job]:
         """The lane's first job, with those that fit beside it. It never waits for company, and may find none."""
-        batch, left, totals = list[Job](), list[Job](), list[int]()
-        key, misfits, seen = None, 0, 0
+        batch, left, totals = list[Job](), 0, list[int]()
+        key, misfits, taken = None, 0, list[tuple[Job, float, bool]]()
         for job in lane.jobs:
-            if batch and (key is None or misfits == _MISFITS or len(left) == _STRANGERS):
+            if batch and (key is None or misfits == _MISFITS or left == _STRANGERS):
                 break
-            seen += 1
+            cost = job.cost
             if not job.wanted:
                 self.dropped.append((job, None))
             elif batch and job.batch_key != key:
-                left.append(job)
+                left += 1
+                continue
             elif (tokens := self._look_up(job, lane)) is not None:
                 if not batch:
                     joinable = lane is not self._long or any(work.shares_only_in_batch for work in job.work)
@@ -73,11 +74,11 @@ class Scheduler:
                     batch.append(job)
                     totals = sums
                 else:
-                    left.append(job)
-                    misfits += 1
-            if not left:
-                lane.served = max(lane.served, job.ranks[lane])
-        lane.remove_first(seen, left)
+                    left, misfits = left + 1, misfits + 1
+                    continue
+            taken.append((job, cost, not left))
+        for each in taken:
+            lane.jobs.remove(*each)
         return batch
 
     def _totals_with(self, job: Job, tokens: list[int], first: Job, totals: list[int]) -> list[int] | None:
@@ -87,14 +88,20 @@ class Scheduler:
         return sums if all(total - common <= self._budget for total, common in zip(sums, shared, strict=True)) else None
 
     def _look_up(self, job: Job, lane: Lane) -> list[int] | None:
-        """The tokens that each of its models would compute now. None if it was moved to another lane, or parked."""
-        tokens = [work.look_up(self._memory.cache) for work in job.work]
-        is_long = max(tokens, default=0) > self._budget
-        if is_long and lane is not self._long:
-            self._long.add(job, max(tokens))
-        elif lane is self._long and not is_long:
-            self._short.add(job, 1)  # The cache has gained a prefix of it meanwhile.
-        elif self.parking.would_overtake(job, is_long):
+        """The tokens that each of its models would compute now. None if it was moved, parked or dropped."""
+        try:
+            tokens = [work.look_up(self._memory.cache) for work in job.work]
+            is_long = max(tokens, default=0) > self._budget
+            misplaced = is_long != (lane is self._long)
+            must_wait = not misplaced and self.parking.would_overtake(job, is_long)
+        except Exception as error:  # No job's failure may stop the loop.
+            self.dropped.append((job, error))
+            return None
+        if misplaced and is_long:
+            self._long.jobs.add(job, max(tokens))
+        elif misplaced:
+            self._short.jobs.add(job, 1)  # The cache has gained a prefix of it meanwhile.
+        elif must_wait:
             self.parking.park(job, lane)
         else:
             return tokens
