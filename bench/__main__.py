@@ -1,9 +1,10 @@
 """`duoscore bench`."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
@@ -14,9 +15,10 @@ from ..protocol.errors import StartupError
 from ..protocol.settings import Settings
 from . import report
 from .peer import Peer
-from .results import Results, save
+from .studies import STUDIES, Study
 from .workloads import FILES, STANDARD, WORKLOADS, Workload
 
+T = TypeVar("T")
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -58,15 +60,14 @@ def bench(
         str, typer.Option(metavar="WORKLOAD", help="On which to measure throughput and each patch, or none.")
     ] = "typical",
     steady: Annotated[int, typer.Option(min=0, help="First send this many requests of random sizes, twice each.")] = 0,
-    overhead: Annotated[bool, typer.Option("--overhead", help="Measure only what the coordinator adds.")] = False,
+    overhead: Annotated[bool, typer.Option("--overhead", help="The same as --study overhead.")] = False,
     study: Annotated[
         str | None,
         typer.Option(
-            help="Measure only these, with the questions of one workload (default: long): "
-            "memory, cache, needle, sparse, decode, products, mixed, rerank, images."
+            help=f"Measure only these, with the questions of one workload (default: long): {', '.join(STUDIES)}."
         ),
     ] = None,
-    lengths: Annotated[str | None, typer.Option(help="The states of memory, needle and decode, in tokens.")] = None,
+    lengths: Annotated[str | None, typer.Option(help="The studies' states, in tokens.")] = None,
     depths: Annotated[str, typer.Option(help="Where needle plants its facts, from 0 to 1.")] = "0.1,0.3,0.5,0.7,0.9",
     json: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the results here.")] = None,
     chart: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw them here, as PNG, SVG or PDF.")] = None,
@@ -89,81 +90,69 @@ def bench(
         raise StartupError("--peer compares one model: name the peer's as --target, with no --scorer or --drafter")
     if seed is None and peer:  # The peer's cache may still hold the text of an earlier run.
         seed = 1 + secrets.randbelow(10**9)
-    other = Peer(peer, peer_model, peer_way) if peer else None
-    if overhead:
-        from .overhead import measure
-
-        added = measure(settings, requests or 500)
-        save(added.model_dump(), json)
-        return print(
-            f"Median of {added.requests} requests: {added.direct_ms:.2f} ms on the worker's own pipes; "
-            f"the coordinator adds {added.zmq_added_ms:.2f} ms over ZMQ and {added.http_added_ms:.2f} ms over HTTP"
-        )
-    names = [name.strip().lower() for name in workloads.split(",")] if workloads else []
-    if FILES.keys() & names:
-        if FILES.keys() < {*names, *FILES} or chart or study or saved:
-            raise StartupError(f"the files {', '.join(FILES)} go with no other workload, --chart, --study or --saved")
-        from .stages import run_files
-
-        files = [replace(FILES[name], requests=requests or FILES[name].requests, salt=seed or 0) for name in names]
-        rows = run_files(settings, files, baselines, other)
-        save({"format_version": 1, "files": rows}, json)
-        report.show_files(rows)
-        return _check_peer(other, [row["workload"] for row in rows if "peer" not in row])
-    chosen = [_named(name) for name in names] if names else STANDARD[-1:] if study else STANDARD
+    names = _names(workloads or ("long" if study or overhead else ",".join(each.name for each in STANDARD)))
+    if (files := FILES.keys() & names) and (files != set(names) or chart or study or saved):
+        raise StartupError(f"the files {', '.join(FILES)} go with no other workload, --chart, --study or --saved")
+    known = WORKLOADS | FILES
+    chosen = [_named(name, known, "workload") for name in names]
     chosen = [replace(workload, requests=requests or workload.requests, salt=seed or 0) for workload in chosen]
-    if study:
-        return _study(settings, study, chosen[0], lengths or str(chosen[0].state), depths, json)
     if saved:
-        try:
-            results = Results.model_validate_json(saved.read_bytes())
-        except OSError as error:
-            raise StartupError(f"{saved} cannot be read: {error.strerror}") from None
-        except ValidationError:
-            raise StartupError(
-                f"{saved} holds no times of requests; --saved does not show files of rows, --study or --overhead"
-            ) from None
-        save(results.model_dump(), json)
-    else:
-        from .stages import run
+        return _show_saved(saved, json, chart)
+    if study or overhead:
+        workload = chosen[0]
+        assert isinstance(workload, Workload)
+        sizes = _numbers("--lengths", lengths or str(workload.state), PositiveInt)
+        places = _numbers("--depths", depths, Annotated[float, Field(ge=0, le=1)])
+        return _run_studies(Study(settings, workload, sizes, places, requests, baselines), study or "overhead", json)
+    loaded = None if load == "none" else _named(load.strip().lower(), WORKLOADS, "workload")
+    other, results = Peer(peer, peer_model, peer_way) if peer else None, {}
+    from .stages import run
 
-        loaded = None if load == "none" else _named(load)
-        results = run(settings, chosen, loaded, steady, baselines, other, json)
+    for results in run(settings, chosen, loaded, steady, baselines, other):
+        report.save(results, json)
     report.show(results)
     if chart:
         report.draw(results, chart)
-    _check_peer(other, [each.workload for each in results.latencies if not each.peer])
-
-
-def _check_peer(peer: Peer | None, without: list[str]) -> None:
-    if peer and without:
+    rows = results["files" if files else "latencies"]
+    if peer and (without := [row["workload"] for row in rows if "peer" not in row]):
         raise StartupError(f"the peer failed on {', '.join(without)}; the other results are complete")
 
 
-def _study(settings: Settings, names: str, workload: Workload, lengths: str, depths: str, out: Path | None) -> None:
-    from .studies import STUDIES, Study
-
+def _show_saved(path: Path, out: Path | None, chart: Path | None) -> None:
+    results = report.load(path)
     try:
-        sizes = TypeAdapter(list[PositiveInt]).validate_python(lengths.split(","))
-        places = TypeAdapter(list[Annotated[float, Field(ge=0, le=1)]]).validate_python(depths.split(","))
+        report.show({"overhead": results} if "direct_ms" in results else results)
+        if chart:
+            report.draw(results, chart)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise StartupError(f"{path} is damaged: {error!r}") from None
+    report.save(results, out)
+
+
+def _run_studies(study: Study, names: str, out: Path | None) -> None:
+    tables = {name: [] for name in _names(names) if _named(name, STUDIES, "study")}
+    for name, rows in tables.items():
+        for row in study.run(name):
+            rows.append(row)
+            report.save(tables, out)
+        report.show({name: rows})
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip().lower() for name in text.split(",")]
+
+
+def _named(name: str, known: Mapping[str, T], kind: str) -> T:
+    if name not in known:
+        raise StartupError(f"there is no {kind} {name!r}; use any of {', '.join(known)}")
+    return known[name]
+
+
+def _numbers(option: str, text: str, kind: Any) -> list[Any]:
+    try:
+        return TypeAdapter(list[kind]).validate_python(text.split(","))
     except ValidationError as error:
-        raise StartupError(f"--lengths or --depths: {error.errors()[0]['input']!r} is no length, or no depth") from None
-    tables: dict[str, Any] = dict.fromkeys(name.strip().lower() for name in names.split(","))
-    if unknown := tables.keys() - STUDIES:
-        raise StartupError(f"there is no study {min(unknown)!r}; use any of {', '.join(STUDIES)}")
-    study = Study(settings, workload, sizes, places)
-    for name in tables:
-        tables[name] = []
-        for row in STUDIES[name](study):
-            tables[name].append(row)
-            save({"format_version": 1, **tables}, out)
-        report.show_study(tables[name])
-
-
-def _named(name: str) -> Workload:
-    if (key := name.strip().lower()) not in WORKLOADS:
-        raise StartupError(f"there is no workload {name!r}; use any of {', '.join(WORKLOADS | FILES)}")
-    return WORKLOADS[key]
+        raise StartupError(f"{option}: {error.errors()[0]['input']!r}: {error.errors()[0]['msg']}") from None
 
 
 if __name__ == "__main__":

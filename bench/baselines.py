@@ -19,7 +19,7 @@ from transformers.utils.import_utils import is_flash_attn_2_available
 from ..protocol.settings import ModelSpec
 from ..worker.loading.checkpoint import Checkpoint
 from ..worker.models.stock import cache_name
-from .results import Baselines, Sample
+from .prompts import Sample
 
 # Past this a prompt is long: one question stands for all, and it is timed once.
 _LONG = 8192
@@ -30,8 +30,8 @@ _PIECE = 2048
 _BATCH_TOKENS, _BATCH_KEYS = 8192, 2**17
 
 
-def measure(spec: ModelSpec, device: str, samples: Mapping[str, Sample]) -> dict[str, Baselines]:
-    """For each workload, the time of its sample under transformers' fastest attention and experts."""
+def measure(spec: ModelSpec, device: str, samples: Mapping[str, Sample]) -> dict[str, tuple[float, float]]:
+    """Each sample's time per question and with a shared state, under transformers' fastest attention and experts."""
     best = dict.fromkeys(samples, (math.inf, math.inf))
     with _loaded(spec, device) as stock:
         stock.choose_experts(next(iter(samples.values())).prompts[0][:_PIECE])
@@ -45,7 +45,7 @@ def measure(spec: ModelSpec, device: str, samples: Mapping[str, Sample]) -> dict
                     logging.warning("%s cannot run %s: %s", attention, name, str(error).partition("\n")[0])
                     break
                 best[name] = min(best[name][0], times[0]), min(best[name][1], times[1])
-    return {name: Baselines(per_question_ms=each, shared_ms=min(each, shared)) for name, (each, shared) in best.items()}
+    return {name: (each, min(each, shared)) for name, (each, shared) in best.items()}
 
 
 def padded_ms(spec: ModelSpec, device: str, prompts: Sequence[list[int]]) -> float:

@@ -12,18 +12,19 @@ from PIL import Image
 
 from ..protocol.errors import InvalidRequest, StartupError
 from ..protocol.requests import QuestionRequest
-from ..protocol.settings import ModelSpec
 from ..worker.requests.scoring import prompts_of
 from .baselines import images_ms
-from .session import Session
+from .report import Row
+from .studies import Study
 from .workloads import Workload
 
 _SIDE = 1024
 _ASKED = Workload("image", state=12, questions=5, question=30)
 
 
-def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[str, Any]]:
+def images(study: Study) -> Iterator[Row]:
     """Both sides' times include decoding and processing the file, once for a request."""
+    session, spec, requests = study.session, study.settings.models()[0], study.workload.requests
     runner, *others = session.runners
     if others:
         raise StartupError("--study images needs one model")
@@ -52,7 +53,7 @@ def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[s
         inputs = tower.processor(Image.open(io.BytesIO(photos[1])), return_tensors="pt")
         return {name: x for name, x in inputs.items() if torch.is_tensor(x) and name != "num_soft_tokens_per_image"}
 
-    theirs = images_ms(spec, str(runner.device), prompts, pixels)
+    theirs = images_ms(spec, str(runner.device), prompts, pixels) if study.baselines else None
     for name, sent in (("new", cold), ("cached", again)):
         times, replies = zip(*sent, strict=True)
         routes = [reply["optimization"]["k_route"] for reply in replies]
@@ -64,7 +65,7 @@ def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[s
             "ms": median(times),
             "device ms": median(reply["timings_ms"]["K"] for reply in replies),
             "transformers": theirs,
-            "times as fast": theirs / median(times),
+            "times as fast": theirs and theirs / median(times),
         }
 
 

@@ -6,7 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from ..protocol import presets
+from .report import Row
 from .session import Session
+from .studies import Study
 
 _PARTS = (
     ["The baker", "A driver", "Our neighbour", "The clerk", "An old sailor", "The nurse", "A student", "The farmer"],
@@ -39,7 +41,12 @@ def request(length: int, depths: Sequence[float], seed: int, count: Callable[[st
     return {"state": " ".join(sentences), "questions": questions, "gold": gold}
 
 
-def measure(session: Session, length: int, depths: Sequence[float], states: int) -> Iterator[dict[str, Any]]:
+def needle(study: Study) -> Iterator[Row]:
+    for length in study.lengths:
+        yield from _found(study.session, length, study.depths, study.workload.requests)
+
+
+def _found(session: Session, length: int, depths: Sequence[float], states: int) -> Iterator[Row]:
     """A row for dense attention and one for `sparse`, on the same states."""
     tokenizer = session.runners[0].format.tokenizer
     requests = [request(length, depths, seed, lambda text: len(tokenizer.encode(text))) for seed in range(states)]

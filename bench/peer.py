@@ -20,7 +20,7 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from ..protocol.errors import StartupError
 from ..protocol.read_ahead import WINDOW_LINES
-from .results import PeerTime
+from .report import Row
 from .workloads import FileWorkload, Workload
 
 if TYPE_CHECKING:  # It imports torch, which a refusal should not wait for.
@@ -98,8 +98,8 @@ class Peer:
         if (read := self._call("completions", self._body([probe]), _Completion).tokens) != len(probe):
             raise StartupError(f"{self.url} read {read} tokens of a prompt of {len(probe)}, so it cannot be compared")
 
-    def measure(self, prompts: "Prompts", workload: Workload | FileWorkload) -> PeerTime:
-        """Times the prompts that duoscore was timed on. Warming up and the trials use other text."""
+    def measure(self, prompts: "Prompts", workload: Workload | FileWorkload) -> Row:
+        """The median request, or a file's mean row, of those that duoscore was timed on. Trials use other text."""
 
         def unseen(requests: int) -> list[Job]:
             return prompts.jobs(replace(workload, salt=secrets.randbits(64), requests=requests))
@@ -119,16 +119,16 @@ class Peer:
         timed = [self._time(job, WAYS[way]) for job in jobs]
         rows = workload.requests if is_file else 1
         computed = [each.computed_tokens for each in timed if each.computed_tokens is not None]
-        return PeerTime(
-            url=self.url,
-            model=self.model,
-            way=way,
-            asked=f"token ids to /completions for 1 token and {_LOGPROBS} logprobs; {WAYS[way].describe()}",
-            trials_ms_per_1000_tokens=trials,
-            seed=workload.salt,
-            ms=median(each.ms for each in timed) / rows,
-            computed_tokens=median(computed) / rows if len(computed) == len(timed) else None,
-        )
+        return {
+            "ms": median(each.ms for each in timed) / rows,
+            "computed_tokens": median(computed) / rows if len(computed) == len(timed) else None,
+            "way": way,
+            "seed": workload.salt,
+            "url": self.url,
+            "model": self.model,
+            "asked": f"token ids to /completions for 1 token and {_LOGPROBS} logprobs; {WAYS[way].describe()}",
+            "trials_ms_per_1000_tokens": trials,
+        }
 
     def _time(self, job: Job, way: Way) -> _Timed:
         """From the first call to the last reply. The bodies are encoded before that."""

@@ -1,7 +1,10 @@
-"""Results for a person: tables, and a chart."""
+"""Results as JSON, as tables and as a chart. Times are in milliseconds.
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+Results are one JSON object. Each of its lists is a table of rows, and a column may hold an object of further columns.
+"""
+
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,131 +13,94 @@ from rich.console import Console
 from rich.table import Table
 
 from ..protocol.cli.outputs import writing
-from .results import Latency, PeerTime, Results
+from ..protocol.errors import StartupError
+
+Row = dict[str, Any]
+_VERSION = 1
+# A longer text is printed under its table.
+_LONGEST_CELL = 24
 
 
-def _models(results: Results) -> str:
-    models = [model for model in (results.ready.k, results.ready.u) if model]
-    return " + ".join(f"{model.name} ({model.format}, {model.scheme})" for model in models)
+def save(results: Row, out: Path | None) -> None:
+    if out:
+        with writing(out) as file:
+            file.write(json.dumps({"format_version": _VERSION} | results, indent=1).encode() + b"\n")
 
 
-def _against(latency: Latency) -> list[str]:
-    if not latency.baselines:
-        return ["", ""]
-    baselines = latency.baselines.per_question_ms, latency.baselines.shared_ms
-    return [f"{ms:,.0f} ({ms / latency.median_ms:.1f}x)" for ms in baselines]
+def load(path: Path) -> Row:
+    try:
+        results = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not JSON: {error}") from None
+    # An earlier release gave the results of --overhead no version.
+    if not (isinstance(results, dict) and (results.get("format_version") == _VERSION or "direct_ms" in results)):
+        raise StartupError(f"{path} was not written by `duoscore bench --json`, or was by a later release")
+    return results
 
 
-def _table(console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    grid = Table(*columns, box=box.MARKDOWN)
-    for row in rows:
-        grid.add_row(*row)
-    console.print(grid)
+def show(results: Row) -> None:
+    console = Console(markup=False, highlight=False, width=120)
+    if ready := results.get("ready"):
+        console.print(_title(results), soft_wrap=True)
+        console.print(f"Loaded in {ready['load_s']:.0f} s, and ready {ready['warm_up_s']:.0f} s later\n")
+    for name, value in results.items():
+        if name not in ("format_version", "ready", "device", "torch") and value:
+            _show_table(console, name, value if isinstance(value, list) else [value])
 
 
-def show_study(rows: Sequence[Mapping[str, Any]]) -> None:
-    def cell(value: Any) -> str:
-        return f"{value:,.2f}" if isinstance(value, float) else "" if value is None else str(value)
-
-    if rows:
-        _table(_console(), list(rows[0]), ([*map(cell, row.values())] for row in rows))
-
-
-def show_files(rows: Sequence[Mapping[str, Any]]) -> None:
-    show_study([{name: value for name, value in row.items() if name != "peer"} for row in rows])
-    compared = [(row["workload"], 1e3 / row["rows/s"], row["peer"]) for row in rows if "peer" in row]
-    _show_peer(compared, "a row")
-
-
-def _show_peer(compared: Sequence[tuple[str, float, PeerTime]], unit: str) -> None:
-    """Takes each workload's name, duoscore's milliseconds and the peer's result."""
-    if not compared:
-        return
-    console, first = _console(), compared[0][2]
-    console.print(f"The peer is {first.model} at {first.url}, on the text of --seed {first.seed}; ms {unit}")
-    _table(
-        console,
-        ["workload", "duoscore", "peer", "peer's computed tokens", "way"],
-        (
-            [
-                name,
-                f"{ms:,.2f}",
-                f"{peer.ms:,.2f} ({peer.ms / ms:.2f}x)",
-                "not reported" if peer.computed_tokens is None else f"{peer.computed_tokens:,.0f}",
-                peer.way + (f", the fastest of {len(tried)}" if (tried := peer.trials_ms_per_1000_tokens) else ""),
-            ]
-            for name, ms, peer in compared
-        ),
-    )
-    for way, asked in {peer.way: peer.asked for _, _, peer in compared}.items():
-        console.print(f"{way}: {asked}", soft_wrap=True)
+def _show_table(console: Console, title: str, rows: Sequence[Row]) -> None:
+    """A column of objects follows as a table of its own, beside this table's first column."""
+    filled = dict.fromkeys(name for row in rows for name, value in row.items() if value not in (None, {}))
+    nested = [name for name in filled if any(isinstance(row.get(name), dict) for row in rows)]
+    plain = {name: [_cell(name, row.get(name)) for row in rows] for name in filled if name not in nested}
+    first, *others = plain
+    notes = {name: plain.pop(name) for name in others if max(map(len, plain[name])) > _LONGEST_CELL}
+    table = Table(*(name.removesuffix("_bytes").replace("_", " ") for name in plain), box=box.MARKDOWN)
+    for cells in zip(*plain.values(), strict=True):
+        table.add_row(*cells)
+    console.print(title.replace("_", " "), table)
+    for name, cells in notes.items():
+        for cell in filter(None, dict.fromkeys(cells)):
+            console.print(f"{name}: {cell}", soft_wrap=True)
+    for name in nested:
+        _show_table(console, name, [{first: row[first]} | row[name] for row in rows if row.get(name)])
 
 
-def _console() -> Console:
-    return Console(markup=False, highlight=False, width=120)
+def _cell(name: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if name.endswith("_bytes"):
+        return f"{value / 2**30:,.1f} GiB"
+    return f"{value:,.2f}" if isinstance(value, float) else str(value)
 
 
-def show(results: Results) -> None:
-    console = _console()
-    table = partial(_table, console)
-    console.print(f"{_models(results)} on {results.device}; times in ms")
-    console.print(f"Loaded in {results.ready.load_s:.0f} s, and ready {results.ready.warm_up_s:.0f} s later")
-    table(
-        ["workload", "tokens", "median", "p95", "floor", "per question", "shared", "peak GiB"],
-        (
-            [
-                each.workload,
-                " + ".join(f"{count:,.0f}" for count in each.distinct_tokens.values()),
-                f"{each.median_ms:,.1f}",
-                f"{each.p95_ms:,.1f}",
-                f"{each.floor_ms:,.1f} ({each.times_floor:.2f}x)",
-                *_against(each),
-                f"{each.peak_reserved_bytes / 2**30:.1f}" if each.peak_reserved_bytes else "",
-            ]
-            for each in results.latencies
-        ),
-    )
-    _show_peer([(each.workload, each.median_ms, each.peer) for each in results.latencies if each.peer], "a request")
-    for each in results.latencies:
-        for role, share in (each.experts_reached or {}).items():
-            console.print(f"{each.workload} reaches {share:.0%} of the experts in a layer of {role}")
-    if profiled := [each for each in results.latencies if each.profile_ms]:
-        rows = ([each.workload, *(f"{ms:,.1f}" for ms in each.profile_ms.values())] for each in profiled)
-        table(["device time", *profiled[0].profile_ms], rows)
-    if results.contributions:
-        rows = ([each.patch, f"{each.with_ms:,.1f}", f"{each.without_ms:,.1f}"] for each in results.contributions)
-        table(["patch", "with", "without"], rows)
-    if load := results.throughput:
-        share = load.requests_per_s / load.floor_requests_per_s
-        console.print(
-            f"{load.workload} with {load.in_flight} in flight: {load.requests_per_s:.1f} requests/s, "
-            f"{share:.0%} of the floor's rate for large passes"
-        )
-    if steady := results.steadiness:
-        console.print(
-            f"{steady.requests} requests of random sizes: {steady.compilations} compilations; "
-            f"the worst took {steady.worst_first_to_repeat:.2f} times as long as its repeat"
-        )
+def _title(results: Row) -> str:
+    models = filter(None, (results["ready"][role] for role in "ku"))
+    names = " + ".join(f"{model['name']} ({model['format']}, {model['scheme']})" for model in models)
+    return f"{names} on {results['device']}"
 
 
-def draw(results: Results, path: Path) -> None:
-    """One panel for each workload, on its own linear scale."""
+def draw(results: Row, path: Path) -> None:
+    """One panel for each workload of requests, on its own linear scale."""
     from matplotlib.figure import Figure
 
-    count = len(results.latencies)
-    figure = Figure(figsize=(8, 0.6 + 1.05 * count), layout="constrained")
-    figure.suptitle(f"Median time of a request on {results.device}\n{_models(results)}", fontsize=9)
-    for axes, each in zip(figure.subplots(count, squeeze=False)[:, 0], results.latencies, strict=True):
-        bars = {"hardware floor": (each.floor_ms, "#c9ced6"), "duoscore": (each.median_ms, "#1f6feb")}
-        if each.peer:
-            bars["peer"] = (each.peer.ms, "#bf8700")
-        if each.baselines:
-            bars["transformers, shared state"] = (each.baselines.shared_ms, "#8b949e")
-            bars["transformers, per question"] = (each.baselines.per_question_ms, "#8b949e")
+    if not (rows := results.get("latencies")):
+        raise StartupError("--chart draws the times of requests, and these results have none")
+    figure = Figure(figsize=(8, 0.6 + 1.05 * len(rows)), layout="constrained")
+    figure.suptitle(f"Median time of a request\n{_title(results)}", fontsize=9)
+    for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
+        bars = {"hardware floor": (row["floor_ms"], "#c9ced6"), "duoscore": (row["median_ms"], "#1f6feb")}
+        if peer := row.get("peer"):
+            bars["peer"] = (peer["ms"], "#bf8700")
+        if baselines := row.get("baselines"):
+            bars["transformers, shared state"] = (baselines["shared_ms"], "#8b949e")
+            bars["transformers, per question"] = (baselines["per_question_ms"], "#8b949e")
         times, colours = zip(*bars.values(), strict=True)
         drawn = axes.barh(list(bars), times, color=colours)
         axes.bar_label(drawn, [f"{ms:,.0f} ms" for ms in times], padding=3, fontsize=8)
-        axes.set_title(each.workload, loc="left", fontsize=9, fontweight="bold", pad=2)
+        axes.set_title(row["workload"], loc="left", fontsize=9, fontweight="bold", pad=2)
         axes.set(xticks=[], xlim=(0, 1.15 * max(times)))
         axes.invert_yaxis()
         axes.tick_params(labelsize=8, length=0)

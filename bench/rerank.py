@@ -7,17 +7,18 @@ from typing import Any
 
 from ..protocol.errors import StartupError
 from ..protocol.requests import RerankRequest
-from ..protocol.settings import ModelSpec
 from ..worker.formats.ranker import Ranker
 from ..worker.models.padded import TYPE_SHIFT
 from .baselines import padded_ms
-from .session import Session
+from .report import Row
+from .studies import Study
 
 _DOCUMENTS, _DOCUMENT_TOKENS, _QUERY_TOKENS = 100, 200, 12
 
 
-def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[str, Any]]:
+def rerank(study: Study) -> Iterator[Row]:
     """Our time includes tokenizing, and that of transformers does not. Each request has a new query and documents."""
+    session, spec, requests = study.session, study.settings.models()[0], study.workload.requests
     runner, *others = session.runners
     if others or not isinstance(format := runner.format, Ranker):
         raise StartupError("--study rerank needs one model, in the qwen3-reranker or classifier format")
@@ -31,7 +32,7 @@ def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[s
     first = RerankRequest.model_validate(request(0))
     pairs, _ = format.pairs(first, first.documents)
     prompts = [[token % 2**TYPE_SHIFT for token in (*each.state.tolist(), *each.rest.tolist())] for each in pairs]
-    theirs = padded_ms(spec, str(runner.device), prompts)
+    theirs = padded_ms(spec, str(runner.device), prompts) if study.baselines else None
     yield {
         "documents": _DOCUMENTS,
         "prompts' tokens": sum(map(len, prompts)),
@@ -39,5 +40,5 @@ def measure(session: Session, spec: ModelSpec, requests: int) -> Iterator[dict[s
         "ms": median(times),
         "device ms": median(reply["timings_ms"]["K"] for reply in replies),
         "transformers": theirs,
-        "times as fast": theirs / median(times),
+        "times as fast": theirs and theirs / median(times),
     }

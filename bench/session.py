@@ -2,30 +2,46 @@
 
 import json
 import time
-from concurrent.futures import Future
+from collections.abc import Sequence
+from queue import SimpleQueue
 from typing import Any
 
 from ..protocol.errors import StartupError
 from ..protocol.settings import Settings
 from ..worker.service import Service
-from .prose import Prose
+from .prompts import Prompts
+
+Line = bytes | dict[str, Any]
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self._pending: Future[tuple[float, bytes]] = Future()
-        self.service = Service(settings, lambda error: self._pending.set_exception(error))
+        # Each reply, or the device's fault, with when it came.
+        self._replies: SimpleQueue[tuple[float, bytes | BaseException]] = SimpleQueue()
+        self.service = Service(settings, self._receive)
         self.runners = self.service.runners
-        self.prose = Prose(self.runners[0].format.tokenizer.decoder)
-        self.gpu = self.service.ready.gpu is not None
+        self.prompts = Prompts({runner.role: runner.format for runner in self.runners})
+        self.prose, self.gpu = self.prompts.prose, self.service.ready.gpu is not None
 
-    def send(self, request: bytes | dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    def send(self, request: Line) -> tuple[float, dict[str, Any]]:
         """The milliseconds from the line going in to the line coming out, and the reply."""
-        line, self._pending = request if isinstance(request, bytes) else json.dumps(request).encode(), Future()
-        start = time.perf_counter()
-        self.service.submit(line, lambda answer: self._pending.set_result((time.perf_counter(), answer)))
-        end, answer = self._pending.result()
-        ms, reply = 1e3 * (end - start), json.loads(answer)
-        if reply["status"] != "ok":
-            raise StartupError(f"a request of the benchmark failed, so choose other sizes: {reply['error']}")
+        ms, (reply,) = self.send_together([request])
         return ms, reply
+
+    def send_together(self, requests: Sequence[Line]) -> tuple[float, list[dict[str, Any]]]:
+        """The milliseconds from the first line going in to the last coming out, and the replies as they came."""
+        lines = [each if isinstance(each, bytes) else json.dumps(each).encode() for each in requests]
+        start, answers = time.perf_counter(), []
+        for line in lines:
+            self.service.submit(line, self._receive)
+        for _ in lines:
+            answers.append(received := self._replies.get())
+            if isinstance(received[1], BaseException):
+                raise received[1]
+        replies = [json.loads(answer) for _, answer in answers]
+        if failed := next((reply for reply in replies if reply["status"] != "ok"), None):
+            raise StartupError(f"a request of the benchmark failed, so choose other sizes: {failed['error']}")
+        return 1e3 * (answers[-1][0] - start), replies
+
+    def _receive(self, answer: bytes | BaseException) -> None:
+        self._replies.put((time.perf_counter(), answer))

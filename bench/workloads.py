@@ -50,8 +50,9 @@ class FileWorkload:
     words: int = 0
     tokens: int = 0
     options: int = 0
-    # The tokens of a system prompt. Without one, the question comes first.
+    # The tokens of a system prompt.
     rubric: int = 0
+    question_first: bool = False
     salt: int = 0
 
     def rows(self, prose: Prose) -> list[str]:
@@ -67,8 +68,9 @@ class FileWorkload:
         if self.options:
             names = (f"{prose.text(rng, 3).lower().replace(' ', '_')}_{n}" for n in range(self.options))
             question |= {"type": "choice", "criteria": dict.fromkeys(names)}
-        order = {"_system": prose.text(rng, self.rubric)} if self.rubric else {"_prompt_order": "question-first"}
-        return {"questions": {"q": question}, **order}
+        system = {"_system": prose.text(rng, self.rubric)} if self.rubric else {}
+        order = {"_prompt_order": "question-first"} if self.question_first else {}
+        return {"questions": {"q": question}} | system | order
 
 
 def state_of(prose: Prose, tokens: int, seed: int) -> str:
@@ -93,8 +95,9 @@ WORKLOADS = {workload.name: workload for workload in STANDARD + SINGLE}
 FILES = {
     workload.name: workload
     for workload in (
-        FileWorkload("bulk", 20_000, words=30),
-        FileWorkload("labels", 20_000, words=12, options=77),
+        FileWorkload("rows", 20_000, words=30),
+        FileWorkload("bulk", 20_000, words=30, question_first=True),
+        FileWorkload("labels", 20_000, words=12, options=77, question_first=True),
         FileWorkload("rubric", 3_000, tokens=200, rubric=2000),
     )
 }

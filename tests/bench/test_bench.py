@@ -2,18 +2,21 @@ import json
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pictures
 import pytest
 import torch
-from duoscore.bench import baselines, images, needle
+from duoscore.bench import baselines, needle
+from duoscore.bench.__main__ import app
 from duoscore.bench.floor import Necessary, experts_ms, gemms_ms
+from duoscore.bench.prompts import Prompts, Sample
 from duoscore.bench.prose import Prose
-from duoscore.bench.results import Results, Sample
 from duoscore.bench.routing import experts_reached
-from duoscore.bench.session import Session
-from duoscore.bench.workloads import WORKLOADS
+from duoscore.bench.studies import Study
+from duoscore.bench.workloads import FILES, WORKLOADS
 from duoscore.protocol.settings import ModelSpec, Settings
 from duoscore.worker.engine.prompt import Prompt
 from duoscore.worker.loading.checkpoint import Checkpoint
@@ -22,6 +25,7 @@ from duoscore.worker.loading.schemes import SCHEMES
 from harness import Worker
 from services import serving
 from transformers import AutoModel, AutoTokenizer
+from typer.testing import CliRunner
 
 
 def prompts(mode):
@@ -98,7 +102,7 @@ def test_the_shared_baseline_runs_the_state_once_and_a_common_opening_not_at_all
     prompts = [[5] * 20 + [6] * 30 + [n] * 4 for n in range(3)]
     samples = {"request": Sample(prompts, 20), "rows": Sample(prompts, 50, are_rows=True)}
     measured = baselines.measure(ModelSpec("K", checkpoints("llama")), "cpu", samples)
-    assert [(each.per_question_ms, each.shared_ms) for each in measured.values()] == [(3 * 54, 30 + 3 * 4), (54, 4)]
+    assert list(measured.values()) == [(3 * 54, 30 + 3 * 4), (54, 4)]
 
 
 @pytest.fixture(scope="module")
@@ -115,8 +119,13 @@ def test_a_file_workload_goes_through_the_score_command(checkpoints, peer, tmp_p
     assert (row["rows"], row["computed tokens a row"] < 60, row["cached"] > 700) == (60, True, True)
     assert f"{row['peer']['ms']:,.2f}" in shown
     assert "the common prefix first, then up to 64 prompts a call" in shown
-    refused = subprocess.run([*command[:3], "--saved", tmp_path / "out.json"], capture_output=True, text=True)
-    assert "--saved does not show files of rows" in refused.stderr
+    assert subprocess.check_output([*command[:3], "--saved", tmp_path / "out.json"], text=True) == shown
+
+
+def test_rows_are_in_the_default_order_and_so_share_no_question(checkpoints):
+    prompts = Prompts.open(Settings.of(target=checkpoints("llama"), target_format="chat"))
+    rows, bulk = (prompts.sample(replace(FILES[name], requests=3), 0, "K") for name in ("rows", "bulk"))
+    assert rows.opening + 10 < bulk.opening
 
 
 def test_the_command_writes_results_and_draws_them(checkpoints, peer, tmp_path):
@@ -125,15 +134,42 @@ def test_the_command_writes_results_and_draws_them(checkpoints, peer, tmp_path):
     subprocess.run([*bench, *options, "--load=six", "--steady=1", "--peer", peer.url, "--json", out], check=True)
     results = json.loads(out.read_text())
     (latency,) = results["latencies"]
-    assert latency["baselines"].keys() == {"shared_ms", "per_question_ms"}
+    assert 0 < latency["baselines"]["shared_ms"] <= latency["baselines"]["per_question_ms"]
     assert 350 < latency["distinct_tokens"]["K"] < 450
     assert [row["patch"] for row in results["contributions"]] == ["miner_ba", "state_once"]
     shown = subprocess.run([*bench, "--saved", out, "--chart", tmp_path / "chart.svg"], capture_output=True, text=True)
-    assert f"{latency['median_ms']:,.1f}" in shown.stdout
-    assert f"{latency['peer']['way']}, the fastest of 5" in shown.stdout
+    assert f"{latency['median_ms']:,.2f}" in shown.stdout
+    assert latency["peer"]["way"] in shown.stdout and len(latency["peer"]["trials_ms_per_1000_tokens"]) == 5
     assert all(bar in (tmp_path / "chart.svg").read_text() for bar in ("hardware floor", "<!-- peer -->"))
-    del latency["peer"]  # Earlier releases wrote none.
-    assert Results.model_validate(results).latencies[0].peer is None
+
+
+@pytest.mark.parametrize("lacks", [(), ("peer", "experts_reached")], ids=["second release", "first release"])
+def test_the_results_of_earlier_releases_are_shown_drawn_and_saved_whole(tmp_path, lacks):
+    results = json.loads(Path(__file__).with_name("released.json").read_text())
+    (latency,) = results["latencies"] = [{k: v for k, v in results["latencies"][0].items() if k not in lacks}]
+    (saved := tmp_path / "saved.json").write_text(json.dumps(results), "utf-8-sig")
+    shown = CliRunner().invoke(app, f"--saved {saved} --chart {tmp_path}/chart.svg --json {tmp_path}/again.json")
+    figures = [latency["median_ms"], *latency["baselines"].values(), results["throughput"]["requests_per_s"]]
+    assert all(f"{figure:,.2f}" in shown.stdout for figure in figures)
+    assert "transformers, shared state" in (tmp_path / "chart.svg").read_text()
+    assert json.loads((tmp_path / "again.json").read_text()) == results
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('{"requests": 5, "direct_ms": 1.5, "zmq_added_ms": 0.25, "http_added_ms": 2.0}', "0.25"),
+        ('{"format_version": 1, "cache": []}', ""),
+        ('{"format_version": 1, "latencies": [1]}', "is damaged"),
+        ('{"format_version": 2}', "a later release"),
+        ("[]", "was not written by"),
+        ('{"format_version": 1, "laten', "is not JSON"),
+    ],
+)
+def test_other_saved_files_are_shown_or_refused_with_the_cause(tmp_path, text, said):
+    (saved := tmp_path / "saved.json").write_text(text)
+    shown = CliRunner().invoke(app, f"--saved {saved}")
+    assert said in shown.output and shown.exit_code == 2 * (" " in said)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +180,7 @@ def test_the_command_writes_results_and_draws_them(checkpoints, peer, tmp_path):
         ("--saved none.json", "No such file"),
         ("--saved none.json --overhead", "only one of"),
         ("--study cache --chart out.png", "--chart draws workloads"),
+        ("--study sparse --device cpu", "timed on a CUDA device"),
         ("--peer localhost", "compares one model"),
         ("--peer localhost --target model", "needs a URL like"),
     ],
@@ -167,8 +204,8 @@ def test_a_needle_lies_at_its_depth_and_the_wrong_options_nowhere():
 
 def test_the_study_of_images_times_a_new_image_and_a_cached_one(tmp_path):
     settings = Settings.of(target=pictures.make("qwen3_5", tmp_path), target_format="chat", device="cpu")
-    with closing((session := Session(settings)).service):
-        new, cached = images.measure(session, settings.models()[0], 1)
+    with closing((study := Study(settings, replace(WORKLOADS["six"], requests=1))).session.service):
+        new, cached = study.run("images")
     assert (new["tower runs"], cached["tower runs"]) == (1, 0)
     assert new["computed tokens"] > cached["computed tokens"] + 400 and new["transformers"] > 0
 
@@ -176,7 +213,8 @@ def test_the_study_of_images_times_a_new_image_and_a_cached_one(tmp_path):
 def test_the_studies_run_and_write_their_tables(checkpoints, tmp_path):
     models = ["--target", checkpoints("qwen3_5"), "--drafter", checkpoints("llama"), "--host-cache-bytes=64MiB"]
     options = ["--target-format=d3", "--drafter-format=d3", "--workloads=follow-up", "--lengths=700", "--requests=1"]
-    command = [sys.executable, "-m", "duoscore.bench", *models, *options, "--study=memory,cache,needle,decode,mixed"]
+    command = [sys.executable, "-m", "duoscore.bench", *models, *options]
+    command += ["--study=memory,cache,needle,decode,mixed,sampling"]
     subprocess.run([*command, "--sparse-threshold=0.3", "--json", tmp_path / "out.json"], check=True)
     tables = json.loads((tmp_path / "out.json").read_text())
     assert [row["predicted MiB"] is None for row in tables["memory"]] == [False, False, True]
@@ -187,3 +225,4 @@ def test_the_studies_run_and_write_their_tables(checkpoints, tmp_path):
     assert [row["blocks kept"] < 1 for row in tables["needle"]] == [False, True]
     assert [row["drafts"] for row in tables["decode"]] == [0, 4]
     assert len(tables["mixed"]) == 7
+    assert [(row["generations"], row["times greedy"] == 1) for row in tables["sampling"]] == [(1, 1), (1, 0), (1, 0)]

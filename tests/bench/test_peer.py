@@ -74,7 +74,7 @@ def server(monkeypatch):
 
 @pytest.fixture(scope="module")
 def prompts(checkpoints):
-    return Prompts(Settings.of(target=checkpoints("llama"), target_format="chat"))
+    return Prompts.open(Settings.of(target=checkpoints("llama"), target_format="chat"))
 
 
 @pytest.fixture(scope="module")
@@ -106,12 +106,12 @@ def test_concurrent_calls_are_all_under_way_at_once(server, prompts, ours):
 def test_the_trials_leave_the_timed_text_uncached_and_skip_a_way_that_is_refused(server, prompts, ours, caplog):
     server.most_prompts = 1
     timed = Peer(server.url, None, None).measure(prompts, SIX)
-    trials = timed.trials_ms_per_1000_tokens
+    trials = timed["trials_ms_per_1000_tokens"]
     assert list(trials) == ["in-turn", "concurrent", "prefix-concurrent"]
-    assert timed.way == min(trials, key=trials.get)
+    assert timed["way"] == min(trials, key=trials.get)
     assert "one prompt a call" in caplog.text
     state = len(commonprefix(ours[0])) - len(commonprefix([ours[0][0], ours[1][0]]))
-    assert 100 < state < timed.computed_tokens - 6 * 30 < 2 * state
+    assert 100 < state < timed["computed_tokens"] - 6 * 30 < 2 * state
 
 
 def test_a_files_rows_pay_for_their_common_prefix_once(server, prompts):
@@ -119,7 +119,7 @@ def test_a_files_rows_pay_for_their_common_prefix_once(server, prompts):
     prefix, *rows = server.prompts[-71:]
     assert len(prefix) > 700
     own = sum(len(row) - len(prefix) for row in rows)
-    assert timed.computed_tokens == pytest.approx((len(prefix) + own) / 70, abs=3)
+    assert timed["computed_tokens"] == pytest.approx((len(prefix) + own) / 70, abs=3)
 
 
 def test_a_peer_that_cuts_prompts_short_is_refused(server, prompts):

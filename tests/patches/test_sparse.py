@@ -4,11 +4,10 @@ from itertools import product
 
 import pytest
 import torch
-from duoscore.bench.sparse import inputs, measure
+from duoscore.bench.kernels import inputs
 from duoscore.patches import sparse as reference
 from duoscore.patches.attention import KeysValues
 from duoscore.patches.sparse import BLOCK, STRIDES, Sparsity, workspace_bytes
-from duoscore.protocol.errors import StartupError
 
 pytest.importorskip("triton")
 from duoscore.patches.kernels import estimate as estimate_kernel
@@ -155,11 +154,6 @@ def test_of_equal_blocks_only_as_many_as_needed_are_kept(choose):
 def test_bad_settings_are_refused(threshold, stride):
     with pytest.raises(ValueError, match=r"threshold|stride"):
         Sparsity(threshold, stride)
-
-
-def test_the_measurement_needs_a_gpu():
-    with pytest.raises(StartupError, match="CUDA"):
-        measure(torch.device("cpu"))
 
 
 @pytest.mark.gpu

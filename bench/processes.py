@@ -1,12 +1,9 @@
-"""What the coordinator adds to a request, against the worker spoken to on its own stdin and stdout.
+"""Measurements through `duoscore` commands, each in its own processes."""
 
-Each reply says how long the worker had the request. The rest of the round trip is the way there and back, which
-is compared between the ways, so the models' own time and its noise cancel out.
-"""
-
+import csv
 import json
+import re
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from io import BufferedIOBase
+from pathlib import Path
+from statistics import fmean, median
 from typing import IO
 from urllib.parse import urlsplit
 
@@ -22,9 +21,13 @@ import zmq
 
 from ..protocol.cli.options import as_arguments
 from ..protocol.errors import StartupError
-from ..protocol.replies import Record
 from ..protocol.settings import Settings
+from .prose import Prose
+from .report import Row
+from .studies import Study
+from .workloads import FileWorkload
 
+_DUOSCORE = sys.executable, "-m", "duoscore.coordinator"
 _WARM_UP = 20
 _TIMEOUT_S = 1800
 _REQUEST = {
@@ -43,17 +46,49 @@ _REQUEST = {
 }
 
 
-class Overhead(Record):
-    """Medians in milliseconds, over `requests` sent one at a time."""
+def score_file(settings: Settings, workload: FileWorkload, prose: Prose) -> Row:
+    """Rows a second through `duoscore score`, from a CSV file to a file of results. Loading is not timed."""
+    rows, shared = workload.rows(prose), workload.shared(prose)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with (folder / "rows.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([["id", "text"], *enumerate(rows)])
+        (folder / "questions.json").write_text(json.dumps(shared["questions"]))
+        (folder / "system.txt").write_text(shared.get("_system", ""), encoding="utf-8")
+        command = [*_DUOSCORE, "score", folder / "rows.csv", "--questions", folder / "questions.json", "--state=text"]
+        command += ["--system-file", folder / "system.txt"] if workload.rubric else []
+        command += ["--prompt-order=question-first"] if workload.question_first else []
+        command += ["-o", folder / "out.jsonl", *as_arguments(settings)]
+        done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+        if done.returncode or not (summary := re.search(r"requests in ([\d.]+) s", done.stderr)):
+            raise StartupError(f"{workload.name} failed: {done.stderr.strip().splitlines()[-1]}")
+        ran = [json.loads(line)["optimization"] for line in (folder / "out.jsonl").read_bytes().splitlines()]
+    return {
+        "workload": workload.name,
+        "rows": len(ran),
+        "rows/s": len(ran) / max(float(summary[1]), 0.1),
+        "computed tokens a row": fmean(each["k_route"]["computed_tokens"] for each in ran),
+        "cached": fmean(each["k_route"]["cached_tokens"] for each in ran),
+        "rows a batch": len(ran) / sum(1 / each["batch_requests"] for each in ran),
+    }
 
-    requests: int
-    direct_ms: float
-    zmq_added_ms: float
-    http_added_ms: float
+
+def startup(study: Study) -> Iterator[Row]:
+    """From starting `duoscore worker` to its ready line. The first start compiles what Triton's cache lacks."""
+    for number in range(study.requests or 2):
+        since = time.perf_counter()
+        with _command("worker", study.settings) as (ready, *_):
+            seconds = time.perf_counter() - since
+        yield {"start": number + 1, "ready_s": seconds, "load_s": ready["load_s"], "warm_up_s": ready["warm_up_s"]}
 
 
-def measure(settings: Settings, requests: int) -> Overhead:
-    """Loads the models twice, one after the other: in a bare worker, then behind `duoscore serve`."""
+def overhead(study: Study) -> Iterator[Row]:
+    """The median time that `duoscore serve` adds to a request, against a bare worker on its own stdin and stdout.
+
+    Each reply says how long the worker had the request. The rest of the round trip is the way there and back, which
+    is compared between the ways, so the models' own time and its noise cancel out.
+    """
+    settings, requests = study.settings, study.requests or 500
     with _command("worker", settings) as (_, stdin, stdout):
 
         def over_pipes(line: bytes) -> bytes:
@@ -78,9 +113,8 @@ def measure(settings: Settings, requests: int) -> Overhead:
         zmq_ms = _time(over_zmq, requests)[1]
         with socket.create_connection(("127.0.0.1", urlsplit(at["http"]).port), _TIMEOUT_S) as connection:
             http_ms = _time(partial(_post, connection.makefile("rwb")), requests)[1]
-    return Overhead(
-        requests=requests, direct_ms=direct_ms, zmq_added_ms=zmq_ms - way_ms, http_added_ms=http_ms - way_ms
-    )
+    added = {"zmq_added_ms": zmq_ms - way_ms, "http_added_ms": http_ms - way_ms}
+    yield {"requests": requests, "direct_ms": direct_ms} | added
 
 
 def _post(connection: BufferedIOBase, body: bytes) -> bytes:
@@ -106,13 +140,13 @@ def _time(ask: Callable[[bytes], bytes], requests: int) -> tuple[float, float]:
         if b'"timings_ms"' not in reply:
             raise StartupError(f"the benchmark's request failed: {reply.decode()}")
         ways.append(trips[-1] - json.loads(reply)["timings_ms"]["Duo"])
-    return statistics.median(trips[_WARM_UP:]), statistics.median(ways[_WARM_UP:])
+    return median(trips[_WARM_UP:]), median(ways[_WARM_UP:])
 
 
 @contextmanager
-def _command(name: str, settings: Settings, *more: str) -> Iterator[tuple[dict[str, str], IO[bytes], IO[bytes]]]:
+def _command(name: str, settings: Settings, *more: str) -> Iterator[tuple[Row, IO[bytes], IO[bytes]]]:
     """A running `duoscore` command: its first line, its stdin and its stdout."""
-    command = [sys.executable, "-m", "duoscore.coordinator", name, *as_arguments(settings), *more]
+    command = [*_DUOSCORE, name, *as_arguments(settings), *more]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log) as process,
