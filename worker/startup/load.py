@@ -1,8 +1,10 @@
 """From a model's name to its `Runner`, in two steps: opening reads no weights, and loading does."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,6 +23,10 @@ from . import checks
 
 if TYPE_CHECKING:
     from ..vision.tower import Tower
+
+# A smaller model is quick in any scheme.
+_SLOW_BYTES = 2**28
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 @contextmanager
@@ -62,6 +68,9 @@ def load_runner(opened: OpenedModel, settings: Settings, device: torch.device) -
         additions = checkpoint.digests() | format.digests
     format.tokenizer.context = min(format.tokenizer.context, model.context)
     classes, dtypes, parameter_bytes = checks.census(model)
+    by_default = device.type == "cpu" and not (spec.scheme or checkpoint.scheme)
+    if by_default and parameter_bytes >= _SLOW_BYTES and _cpu_has_bf16_units():
+        logging.warning("%s runs in fp32; on this CPU --scheme bf16 is faster, and a little less exact", spec.name)
     info = ModelInfo(
         name=spec.name,
         format=format.name,
@@ -81,6 +90,10 @@ def load_runner(opened: OpenedModel, settings: Settings, device: torch.device) -
         confidence=format.confidence and format.confidence.__name__,
     )
     return Runner(opened, model, stream, info, settings, partial(_load_tower, opened, model, settings))
+
+
+def _cpu_has_bf16_units() -> bool:
+    return _CPU_INFO.exists() and bool({"avx512_bf16", "amx_bf16"} & set(_CPU_INFO.read_text().split()))
 
 
 def _load_tower(opened: OpenedModel, model: Model, settings: Settings) -> "Tower":
