@@ -98,8 +98,9 @@ def overhead(study: Study) -> Iterator[Row]:
 
         direct_ms, way_ms = _time(over_pipes, requests)
 
+    fronts = "--http=127.0.0.1:0", "--api-key=bench", "--zmq=tcp://127.0.0.1:*", "--insecure"
     with (
-        _command("serve", settings, "--http=127.0.0.1:0", "--zmq=tcp://127.0.0.1:*", "--api-key=bench") as (at, *_),
+        _command("serve", settings, *fronts) as (at, *_),
         zmq.Context.instance().socket(zmq.DEALER) as dealer,
     ):
         dealer.linger, dealer.rcvtimeo = 0, _TIMEOUT_S * 1000
