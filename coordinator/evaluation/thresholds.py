@@ -43,7 +43,7 @@ class Accepted(Record):
             answers=int(accepted.sum()),
             coverage=float(accepted.mean()),
             precision=share(scores.correct, accepted),
-            recall=share(1.0 - accepted, yeses),
+            recall=share((~accepted).astype(float), yeses),
         )
 
 

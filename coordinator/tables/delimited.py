@@ -118,7 +118,7 @@ def _records(lines: Iterator[str], separator: str, width: int, limit: int) -> Ce
             record, cells = [line], line.split("\t")  # Many programs write TSV without any quoting.
         if not (text := "".join(record)).isascii() and _UNDECODED.search(text):
             yield number, InvalidRequest(f"the row is not UTF-8; {NOT_UTF8}")
-        elif any(cells := list(map(str.strip, cells))):
+        elif any(cells := [cell.strip() for cell in cells]):
             yield number, cells
         number += len(record) - 1
 
