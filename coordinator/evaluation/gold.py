@@ -1,6 +1,7 @@
 """From `gold` as people type it to the index of an option."""
 
 import functools
+import itertools
 import json
 import re
 import unicodedata
@@ -12,12 +13,14 @@ from typing import Any
 
 from ...protocol.errors import StartupError
 from ...protocol.questions import Choice, Noul, Question, json_type
-from ..tables.columns import MISSING, folded, is_empty, listed
+from ..tables.columns import MISSING, folded, is_empty, listed, tags_in
 
 _YES_NO = dict.fromkeys(["true", "yes", "y", "t", "1"], 0) | dict.fromkeys(["false", "no", "n", "f", "0"], 1)
 # A spreadsheet may save 1 as 1.0, 1,0 or 1.00E+00. It does not save it as 1,000.
 _NUMBER = re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,18}|,[0-9]{1,2})?(e[+-][0-9]{2})?")
 _MOST_LISTED = 8
+# In the id of a `tags` question.
+_MOST_DOTS = 8
 
 
 class Numbering:
@@ -52,27 +55,57 @@ def labels(
     """The right option of each question that has a label, and what is wrong with the other labels."""
     if is_empty(gold):
         return {}, []
+    names = tuple(questions)
+    tagged, tags = _tags_questions(tuple(id for id in names if isinstance(questions[id], Noul)))
     if not isinstance(gold, dict):
-        if len(questions) > 1:
+        common = [id for id, own in zip(tagged, tags, strict=True) if len(own) == len(names)]
+        if common and (len(names) > 1 or isinstance(gold, list)):
+            gold = {common[-1]: gold}
+        elif len(questions) > 1:
             return {}, [f"gold: must be an object from question ids to labels, not {json_type(gold)}"]
-        gold = dict.fromkeys(questions, gold)
-    found, faults, names = {}, [], tuple(questions)
+        else:
+            gold = dict.fromkeys(questions, gold)
+    found, faults = {}, []
     for key, value in gold.items():
         if is_empty(value):
             continue
-        if key not in questions:
-            if (index := _find(key, names)) is None:
-                faults.append(f"gold: {_shown(key)} is no question{_hint(key[:100], names)}")
-                continue
-            key = names[index]
-        if numbering:
-            numbering.add(key, questions[key], value)
         try:
-            found[key] = _option(value, questions[key])
+            if (index := _find(key, names)) is not None:
+                key = names[index]
+                if numbering:
+                    numbering.add(key, questions[key], value)
+                found[key] = _option(value, questions[key])
+            elif (index := _find(key, tagged)) is not None:
+                # A label of a single tag wins over the list.
+                found = _tag_labels(value, tagged[index], tags[index]) | found
+            else:
+                faults.append(f"gold: {_shown(key)} is no question{_hint(key[:100], names + tagged)}")
         except ValueError as error:
             if _typed(_text(value)) not in MISSING:
                 faults.append(f"gold.{key}: {_shown(value)} {error}")
     return found, faults
+
+
+@functools.lru_cache(64)
+def _tags_questions(nouls: tuple[str, ...]) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
+    """The ids that may be those of `tags` questions, and the tags of each. Such a question's nouls are `ID.TAG`."""
+    tags: defaultdict[str, list[str]] = defaultdict(list)
+    for id in nouls:
+        for dot in itertools.islice(re.finditer(r"\.", id), _MOST_DOTS):
+            tags[id[: dot.start()]].append(id[dot.end() :])
+    return tuple(tags), list(map(tuple, tags.values()))
+
+
+def _tag_labels(value: Any, question: str, tags: tuple[str, ...]) -> dict[str, int]:
+    """From the list of the tags that apply to a yes or a no for each tag."""
+    applying = set()
+    # A tag's name may itself hold a comma, or be `none`.
+    whole = isinstance(value, str) and _find(value, tags) is not None
+    for item in [value] if whole else [] if _typed(_text(value)) == "none" else tags_in(value):
+        if (index := _find(text := _text(item), tags)) is None:
+            raise ValueError(f"holds {_shown(item)}, which is no tag{_hint(text[:100], tags)}")
+        applying.add(index)
+    return {f"{question}.{tag}": int(index not in applying) for index, tag in enumerate(tags)}
 
 
 def _names(question: Question) -> tuple[str, ...]:

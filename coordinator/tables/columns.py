@@ -22,6 +22,8 @@ _FIELDS["cache_salt"] = _FIELDS["_cache_salt"]
 _OPTIONS = {name for name, field in _FIELDS.items() if field.alias}
 # How R, pandas, Excel and databases spell an empty cell.
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
+# numpy prints a list without commas.
+_TAG_BREAK = re.compile(r"[,;|\r\n]|(?<=')\s+(?=')")
 _WORD_BREAK = re.compile(r"_|(?<=\w)-(?=\w)")
 
 
@@ -61,6 +63,20 @@ def _label_names(question: str) -> list[str]:
     return [f"gold.{question}", f"gold_{question}", question]
 
 
+def _tag_ids(questions: Iterable[str]) -> list[str]:
+    """Each tag of a `tags` question may have a label column of its own, under its id `QUESTION.TAG`."""
+    asked = questions.items() if isinstance(questions, Mapping) else ()
+    return [f"{id}.{tag}" for id, question in asked if question["type"] == "tags" for tag in question["criteria"]]
+
+
+def tags_in(cell: Any) -> list[Any]:
+    """The items of a list, or of a text such as `a, b`, `a|b` or `['a', 'b']`."""
+    if isinstance(cell, list):
+        return cell
+    items = (item.strip(" \t'\"") for item in _TAG_BREAK.split(str(cell).strip().removeprefix("[").removesuffix("]")))
+    return [item for item in items if item]
+
+
 class Roles:
     """The names that give a column its role: `id`, those of --state and --image, labels, placeholders and options."""
 
@@ -78,7 +94,7 @@ class Roles:
         self.state, self._state, self.placeholders = state, set(map(folded, state)), placeholders
         # From a label column's folded name to its questions, each with its place among all the questions.
         self.labels: dict[str, list[tuple[int, str]]] = {}
-        for place, question in enumerate(questions):
+        for place, question in enumerate([*questions, *_tag_ids(questions)]):
             for name in _label_names(question):
                 self.labels.setdefault(folded(name), []).append((place, question))
         self.known = {"id", "gold", *self.labels, *self._state, *map(folded, [*placeholders, *images])}

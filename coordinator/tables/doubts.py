@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...protocol.errors import InvalidRequest, StartupError
-from .columns import MISSING, Columns, Roles, folded, is_empty, listed, resembled_option
+from .columns import MISSING, Columns, Roles, folded, is_empty, listed, resembled_option, tags_in
 
 # What data sets call a column of labels, as `folded` spells it.
 _LABEL_NAMES = {"label", "labels", "label name", "label text", "true label", "answer", "correct answer", "ground truth"}
@@ -38,7 +38,8 @@ class LabelSearch:
 
     def __init__(self, questions: Mapping[str, Any]) -> None:
         self._options = {id: _spellings(question) for id, question in questions.items() if question}
-        self._nouls = [id for id in self._options if questions[id]["type"] == "noul"]
+        self._nouls = [id for id in self._options if questions[id]["type"] in ("noul", "tags")]
+        self._has_tags = any(questions[id]["type"] == "tags" for id in self._options)
         self._columns: Columns | None = None
         # For each column that may hold labels, its values so far.
         self._values: dict[str, set[str]] = {}
@@ -50,7 +51,8 @@ class LabelSearch:
             self._values = {name: set() for name in columns.state.values() if len(columns.read) > 1}
         for name, values in list(self._values.items()):
             if not is_empty(cell := cells.get(name)) and (value := _spelling(cell)) not in MISSING:
-                values.add(value)
+                is_list = self._has_tags and not self._question_of({value})
+                values.update(map(_spelling, tags_in(cell)) if is_list else [value])
                 if not (self._question_of(values) or (self._nouls and values <= _ZERO_ONE)):
                     del self._values[name]
         return bool(self._values)
@@ -68,7 +70,8 @@ class LabelSearch:
 
 
 def _spellings(question: Mapping[str, Any]) -> set[str]:
-    return _YES_NO if question["type"] == "noul" else set(map(_spelling, question["criteria"]))
+    names = set() if question["type"] == "noul" else set(map(_spelling, question["criteria"]))
+    return names | _YES_NO if question["type"] in ("noul", "tags") else names
 
 
 def _spelling(value: Any) -> str:

@@ -23,7 +23,7 @@ class Placeholders:
     def to_fill(self) -> list[str]:
         """The names of the columns that `--fill` needs."""
         for id, question in self._questions.items():
-            options = question["criteria"] if question["type"] == "choice" else ()
+            options = question["criteria"] if question["type"] in ("choice", "tags") else ()
             if name := next(filter(_PLACEHOLDER.search, options), None):
                 raise InvalidRequest(
                     f"questions.{id}: an option's name is never filled, since it names a column of the results; "

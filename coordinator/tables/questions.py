@@ -116,14 +116,14 @@ def _from_yaml(text: str, limits: Limits) -> str:
 
 
 def _tidy(id: str, question: Any) -> None:
-    """People type `Choice`, a noul's sides as `yes` and `no`, and a choice's options as a list."""
+    """People type `Choice`, a noul's sides as `yes` and `no`, and options as a list."""
     if isinstance(question, dict) and isinstance(question.get("type"), str):
         question["type"] = question["type"].strip().lower()
     match question:
         case {"type": "noul", "criteria": dict(sides)}:
             if len(named := {_SIDES.get(side.lower(), side): text for side, text in sides.items()}) == len(sides):
                 question["criteria"] = named
-        case {"type": "choice", "criteria": list(items)}:
+        case {"type": "choice" | "tags", "criteria": list(items)}:
             question["criteria"] = _options(items, f"questions.{id}.criteria")
 
 
@@ -133,7 +133,7 @@ def _options(items: list[Any], where: str) -> dict[str, Any]:
         if type(item) in (str, int, float):
             item = {str(item): None}
         if not (isinstance(item, dict) and len(item) == 1):
-            raise InvalidRequest(f"{where}: each item of a choice's list is a name, or `name: description`")
+            raise InvalidRequest(f"{where}: each item of the list is a name, or `name: description`")
         if repeated := item.keys() & options.keys():
             raise InvalidRequest(f"{where}: the option {repeated.pop()!r} appears twice")
         options |= item

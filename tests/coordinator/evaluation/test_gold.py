@@ -101,3 +101,35 @@ def test_positions_that_may_count_from_1_are_refused(question, golds, is_ambiguo
         labels({"q": gold}, {"q": question}, numbering)
     with pytest.raises(StartupError, match="from 0 or from 1") if is_ambiguous else nullcontext():
         numbering.check()
+
+
+TAGGED = dict.fromkeys(["v1.topics.billing", "v1.topics.late delivery", "v1.topics.node.js"], NOUL)
+
+
+@pytest.mark.parametrize(
+    ("applying", "spellings"),
+    [
+        (
+            [0, 1],
+            [
+                ["billing", "late delivery"],
+                "Billing, late_delivery",
+                "late delivery|billing;",
+                '["billing", "late delivery"]',
+                "['billing' 'late delivery']",
+            ],
+        ),
+        ([2], ["node.js", ["node.js"]]),
+        ([], [[], "[]", "None"]),
+    ],
+)
+def test_a_list_of_tags_labels_each_tags_noul(applying, spellings):
+    expected = {id: int(index not in applying) for index, id in enumerate(TAGGED)}
+    for gold in spellings:
+        assert labels({"v1.Topics": gold}, TAGGED | {"q": NOUL}) == labels(gold, TAGGED) == (expected, [])
+
+
+def test_an_unknown_tag_is_named_and_a_tag_may_have_a_label_of_its_own():
+    found, (fault,) = labels({"v1.topics": "biling, node.js"}, TAGGED)
+    assert not found and 'holds "biling", which is no tag; did you mean "billing"?' in fault
+    assert labels({"v1.topics": "NA", "v1.topics.billing": "yes"}, TAGGED) == ({"v1.topics.billing": 0}, [])
