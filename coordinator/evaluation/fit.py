@@ -15,6 +15,7 @@ from ...protocol.replies import Record
 from ..runs.warned import Warned
 from . import summary
 from .cascade import Cascade, Point
+from .compare import Verdict, judge
 from .metrics import Change, LabelScores
 from .options import for_calibration
 from .results import Problem, Role
@@ -22,7 +23,6 @@ from .run import TYPES, Flags, Floats, Ints, Run, Wording
 from .scaling import question_scalings, type_temperature
 from .summary import Group, QuestionGroup
 from .thresholds import OperatingPoint, Targets, operating_points
-from .verdict import Verdict, judge
 
 FOLDS = 5
 _FEWEST_STATES = _FEWEST_LABELS = 10

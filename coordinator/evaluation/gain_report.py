@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ..tables.columns import listed
 from . import report
+from .compare import in_words
 from .document import Block, Section, Table, Text
 from .fit import Gain
 from .report import METRICS, SIGNED, TERMINAL_QUESTIONS, count, figure, rest
 from .results import Role
 from .summary import Group
 from .thresholds import OperatingPoint
-from .verdict import in_words
 
 _MOST_OPTIONS = 48
 

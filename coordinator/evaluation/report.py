@@ -13,7 +13,7 @@ from ..commands.request_options import naming_flags
 from . import charts
 from .cascade import Cascade, Point
 from .charts import Chart
-from .compare import Comparison, QuestionDrift
+from .compare import Comparison, QuestionDrift, Verdict
 from .document import Block, Section, Table, Text
 from .intervals import Estimate
 from .metrics import CalibrationError, LabelScores
@@ -21,7 +21,6 @@ from .questions import Standing
 from .results import Role
 from .run import Ints, Run
 from .summary import Evaluation, Group, QuestionGroup, cascade_figures, listed_questions, scores_of
-from .verdict import Verdict
 
 METRICS = {
     "accuracy": "Accuracy",

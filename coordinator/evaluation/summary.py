@@ -13,13 +13,12 @@ from ...protocol.replies import Record
 from ..runs.warned import Warned
 from . import intervals
 from .cascade import Cascade, Point
-from .compare import Comparison
+from .compare import Comparison, Verdict, judge
 from .intervals import Estimate
 from .metrics import LabelScores, Metrics
 from .questions import Details, commonest_class, details
 from .results import Problem, Role
 from .run import MOST_QUESTIONS, TYPES, Flags, Ints, Run
-from .verdict import Verdict, judge
 
 
 class Group(Record):

@@ -10,8 +10,7 @@ from typing import IO
 
 from ...protocol.errors import InvalidRequest, StartupError, TooLarge
 from .columns import Roles, folded
-from .grid import Cells, Grid, NamedCells, usual
-from .header import HEAD_ROWS
+from .grid import HEAD_ROWS, Cells, Grid, NamedCells, usual
 from .streams import NOT_UTF8
 
 # Bytes that are not UTF-8, as `surrogateescape` keeps them.

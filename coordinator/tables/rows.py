@@ -20,7 +20,7 @@ from ...protocol.settings import Limits
 from ..api.calls import encode
 from .columns import Columns, Roles, find_columns, is_empty
 from .doubts import LabelSearch, check_names
-from .header import HEAD_ROWS
+from .grid import HEAD_ROWS
 from .images import has_request_images, images_in
 from .placeholders import Placeholders
 from .streams import NOT_UTF8

@@ -11,8 +11,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from ...protocol.errors import StartupError
 from .columns import folded, listed
-from .grid import Grid, NamedCells
-from .header import HEAD_ROWS
+from .grid import HEAD_ROWS, Grid, NamedCells
 
 # The memory that reading a workbook may take: this much, and this many bytes for each byte of the file.
 _BASE_BYTES, _BYTES_PER_BYTE = 2**28, 200
