@@ -59,9 +59,9 @@ class Lease:
 
 
 class PrefixCache:
-    def __init__(self, budget: int, host_budget: int, page: int, device: torch.device) -> None:
+    def __init__(self, budget: int, host: HostTier, page: int, device: torch.device) -> None:
         self.budget, self.page, self._device = budget, page, device
-        self.tree, self.host = PrefixTree(), HostTier(host_budget, device)
+        self.tree, self.host = PrefixTree(), host
         # The device's blocks by who refers to them: passes and leases; entries; entries that were reused; anyone.
         self.in_use, self.cached, self.reused, self.live = Ledger(), Ledger(), Ledger(), Ledger()
         self._on_device, self._on_host = EvictionQueue(), EvictionQueue()

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import torch
 from ...protocol.errors import OutOfMemory, StartupError
 from ...protocol.replies import MemoryStats
 from ...protocol.settings import Settings
+from ..cache.host_tier import HostTier
 from ..cache.policy import Admission
 from ..cache.prefix_cache import PrefixCache
 from ..models.passes import CHUNK_ROWS
@@ -78,6 +80,17 @@ def set_limit(asked: int | None, device: torch.device) -> int:
     return limit
 
 
+def pin_host_tier(settings: Settings, device: torch.device) -> Future[HostTier]:
+    """Pinning takes seconds, so it runs on another thread while the models load."""
+    gpu, budget = device.type == "cuda", settings.host_cache_bytes
+    if budget is None:
+        budget = min(8 * _GIB, _host_bytes() // 8) if gpu else 0
+    thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device if gpu else None, initargs=(device,))
+    tier = thread.submit(HostTier, 0 if settings.cache_bytes == 0 else budget, device)
+    thread.shutdown(wait=False)
+    return tier
+
+
 def _host_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -102,7 +115,7 @@ class MemoryPlan:
 
 
 class Memory:
-    def __init__(self, limit: int, runners: Sequence[Runner], settings: Settings) -> None:
+    def __init__(self, limit: int, runners: Sequence[Runner], host: HostTier, settings: Settings) -> None:
         """Call once the models are warm."""
         self._limit, self._device, self._runners = limit, runners[0].device, runners
         # The scratch memory of the passes that are paused between two layers.
@@ -118,10 +131,7 @@ class Memory:
         budget = min(spare // 2, (16 if gpu else 2) * _GIB) if settings.cache_bytes is None else settings.cache_bytes
         if budget > spare:
             raise StartupError(f"--cache-bytes: the models leave only {size_text(spare)} of {size_text(limit)}")
-        host_budget = settings.host_cache_bytes
-        if host_budget is None:
-            host_budget = min(8 * _GIB, _host_bytes() // 8) if gpu else 0
-        self.cache = PrefixCache(budget, host_budget if budget else 0, settings.page_size, self._device)
+        self.cache = PrefixCache(budget, host, settings.page_size, self._device)
         for runner in runners if gpu else ():
             # Mapping memory takes longer than a short pass, so each stream's pool gets its share now.
             with runner.on():

@@ -16,7 +16,7 @@ from ...protocol.errors import InvalidRequest, StartupError
 from ...protocol.provenance import ModelProvenance
 from ...protocol.replies import Ready
 from ...protocol.settings import Settings
-from ..engine.memory import Memory, set_limit
+from ..engine.memory import Memory, pin_host_tier, set_limit
 from ..engine.runner import Runner
 from ..models.passes import CHUNK_ROWS
 from .load import load_runner, loading, open_model
@@ -59,6 +59,8 @@ def start(settings: Settings) -> Started:
     # Passes of ever new sizes would otherwise strand memory in blocks that fit none of them.
     if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    # A tokenizer, and later the rows in flight, hold so many objects that frequent collections would cost seconds.
+    gc.set_threshold(200_000)
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     device = choose_device(settings.device)
@@ -70,6 +72,7 @@ def start(settings: Settings) -> Started:
 
     calibration = Calibration.load(settings.calibration) if settings.calibration else None
     limit = set_limit(settings.memory_limit, device)
+    host_tier = pin_host_tier(settings, device)
 
     began = time.perf_counter()
     runners = []
@@ -86,15 +89,13 @@ def start(settings: Settings) -> Started:
         warm_up(runner, settings.graph_tokens, batch_tokens(settings, device))
     if settings.vision == "preload":
         _load_towers(runners)
-    memory = Memory(limit, runners, settings)
+    gc.collect()
+    memory = Memory(limit, runners, host_tier.result(), settings)
     if gpu:
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
     # A full collection over all that the libraries have allocated would stall a request for a tenth of a second.
-    gc.collect()
     gc.freeze()
-    # The rows in flight hold a hundred thousand objects, which frequent collections would walk again and again.
-    gc.set_threshold(200_000)
 
     infos = [runner.info() for runner in runners]
     ready = Ready(
