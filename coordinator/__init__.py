@@ -11,7 +11,7 @@ from ..protocol.errors import (
     WorkerLost,
 )
 from ..protocol.questions import Choice, Noul, Score
-from ..protocol.replies import Classified, Generated, Partial, Reranked, Scored, Stats, Weighed
+from ..protocol.replies import Classified, Embedded, Generated, Partial, Reranked, Scored, Stats, Weighed
 from .api.client import Client
 from .api.local import Coordinator
 
@@ -22,6 +22,7 @@ __all__ = [
     "Coordinator",
     "DeadlineExceeded",
     "DuoscoreError",
+    "Embedded",
     "Generated",
     "InvalidRequest",
     "Noul",

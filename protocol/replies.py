@@ -1,6 +1,7 @@
 """What the worker writes: the ready line, then one reply for each request."""
 
-from typing import Any, Literal
+from base64 import b64decode
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -8,6 +9,9 @@ from .answers import Answer, omitted_if_null
 from .errors import ERRORS, DuoscoreError
 from .logprobs import Logprobs
 from .reax import EXCEPTIONS
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Record(BaseModel):
@@ -195,9 +199,20 @@ class Weighed(Reply):
     warnings: list[str] | None = omitted_if_null()
 
 
+class Span(Record):
+    """A part of a text, in characters."""
+
+    start: int
+    end: int
+
+
 class Rank(Record):
     index: int
     relevance_score: float
+    # One reranker's score before the sigmoid.
+    logit: float | None = omitted_if_null()
+    # The part of the document that was scored, if that is not all of it.
+    span: Span | None = omitted_if_null()
 
 
 class Ranking(Record):
@@ -226,12 +241,15 @@ class Classification(Record):
     label: str
     probs: list[float]
     logits: list[float]
+    truncated: bool | None = omitted_if_null()
 
 
 class Classifications(Record):
     labels: list[str]
     results: list[Classification]
     usage: Usage
+    # True for a model that predicts values. `probs` then holds those, as `logits` does.
+    regression: bool | None = omitted_if_null()
 
 
 class Classified(Reply):
@@ -239,6 +257,36 @@ class Classified(Reply):
 
     K: Classifications
     U: Classifications | None
+    timings_ms: Timings
+    optimization: Optimization
+    warnings: list[str] | None = omitted_if_null()
+
+
+class Embedding(Record):
+    # Numbers, or their little-endian float32 bytes in base64.
+    embedding: str | list[float]
+    # True if the text was over the limit, and only its start was read.
+    truncated: bool | None = omitted_if_null()
+
+
+class Embeddings(Record):
+    results: list[Embedding]
+    usage: Usage
+
+    def vectors(self) -> "np.ndarray":
+        """`[texts, dimensions]` in float32, from either encoding."""
+        import numpy as np  # A client that embeds nothing starts sooner without it.
+
+        rows = [result.embedding for result in self.results]
+        if packed := [b64decode(row) for row in rows if isinstance(row, str)]:
+            return np.frombuffer(bytearray().join(packed), "<f4").reshape(len(rows), -1)
+        return np.array(rows, np.float32)
+
+
+class Embedded(Reply):
+    """The reply to `embed`."""
+
+    K: Embeddings
     timings_ms: Timings
     optimization: Optimization
     warnings: list[str] | None = omitted_if_null()

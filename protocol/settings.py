@@ -21,6 +21,7 @@ from .presets import resolve
 
 FormatName = Literal[
     "knowline", "d3", "chat", "cloze", "template", "kev", "clef", "pplx", "slot", "classifier", "qwen3-reranker",
+    "cross-encoder", "embedding",
 ]  # fmt: skip
 SchemeName = Literal["fp32", "bf16", "fp8", "fp8-64", "fp8-row", "int8", "int8-block", "int4"]
 SCHEMES: tuple[SchemeName, ...] = get_args(SchemeName)

@@ -24,6 +24,7 @@ from .engine.memory import LEAST_CHUNK
 from .engine.planner import Group, Plan, Sharing
 from .engine.prompt import Prompt
 from .formats.base import Format
+from .formats.ranker import TextsFormat
 from .loading.checkpoint import Checkpoint
 from .loading.model import build
 from .loading.readouts import READOUTS
@@ -57,7 +58,7 @@ class SizingInput:
 
     def _prompts(self, state: int) -> list[Prompt] | None:
         """For a state of about this many tokens. None if a prompt would be longer than the context."""
-        if self.format and self.format.name not in ("classifier", "qwen3-reranker"):
+        if self.format and not isinstance(self.format, TextsFormat):
             options = {name: " the" * (QUESTION_TOKENS // 8 - 2) for name in ("first", "second", "third", "fourth")}
             questions: dict[str, Any] = {
                 f"q{number}": Choice(instructions=f"{number}" + " the" * (QUESTION_TOKENS // 2), criteria=options)

@@ -6,6 +6,7 @@ from typing import Any
 from ...protocol.replies import Explained, Weighed
 from .choices import Completion
 from .classify import ClassifyBody, ClassifyResponse
+from .embeddings import EmbeddingsBody, EmbeddingsResponse
 from .failures import OpenAIProblem, Problem, ProblemShape
 from .generation import ChatBody, CompletionsBody, LikelihoodBody
 from .rerank import RerankBody, RerankResponse, TeiRank, TeiRerankBody
@@ -34,6 +35,7 @@ ROUTES = {
     "/v2/rerank": Route(RerankBody, RerankResponse, "rerank", _RERANK),
     "/rerank": Route(TeiRerankBody, RerankResponse | list[TeiRank], "rerank", _RERANK),
     "/classify": Route(ClassifyBody, ClassifyResponse, "classify", "K's label for each text or chat, as vLLM's."),
+    "/v1/embeddings": Route(EmbeddingsBody, EmbeddingsResponse, "embeddings", "K's vector for each text, as OpenAI's."),
 }
 MODELS = "/v1/models"
 # Every other path needs the API key.

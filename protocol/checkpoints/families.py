@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from ..errors import StartupError
 from ..settings import FormatName
-from .folder import ADAPTER_CONFIG, ADAPTER_FILE, CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, READOUT_FILE, Contents
+from .folder import ADAPTER_CONFIG, ADAPTER_FILE, CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, MODULES, READOUT_FILE, Contents
+from .modules import read_modules
 
 DECISION_CONFIG = "decision_config.json"
 DECISION_SETTINGS, DECISION_TEMPLATE = "decision.json", "decision_template.jinja"
@@ -40,7 +41,7 @@ class Family:
     evidence: Callable[[Contents], object]
     # None for a family that is refused.
     format: FormatName | None = None
-    # Whether a family that is refused can be asked in a format that the user names.
+    # Whether the family is passed over if the user names a format.
     overridable: bool = False
 
 
@@ -73,7 +74,13 @@ def _other_head(contents: Contents) -> str | None:
 
 
 def _classifier(contents: Contents) -> object:
-    return (name := _other_head(contents)) and name.endswith("ForSequenceClassification") and name
+    if not ((name := _other_head(contents)) and name.endswith("ForSequenceClassification")):
+        return None
+    return not ((modules := read_modules(contents)) and modules.head) and name
+
+
+def _modules(embeds: bool) -> Callable[[Contents], object]:
+    return lambda contents: MODULES in contents.files and (own := read_modules(contents)) and own.embeds == embeds
 
 
 def is_qwen3_reranker(contents: Contents) -> bool:
@@ -103,11 +110,12 @@ FAMILIES = (
     Family("a model that changes its architecture's code", _setting("modeling_overrides")),
     Family("a Decision 3 model", _d3, "d3"),
     Family("a pplx-decider", _file(DECISION_CONFIG), "pplx"),
-    Family("an encoder-decoder", _setting("is_encoder_decoder")),
     Family("a classifier or a reward model", _classifier, "classifier"),
+    Family("an encoder-decoder", _setting("is_encoder_decoder")),
+    Family("an embedding model", _modules(embeds=True), "embedding", overridable=True),
+    Family("a cross-encoder", _modules(embeds=False), "cross-encoder", overridable=True),
     Family("a Qwen3 reranker", is_qwen3_reranker, "qwen3-reranker"),
     Family("a slot model whose config.json does not say so", _file("readout.json"), overridable=True),
-    Family("a sentence-transformers model", _file("modules.json"), overridable=True),
     Family("a model for another task than writing text", _other_head, overridable=True),
     Family("a KnowLine model", _knowline, "knowline"),
 )

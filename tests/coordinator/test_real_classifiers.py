@@ -38,8 +38,7 @@ def test_a_cross_encoder_gives_transformers_scores_through_coheres_client():
             assert scores == pytest.approx(sorted(expected.tolist(), reverse=True), abs=1e-4)
 
         long = {"model": RERANKER, "query": query, "documents": ["Short.", "word " * 600]}
-        with pytest.raises(cohere.BadRequestError, match=r"documents\.1: "):
-            client.rerank(**long)
+        assert "best chunk" in client.rerank(**long).warnings[0]
         assert len(client.rerank(**long, max_tokens_per_doc=100).results) == 2
 
 

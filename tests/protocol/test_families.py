@@ -37,12 +37,6 @@ def saved_by(architecture):
         (saved_by("Qwen2ForRewardModel"), "Qwen2ForRewardModel", True),
         (saved_by("BertForMaskedLM"), "BertForMaskedLM", True),
         ({"config.json": {"is_encoder_decoder": True}}, "encoder-decoder", False),
-        (
-            {"config.json": {"is_encoder_decoder": True, "architectures": ["BartForSequenceClassification"]}},
-            "encoder-decoder",
-            False,
-        ),
-        ({"modules.json": []}, "sentence-transformers", True),
         ({"value_head.safetensors": {}}, "nothing would read value_head", False),
         ({"model.head.safetensors": {}}, "nothing would read model.head", False),
         ({"model_head.pkl": {}}, "nothing would read model_head", False),

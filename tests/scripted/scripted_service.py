@@ -197,7 +197,7 @@ class Service:
 
     def classified(self, request):
         labels, results = self.ready.k.labels, []
-        for text in request.input or [chat[-1].content for chat in request.chats.values()]:
+        for text in [each.text for each in request.input] or [chat[-1].content for chat in request.chats.values()]:
             logit = min(len(text) - 5, 20)
             long = 1 / (1 + math.exp(-logit))
             results.append(dict(label=labels[logit > 0], probs=[1 - long, long], logits=[0, logit]))

@@ -7,25 +7,30 @@ from ..loading.checkpoint import Checkpoint
 from ..text.tokenizer import Tokenizer
 from .base import Format, Source
 from .chat import Chat
-from .classifier import Classifier
+from .classifier import Classifier, CrossEncoder
 from .clef import Clef
 from .cloze import Cloze
 from .d3 import D3, Pplx, Pplx4
 from .decision import Templated
+from .embedder import Embedder
 from .kev import Kev
 from .knowline import KnowLine
 from .ranker import Qwen3Reranker
 from .slot import Slot
 
+_ANSWERING = Chat, Cloze, Templated, KnowLine, D3, Pplx, Slot, Kev, Clef
 FORMATS: dict[FormatName, type[Format]] = {
-    each.name: each for each in (Chat, Cloze, Templated, KnowLine, D3, Pplx, Slot, Kev, Clef, Classifier, Qwen3Reranker)
+    each.name: each for each in (*_ANSWERING, Classifier, CrossEncoder, Qwen3Reranker, Embedder)
 }
 # The number of layers times the square of the hidden size. Smaller models cannot follow lettered options.
 _FOLLOWS_LETTERS = 5e7
 
 
 def load(checkpoint: Checkpoint, spec: ModelSpec, settings: Settings) -> Format:
-    name = checkpoint.parts.format(spec.format) if checkpoint.parts else spec.format
+    if checkpoint.parts:
+        name = checkpoint.parts.format(spec.format)
+    else:
+        name = spec.format or ("embedding" if checkpoint.config.model_type == "bert" else None)
     kind = Pplx4 if name == "pplx" and checkpoint.has(JOINT_CONFIG) else name and FORMATS[name]
     context = min(limit for limit in (checkpoint.context, settings.max_tokens, 2**31 - 1) if limit)
     tokenizer = Tokenizer(checkpoint.tokenizer_folder, context, signs=bool(kind and kind.writes_controls))

@@ -1,4 +1,4 @@
-"""Checkpoints with transformers' classification head: classifiers, cross-encoders and reward models."""
+"""Checkpoints that score a text or a pair: classifiers, reward models and cross-encoders."""
 
 from collections.abc import Sequence
 
@@ -6,61 +6,70 @@ import numpy as np
 
 from ...patches.layout import NO_TOKENS, Tokens
 from ...protocol.checkpoints.families import is_qwen3_reranker
+from ...protocol.checkpoints.folder import MODULES
+from ...protocol.checkpoints.modules import LogitScore, Pooling
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.replies import Classification
-from ...protocol.requests import ClassifyRequest, Message, RerankRequest
+from ...protocol.requests import ClassifyRequest, RerankRequest
 from ..engine.prompt import Prompt
-from ..loading.model import is_ours
-from ..models.padded import TYPE_SHIFT
+from ..loading.model import runs_padded
+from ..loading.readouts import modules_of
 from ..text.tokenizer import Tokenizer
 from .base import Source, softmax
+from .framing import Framing, common_length
 from .messages import encode_chat
 from .ranker import Ranker, qwen3_pairs, sigmoid
 
-# A long text is cut this far past the tokens to keep, since the word at the cut may be tokenized differently.
-_SPARE_TOKENS = 32
 _ADVICE = "shorten it, or set max_tokens_per_doc"
 
 
 class Classifier(Ranker):
+    """For transformers' classification heads."""
+
     name = "classifier"
-    readout = "score"
+    kinds = "classify or rerank"
 
     def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
         super().__init__(tokenizer, source)
-        checkpoint = source.checkpoint
-        config = checkpoint.whole_config
-        self.classes = self._names = [str(config.id2label[number]) for number in range(config.num_labels)]
-        self._labels = [[number] for number in range(config.num_labels)]
-        self._independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
+        checkpoint, config, modules = source.checkpoint, source.checkpoint.whole_config, modules_of(source.checkpoint)
+        if self.name == "cross-encoder" and (not modules or modules.embeds):
+            raise ValueError(f"the cross-encoder format needs the {MODULES} of sentence-transformers' CrossEncoder")
+        match modules and modules.head:
+            case LogitScore(true_token_id=yes, false_token_id=no):
+                count, self._labels = 1, [[token] for token in (yes, no) if token is not None]
+                if max(self._labels)[0] >= checkpoint.config.vocab_size:
+                    raise ValueError("its LogitScore reads a token that is not in its vocabulary")
+            case Pooling() if modules:
+                self.readout, count, self._labels = "pooled", modules.width, [[0]]
+            case _:
+                self.readout, count = "score", config.num_labels
+                self._labels = [[number] for number in range(count)]
+        names = config.id2label if config.num_labels == count else {}
+        self.classes = self._names = [str(names.get(number, f"LABEL_{number}")) for number in range(count)]
+        named_sigmoid = bool(modules and modules.model.activation_fn == "Sigmoid")
+        self.regression = config.problem_type == "regression" and not named_sigmoid
+        self._independent = count == 1 or named_sigmoid or config.problem_type == "multi_label_classification"
+        self._padded = runs_padded(checkpoint, self.readout, source.settings.backend == "stock")
         # transformers reads a decoder at its last token that is not padding.
-        self._pad = getattr(checkpoint.config, "pad_token_id", None) if is_ours(checkpoint) else None
-        self.instructed = bool(checkpoint.contents and is_qwen3_reranker(checkpoint.contents))
-        self._frames = {texts: self._frame(texts) for texts in (1, 2)}
+        reads_last = self.readout == "score" and not self._padded
+        self._pad = getattr(checkpoint.config, "pad_token_id", None) if reads_last else None
+        self._framing = framing = Framing(tokenizer, modules, self._padded)
+        self._is_qwen3 = bool(checkpoint.contents and is_qwen3_reranker(checkpoint.contents)) and not framing.is_chat
+        self._is_reward = tokenizer.has_template and not (modules or framing.is_chat)
+        self.instructed = self._is_qwen3 or framing.shows_prompt
+        if modules and isinstance(modules.head, Pooling) and not modules.head.include_prompt and framing.default_prompt:
+            raise ValueError("its Pooling sets include_prompt to false, which duoscore implements only for embeddings")
 
-    def _frame(self, texts: int) -> tuple[list[Tokens], list[int]]:
-        around, types = self.tokenizer.frame(texts)
-        tokens = [np.array([token + (type << TYPE_SHIFT) for token, type in part], np.int32) for part in around]
-        return tokens, [type << TYPE_SHIFT for type in types]
-
-    def inputs(self, request: ClassifyRequest) -> tuple[list[Prompt], list[str]]:
-        """A prompt for each of the texts or chats of `classify`; and warnings."""
+    def inputs(self, request: ClassifyRequest) -> tuple[list[Prompt], list[bool], list[str]]:
+        """A prompt for each of the texts, pairs or chats of `classify`; which of them were cut; and warnings."""
         tokenizer, warnings = self.tokenizer, []
         if request.input:
             fields = [f"input.{number}" for number in range(len(request.input))]
-            (before, after), (type,) = self._frames[1]
-            texts = request.input
-            if most := request.tokens_per_text(tokenizer.context, len(before) + len(after)):
-                texts = [tokenizer.truncate(text, most + _SPARE_TOKENS) for text in texts]
-            else:
-                for field, text in zip(fields, texts, strict=True):
-                    if tokenizer.is_endless(text):
-                        raise TooLarge(f"it is over {tokenizer.limit}; {_ADVICE}", field)
-            encoded = [np.concatenate([before, own[:most] + type, after]) for own in tokenizer.encode_each(texts)]
+            encoded, cut = self._encode_texts(request)
         elif not tokenizer.has_template:
             raise InvalidRequest("the model has no chat template; send the text as `input`", "messages")
         else:
-            fields, encoded = list(request.chats), []
+            fields, encoded, cut = list(request.chats), [], [False] * len(request.chats)
             for field, chat in request.chats.items():
                 tokens, own = encode_chat(tokenizer, chat, field, reply=False)
                 encoded.append(tokens)
@@ -71,38 +80,59 @@ class Classifier(Ranker):
             if len(tokens) > tokenizer.context:
                 advice = _ADVICE if request.input else "shorten it"
                 raise TooLarge(f"it has {len(tokens)} tokens, over {tokenizer.limit}; {advice}", field)
-        return [self._prompt(field, NO_TOKENS, tokens) for field, tokens in zip(fields, encoded, strict=True)], warnings
+        prompts = [self._prompt(field, NO_TOKENS, tokens) for field, tokens in zip(fields, encoded, strict=True)]
+        return prompts, cut, warnings
 
-    def classification(self, values: np.ndarray) -> Classification:
-        logits = values[:, 0].tolist()
-        probs = list(map(sigmoid, logits)) if self._independent else softmax(logits)
-        return Classification(label=self._names[logits.index(max(logits))], probs=probs, logits=logits)
+    def _encode_texts(self, request: ClassifyRequest) -> tuple[list[Tokens], list[bool]]:
+        tokenizer, framing, inputs = self.tokenizer, self._framing, request.texts
+        if request.cuts:
+            return framing.encode_cut(inputs, request.tokens_per_text, framing.default_prompt)
+        for number, texts in enumerate(inputs):
+            if any(map(tokenizer.is_endless, texts)):
+                raise TooLarge(f"it is over {tokenizer.limit}; {_ADVICE}", "input", number)
+        return framing.encode(inputs, framing.default_prompt), [False] * len(inputs)
+
+    def classification(self, values: np.ndarray, cut: bool) -> Classification:
+        logits = self.logits(values)
+        probs = logits if self.regression else list(map(sigmoid, logits)) if self._independent else softmax(logits)
+        label = self._names[logits.index(max(logits))]
+        return Classification(label=label, probs=probs, logits=logits, truncated=cut or None)
 
     def pairs(self, request: RerankRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
-        """A model with a chat template is a reward model, and takes each document as a reply to the query."""
-        tokenizer, query, warnings = self.tokenizer, request.query, []
+        """A reward model takes each document as a reply to the query."""
+        tokenizer, framing, query, warnings = self.tokenizer, self._framing, request.query, []
         if len(self._names) > 1:
             raise InvalidRequest(f"rerank needs a classifier with one label, and this has {len(self._names)}", "_kind")
-        if self.instructed:
+        if self._is_qwen3:
             return qwen3_pairs(tokenizer, request, documents, self._labels), []
-        if tokenizer.has_template:
-            asked = Message(role="user", content=query)
-            chats = [[asked, Message(role="assistant", content=document)] for document in documents]
-            encoded = [encode_chat(tokenizer, chat, "documents", reply=False) for chat in chats]
-            state, rests = NO_TOKENS, [tokens for tokens, _ in encoded]
-            if any(rewritten for _, rewritten in encoded):
+        # What a prompt has in common with that of an empty document is the query's part.
+        if self._is_reward:
+            chats = [framing.chat({"user": query, "assistant": document}) for document in ("", *documents)]
+            empty, *encoded = tokenizer.encode_each([text for text, _ in chats])
+            if any(rewritten for _, rewritten in chats):
                 warnings.append("the model's chat template rewrote the text of the query or of a document")
         else:
-            (before, between, after), (query_type, type) = self._frames[2]
-            first, *seconds = tokenizer.encode_each([query, *documents])
-            state = np.concatenate([before, first + query_type, between])
-            rests = [np.concatenate([second + type, after]) for second in seconds]
-        return [self._prompt(str(number), state, rest) for number, rest in enumerate(rests)], warnings
+            prompt = (request.instruction or framing.default_prompt) if self.instructed else ""
+            empty, *encoded = framing.encode([(query, document) for document in ("", *documents)], prompt)
+        # An encoder reads the query anew with each document.
+        shared = [0 if self._padded else common_length(empty, tokens[:-1]) for tokens in encoded]
+        states = {length: empty[:length] for length in shared}
+        prompts = [
+            self._prompt(str(number), states[length], tokens[length:])
+            for number, (tokens, length) in enumerate(zip(encoded, shared, strict=True))
+        ]
+        return prompts, warnings
 
     def _prompt(self, name: str, state: Tokens, rest: Tokens) -> Prompt:
         """Without a state, all but the last token becomes one, so that the cache finds what texts have in common."""
-        if not (len(state) and len(rest) and rest[-1] != self._pad):
+        if not (len(state) and rest[-1] != self._pad):
             tokens = np.concatenate([state, rest])
             last = np.flatnonzero(tokens != self._pad).max(initial=0) if tokens[-1] == self._pad else len(tokens) - 1
             state, rest = tokens[:last], tokens[last : last + 1]
         return Prompt(name, state, rest, self._labels)
+
+
+class CrossEncoder(Classifier):
+    """For sentence-transformers' cross-encoders that score by an LM head's logits, or by layers after a pooling."""
+
+    name = "cross-encoder"

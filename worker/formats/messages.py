@@ -6,7 +6,7 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest
 from ...protocol.images import as_parts
 from ...protocol.requests import Message
-from ..text.chat_template import unshown_warning
+from ..text.chat_template import REPLY, unshown_warning
 from ..text.tokenizer import Tokenizer
 from .images import PromptImages
 
@@ -24,7 +24,7 @@ def encode_chat(
         turns = [turn | {"content": as_parts(turn["content"])} for turn in turns]
     tokenizer.refuse_endless_chat(turns, field)
     try:
-        (text,), changed, _ = tokenizer.template.render(turns, may_think=True, reply=reply)
+        (text,), changed, _ = tokenizer.template.render(turns, may_think=True, variables=REPLY if reply else {})
     except InvalidRequest as error:
         advice = "change the roles or their order" + (", or send a `prompt`" if reply else "")
         raise InvalidRequest(f"{error}; {advice}", field) from None

@@ -1,4 +1,4 @@
-"""Formats of checkpoints that score texts and answer no questions."""
+"""What the formats that answer no questions share, and Qwen3-Reranker's own prompt."""
 
 import math
 from abc import abstractmethod
@@ -27,26 +27,34 @@ def sigmoid(logit: float) -> float:
     return 1 / (1 + math.exp(-logit)) if logit > -700 else 0.0
 
 
-class Ranker(Format):
-    # Whether its prompt has a place for a request's `instruction`.
-    instructed = False
+class TextsFormat(Format):
+    """A format for checkpoints that score or embed texts."""
+
+    # The kinds of request that it serves, in the words of a refusal.
+    kinds = "rerank"
     writes_controls = True
     reverses = ()
+
+    def _word(self, name: str, question: Question) -> Wording:
+        cause = f"a checkpoint in the {self.name} format answers no questions; send it {self.kinds}"
+        raise InvalidRequest(cause, "_kind")
+
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
+        return [PromptText(name, PromptPrefix(""), "", wording) for name, wording in self._worded(request, questions)]
+
+
+class Ranker(TextsFormat):
+    # Whether its prompt has a place for a request's `instruction`.
+    instructed = False
 
     @abstractmethod
     def pairs(self, request: RerankRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
         """A prompt for the request's query with each document; and warnings."""
 
-    def logit(self, values: np.ndarray) -> float:
-        """A pair's relevance before the sigmoid, from its prompt's values."""
-        return values.item()
-
-    def _word(self, name: str, question: Question) -> Wording:
-        kinds = "classify or rerank" if self.classes else "rerank"
-        raise InvalidRequest(f"a checkpoint in the {self.name} format answers no questions; send it {kinds}", "_kind")
-
-    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
-        return [PromptText(name, PromptPrefix(""), "", wording) for name, wording in self._worded(request, questions)]
+    def logits(self, values: np.ndarray) -> list[float]:
+        """From a prompt's values. An LM head is read for a token that means yes, minus any that means no."""
+        scores = values.ravel().tolist()
+        return scores if self.readout else [scores[0] - sum(scores[1:])]
 
 
 def qwen3_pairs(
@@ -73,7 +81,3 @@ class Qwen3Reranker(Ranker):
 
     def pairs(self, request: RerankRequest, documents: Sequence[str]) -> tuple[list[Prompt], list[str]]:
         return qwen3_pairs(self.tokenizer, request, documents, self._labels), []
-
-    def logit(self, values: np.ndarray) -> float:
-        yes, no = values[:, 0].tolist()
-        return yes - no

@@ -20,7 +20,7 @@ from ..models.readout import Readout
 from ..models.stock import Stock
 from . import mtp
 from .checkpoint import Checkpoint
-from .readouts import READOUTS, Own, ReadoutName
+from .readouts import READOUTS, Own, ReadoutName, load_pooled, pooled_modules
 from .schemes import Scheme
 from .sources import Random, Safetensors
 from .stock import load_module
@@ -49,7 +49,7 @@ def load(
         except Unsupported as option:
             cause = f"uses {option}, so it runs on the stock backend"
             raise mtp.refusal(checkpoint.name, cause, schemes=not scheme.experts) from None
-    if not (stock or (readout == "score" and not is_ours(checkpoint))):
+    if not (stock or runs_padded(checkpoint, readout)):
         try:
             return build(checkpoint, scheme, device, head)
         except Unsupported as option:
@@ -59,14 +59,23 @@ def load(
         if not stock and not scheme.experts and is_ours(checkpoint):
             advice += " or, if it has experts, name --scheme fp8, int8-block or bf16"
         raise StartupError(f"{checkpoint.name} is stored in GPTQ, which the stock backend does not read; {advice}")
-    if readout == "score":
-        return Padded(load_module(checkpoint, scheme, device, "classifier"), device, scheme.activations)
+    if runs_padded(checkpoint, readout, stock=True):
+        pooled = load_pooled(checkpoint, device) if readout == "pooled" else None
+        module = load_module(checkpoint, scheme, device, "bare" if pooled else "classifier")
+        return Padded(module, pooled, device, scheme.activations)
     own = head and head(_refuse_stock)
     return Stock(load_module(checkpoint, scheme, device, "bare" if own else "lm"), own, device, scheme.activations)
 
 
 def is_ours(checkpoint: Checkpoint) -> bool:
     return not unimplemented(checkpoint.config)
+
+
+def runs_padded(checkpoint: Checkpoint, readout: ReadoutName | None, stock: bool = False) -> bool:
+    """Whether it is a classifier or has a pooling, and runs through transformers. Ours pools only by the last token."""
+    if readout == "pooled" and pooled_modules(checkpoint)[1].pooling_mode != ["lasttoken"]:
+        return True
+    return readout in ("score", "pooled") and (stock or not is_ours(checkpoint))
 
 
 def _refuse_stock(name: str, shape: tuple[int, ...]) -> Tensor:

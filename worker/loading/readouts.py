@@ -10,14 +10,24 @@ from pydantic import TypeAdapter
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ...protocol.checkpoints.folder import CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, READOUT_FILE
+from ...protocol.checkpoints.folder import CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, MODULES, READOUT_FILE
+from ...protocol.checkpoints.modules import (
+    MODULE_WEIGHTS,
+    Dense,
+    LayerNorm,
+    Modules,
+    Pooling,
+    random_modules,
+    read_modules,
+)
 from ...protocol.questions import MAX_OPTIONS
 from ..models.joint import Joint, JointHead, JointSizes
+from ..models.pooling import Pooled, UnitLength
 from ..models.readout import Head, Pointer, Readout
 from .checkpoint import Checkpoint
 from .sources import LM_HEAD, SCORE, Random
 
-ReadoutName = Literal["codes", "score", "pointer", "joint"]
+ReadoutName = Literal["codes", "score", "pointer", "joint", "pooled"]
 # Reads one of the model's own tensors, by its name and shape.
 Own = Callable[[str, tuple[int, ...]], Tensor]
 
@@ -67,6 +77,35 @@ def _joint(checkpoint: Checkpoint, device: torch.device, own: Own) -> Readout:
     return Joint(head, own(LM_HEAD, (config.vocab_size, config.hidden_size)))
 
 
+def modules_of(checkpoint: Checkpoint) -> Modules | None:
+    """What sentence-transformers saved with the adapter, or else with the base."""
+    return checkpoint.parts and read_modules(checkpoint.parts.holder(MODULES) or checkpoint.parts.base)
+
+
+def pooled_modules(checkpoint: Checkpoint) -> tuple[Modules, Pooling]:
+    config = checkpoint.config
+    random = random_modules(config.hidden_size, "mean" if config.model_type == "bert" else "lasttoken")
+    modules = modules_of(checkpoint) if checkpoint.parts else random
+    if not (modules and isinstance(modules.head, Pooling)):
+        raise ValueError(f"it has no Pooling in {MODULES}; save it with sentence-transformers")
+    return modules, modules.head
+
+
+def load_pooled(checkpoint: Checkpoint, device: torch.device, own: Own | None = None) -> Pooled:
+    (modules, pooling), layers = pooled_modules(checkpoint), nn.Sequential()
+    for folder, layer in modules.layers.items():
+        if isinstance(layer, Dense):
+            linear = nn.Linear(layer.in_features, layer.out_features, layer.bias)
+            named = {"linear": linear, "activation": getattr(nn, layer.activation_function)()}
+        else:
+            named = {"norm": nn.LayerNorm(layer.dimension) if isinstance(layer, LayerNorm) else UnitLength()}
+        module, file = nn.ModuleDict(named), f"{folder}/{MODULE_WEIGHTS}"
+        tensors = load_file(checkpoint.path(MODULES).parent / file) if module.state_dict() else None
+        _fill(module, tensors, file, device)
+        layers.extend(module.values())
+    return Pooled(pooling.pooling_mode, layers, max(modules.width, pooling.embedding_dimension))
+
+
 def _fill(module: nn.Module, tensors: dict[str, Tensor] | None, file: str, device: torch.device) -> None:
     """Raises unless the file has exactly the module's tensors."""
     module.to(device, torch.float32).eval().requires_grad_(False)
@@ -85,4 +124,5 @@ READOUTS: dict[ReadoutName, Callable[[Checkpoint, torch.device, Own], Readout]] 
     "score": _score,
     "pointer": _pointer,
     "joint": _joint,
+    "pooled": load_pooled,
 }

@@ -34,6 +34,15 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "head_dim": 128,
     },
+    # all-MiniLM-L6-v2's layers, with the vocabulary of its multilingual sibling, which fits most tokenizers.
+    "minilm-l6": {
+        "model_type": "bert",
+        "num_hidden_layers": 6,
+        "hidden_size": 384,
+        "intermediate_size": 1536,
+        "num_attention_heads": 12,
+        "vocab_size": 250037,
+    },
     "gemma-4-31b": {
         "model_type": "gemma4_text",
         "num_hidden_layers": 60,

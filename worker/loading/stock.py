@@ -114,8 +114,11 @@ def _from_tensors(kind: Any, config: Any, tensors: Tensors, dtype: torch.dtype) 
         attn_implementation=None,
         experts_implementation=None,
     )
-    if report["missing_keys"]:
-        raise ValueError(f"{min(report['missing_keys'])} is missing")
+    # Nothing reads the pooler of an encoder that has no head.
+    if missing := [
+        key for key in report["missing_keys"] if not (key.startswith("pooler.") and module is module.base_model)
+    ]:
+        raise ValueError(f"{min(missing)} is missing")
     tensors.account_for(report["unexpected_keys"])
     return module
 

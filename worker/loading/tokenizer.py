@@ -1,6 +1,7 @@
 """Opens a checkpoint's tokenizer with transformers, and finds the chat template that goes with it."""
 
 import json
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +59,11 @@ def _check_conversion(tokenizer: Any, model: Path) -> None:
 
 
 def _taking_text(tokenizer: Any, template: str) -> str:
+    """A cross-encoder's template may show only a query and a document."""
     causes = []
-    for candidate in (template, _TEXT_AS_PARTS + template):
+    for roles, candidate in product((["user"], ["query", "document"]), (template, _TEXT_AS_PARTS + template)):
         try:
-            turns = [{"role": "user", "content": _PROBE}]
+            turns = [{"role": role, "content": _PROBE} for role in roles]
             options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
             if _PROBE in tokenizer.apply_chat_template(turns, chat_template=candidate, **options):
                 return candidate

@@ -1,4 +1,4 @@
-"""`classify`: a classifier's labels for texts or chats."""
+"""`classify`: a classifier's labels for texts, pairs or chats."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from ..engine.runner import Runner
 from ..formats.base import usage_of
 from ..formats.classifier import Classifier
 from . import passes
-from .warnings import reported
+from .warnings import cut_warning, reported
 
 
 def classify(job: Job, request: ClassifyRequest, runners: Sequence[Runner]) -> Steps[Reply]:
@@ -19,17 +19,18 @@ def classify(job: Job, request: ClassifyRequest, runners: Sequence[Runner]) -> S
         raise InvalidRequest(
             f"classify needs a classification head, which {runners[0].name} lacks; ask a choice", "_kind"
         )
-    asks, warnings = [], []
+    asks, cuts, warnings = [], {}, []
     for runner, format in formats.items():
-        prompts, own = format.inputs(request)
+        prompts, cuts[runner], own = format.inputs(request)
         asks.append((runner, format.reading, prompts))
-        warnings += [f"{runner.role}: {warning}" for warning in own]
+        warnings += [f"{runner.role}: {warning}" for warning in own + cut_warning("input", cuts[runner])]
     by_model = yield from passes.run(job, asks)
     results = {
         runner.role: Classifications(
             labels=runner.format.classes or [],
-            results=list(map(formats[runner].classification, values)),
+            results=list(map(formats[runner].classification, values, cuts[runner])),
             usage=usage_of(prompts),
+            regression=formats[runner].regression or None,
         )
         for (runner, _, prompts), values in zip(asks, by_model, strict=True)
     }

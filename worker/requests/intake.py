@@ -8,6 +8,7 @@ from ...protocol.link import lines
 from ...protocol.replies import Explained, Reply, Stats
 from ...protocol.requests import (
     ClassifyRequest,
+    EmbedRequest,
     GenerateRequest,
     LikelihoodRequest,
     ProbeRequest,
@@ -20,6 +21,7 @@ from ..engine.runner import Runner
 from ..formats.base import EncodedPrompt
 from ..startup.start import Started
 from .classify import classify
+from .embed import embed
 from .generation import generate
 from .likelihood import loglikelihood
 from .probe import probe
@@ -110,9 +112,11 @@ class Intake:
             case LikelihoodRequest():
                 job.steps = loglikelihood(job, request, runners)
             case RerankRequest():
-                job.steps = rerank(job, request, runners, drafts=bool(settings.draft_model))
+                job.steps = rerank(job, request, runners, settings)
             case ClassifyRequest():
                 job.steps = classify(job, request, runners)
+            case EmbedRequest():
+                job.steps = embed(job, request, runners)
             case GenerateRequest():
                 drafter = runners[1] if settings.draft_model else None
                 job.steps = generate(job, request, runners[0], drafter, settings.draft_tokens)

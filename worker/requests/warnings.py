@@ -1,6 +1,7 @@
 """Warnings about one request. Its reply carries them, and the log gets only the first few."""
 
 import logging
+from collections.abc import Sequence
 
 from ...protocol.cli.terminal import printable
 
@@ -15,3 +16,8 @@ def reported(warnings: list[str]) -> list[str] | None:
             _logged.add(warning)
             logging.warning("%s (logged once; each such reply has it in `warnings`)", printable(warning))
     return warnings or None
+
+
+def cut_warning(field: str, cut: Sequence[bool], how: str = "its end was cut off") -> list[str]:
+    """It names no text, so that the rows of a file have the same warning. Each result says if it is of a cut text."""
+    return [f"{field}: a text was over the limit on tokens, so {how}"] if any(cut) else []

@@ -16,7 +16,7 @@ from .. import formats
 from ..engine.runner import OpenedModel, Runner
 from ..loading import schemes
 from ..loading.checkpoint import Checkpoint
-from ..loading.model import is_ours, load
+from ..loading.model import load, runs_padded
 from ..loading.stock import has_unquantized_experts
 from ..models.base import Model
 from . import checks
@@ -50,7 +50,7 @@ def open_model(spec: ModelSpec, settings: Settings, device: torch.device) -> Ope
         checkpoint = Checkpoint.open(spec.name, spec.tokenizer, spec.adapter)
         format = formats.load(checkpoint, spec, settings)
         # Encoders are too small to gain from FP8.
-        quantizes = format.readout not in ("score", "pooled") or is_ours(checkpoint)
+        quantizes = not runs_padded(checkpoint, format.readout)
         scheme = schemes.choose(spec.scheme or checkpoint.scheme, device, quantizes)
     return OpenedModel(spec, checkpoint, format, scheme)
 

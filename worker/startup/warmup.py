@@ -73,6 +73,7 @@ def _choose_patches(runner: Runner) -> None:
 def _try_readout(runner: Runner) -> None:
     """The other checks put a stand-in in its place."""
     prompts = checks.readable(checks.sample_prompts(runner.model, 4, [2]))
+    prompts[0].rest[-1] = runner.format.tokenizer.end_token or 0  # BART's head reads this token.
     complete(runner.launch(runner.prepare(checks.plan_of(runner.model, Group(prompts, "nothing")), presets.EXACT)))
 
 

@@ -7,7 +7,7 @@ is, and what stands before a mark tells whether the text is unchanged. Then the 
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -26,7 +26,7 @@ _CLOCK = "".join(f"|replace('%{code}', '{TODAY.strftime(f'%{code}')}')" for code
 # A template's variables where the model is to reply.
 REPLY = {"add_generation_prompt": True, "enable_thinking": False}
 _LOOP_OVER_RANGE = re.compile(r"\{%[-+]?\s*for \w+ in range\(.*?%\}")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "query", "document")
 _SENTINEL = "\ud802"
 _MARKED = re.compile(f"{_SENTINEL}(\\d+){_SENTINEL}")
 _UNPRINTABLE = re.compile(f"{_MARKED.pattern}|[\ud800-\udfff]")
@@ -76,8 +76,8 @@ class Template:
         # A turn takes at least two tokens.
         self._most_turns = min(_TURNS_IF_QUADRATIC if steps > 16 * len(chat) else _TURNS, max(8, context // 2))
 
-    def render(self, turns: Sequence[Turn], may_think: bool = False, reply: bool = True) -> Rendered:
-        """`turns`, and the opening of a `reply`. Unless `may_think`, a thought that this opens is closed.
+    def render(self, turns: Sequence[Turn], may_think: bool = False, variables: Mapping[str, Any] = REPLY) -> Rendered:
+        """`turns` and, by default, the opening of a reply. Unless `may_think`, a thought that this opens is closed.
 
         Raises `InvalidRequest`, without a field's name, if the template refuses the turns or leaves one out.
         """
@@ -87,14 +87,14 @@ class Template:
         for turn in shielded:
             if turn["role"] not in _ROLES:
                 turn["role"] = SHIELD + turn["role"]
-        spans, pieces = self._trace(shielded, nested=False, reply=reply)
+        spans, pieces = self._trace(shielded, nested=False, variables=variables)
         unshown = _unshown(shielded, [*spans, *self._nested_spans(shielded)])
         shown = [(text, span) for text, span in spans if span is not None and text.field == "content"]
         changed = min((text.turn for text, span in shown if not _ends_with(span, text.text)), default=None)
         # A shield in place of each mark keeps two texts from spelling a control token together.
         prompt = SHIELD.join(pieces)
         if changed is not None:  # A template that edits a text may treat it differently with a mark.
-            prompt = self._apply(shielded, reply)
+            prompt = self._apply(shielded, variables)
         return Rendered(self.controls.rename(prompt if may_think else _closed(prompt)).split(SLOT), changed, unshown)
 
     @cached_property
@@ -112,21 +112,23 @@ class Template:
                 field,
             )
 
-    def _apply(self, turns: Sequence[Turn], reply: bool = True, source: str | None = None) -> str:
+    def _apply(self, turns: Sequence[Turn], variables: Mapping[str, Any] = REPLY, source: str | None = None) -> str:
         if not self._source:
             return (self._stock.bos_token or "") + "".join(f"{turn['content']}\n" for turn in turns)
         try:
             options = {"chat_template": source or self._source, "tokenize": False}
-            return self._stock.apply_chat_template(turns, **options, **(REPLY if reply else {}))
+            return self._stock.apply_chat_template(turns, **options, **variables)
         except Exception as error:  # A template may refuse turns with any error.
             cause = _UNPRINTABLE.sub("", str(error))[:200]
             raise InvalidRequest(f"the model's chat template refuses the turns: {cause}") from None
 
-    def _trace(self, turns: Sequence[Turn], nested: bool, reply: bool = True) -> tuple[list[_Span], list[str]]:
+    def _trace(
+        self, turns: Sequence[Turn], nested: bool, variables: Mapping[str, Any] = REPLY
+    ) -> tuple[list[_Span], list[str]]:
         """Runs the template on marked turns. Gives what became of each text, and the prompt cut at the marks."""
         texts: list[_Text] = []
         marked = [_marked(turn, number, texts, nested) for number, turn in enumerate(turns)]
-        split = _MARKED.split(self._apply(marked, reply))
+        split = _MARKED.split(self._apply(marked, variables))
         before = dict(zip(map(int, split[1::2]), split[::2], strict=False))
         return [(text, before.get(mark)) for mark, text in enumerate(texts)], split[::2]
 

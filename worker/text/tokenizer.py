@@ -51,7 +51,7 @@ class Tokenizer:
         if len(spec["model"]["vocab"]) <= len(spec["added_tokens"]):
             raise ValueError(NO_TOKENIZER)
         self.decoder, self.end_token = self._stock.backend_tokenizer, self._stock.eos_token_id
-        self.unknown_token = self._stock.unk_token_id
+        self.unknown_token, self.saved_context = self._stock.unk_token_id, int(self._stock.model_max_length)
         # Equal for two tokenizers that give the same tokens the same ids.
         self.vocabulary = hash(frozenset(self.decoder.get_vocab(with_added_tokens=False).items()))
         self.has_template = bool(self._stock.chat_template)
@@ -122,10 +122,10 @@ class Tokenizer:
     def frame(self, texts: int) -> tuple[list[list[tuple[int, int]]], list[int]]:
         """What transformers puts before, between and after one text or a pair: tokens with their types.
 
-        Then each text's own token type.
+        Then each text's own type. Types count from 1, and are 0 if the tokenizer gives none.
         """
         encoded = self._stock(*"ab"[:texts])
-        types = encoded.get("token_type_ids") or [0] * len(encoded.input_ids)
+        types = [type + 1 for type in encoded.get("token_type_ids") or [-1] * len(encoded.input_ids)]
         around, own = [[] for _ in range(texts + 1)], dict[int, int]()
         for token, type, text in zip(encoded.input_ids, types, encoded.sequence_ids(), strict=True):
             if text is None:

@@ -15,13 +15,18 @@ DOCUMENTS = ["Trays ship on Friday.", "Café 日本語 🙂", "Compost is heavy,
 RERANK = {"_kind": "rerank", "query": QUERY, "documents": DOCUMENTS}
 ENCODER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
 TOKENIZERS = {"bert": "cross-encoder/ms-marco-MiniLM-L6-v2", "roberta": "FacebookAI/roberta-base"}
+TOKENIZERS["bart"] = TOKENIZERS["roberta"]
+TYPED = ["input_ids", "token_type_ids", "attention_mask"]
+BART_SIZES = dict(layers=1, attention_heads=2, ffn_dim=48)
 SPECIAL = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2, cls_token_id=1, sep_token_id=2)
+BART = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in BART_SIZES.items()}
 CLASSIFIERS = {
     "llama": tiny.BASE | dict(pad_token_id=2),
     "qwen3_5_text": tiny.QWEN3_5,
     "gpt2": tiny.STOCK["gpt2"][1],
     "bert": ENCODER | dict(max_position_embeddings=256),
     "roberta": ENCODER | dict(max_position_embeddings=258),
+    "bart": dict(d_model=32, vocab_size=50265) | BART,
     "modernbert": ENCODER | SPECIAL | dict(vocab_size=49152),
 }
 
@@ -31,6 +36,8 @@ def classifier(folder, model_type, chat=False, **options):
     model = tiny.randomise(AutoModelForSequenceClassification.from_config(config)).eval()
     model.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(locate(TOKENIZERS.get(model_type, tiny.SMOL), weights=False))
+    if model_type == "llama":  # As some published ones do, although their model takes none.
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer.name_or_path, model_input_names=TYPED)
     tokenizer.chat_template = tokenizer.chat_template if chat else None
     tokenizer.save_pretrained(folder)
 
@@ -50,29 +57,33 @@ def scores(ranking):
     return {each["index"]: each["relevance_score"] for each in ranking["results"]}
 
 
-@pytest.mark.parametrize(("model_type", "problem"), [*((name, None) for name in CLASSIFIERS), ("bert", "multi")])
+@pytest.mark.parametrize(
+    ("model_type", "problem"),
+    [*((name, None) for name in CLASSIFIERS), ("bert", "multi_label_classification"), ("bert", "regression")],
+)
 def test_a_classifier_equals_transformers(tmp_path, model_type, problem):
     labels = dict(enumerate(["low", "middle", "high"]))
-    logits = classifier(tmp_path, model_type, id2label=labels, problem_type=problem and "multi_label_classification")
+    logits = classifier(tmp_path, model_type, id2label=labels, problem_type=problem)
+    pair = {"text": QUERY, "text_pair": DOCUMENTS[0]}
     with Worker(str(tmp_path)) as worker:
         assert worker.ready.k.labels == list(labels.values())
         assert (worker.ready.k.backend == "duoscore") == (model_type in ("llama", "qwen3_5_text"))
-        one, several = worker.together([{"_kind": "classify", "input": each} for each in (QUERY, DOCUMENTS)])
+        one, several = worker.together([{"_kind": "classify", "input": each} for each in (pair, DOCUMENTS)])
         for request in (RERANK, REQUEST, {"_kind": "generate", "prompt": "a"}, {"_kind": "classify", "messages": []}):
             assert worker.ask(request)["code"] == "invalid_request"
         refusal = worker.ask({"_kind": "classify", "input": ["a", "b " * 9000]})
         assert refusal["code"] == "too_large" and refusal["error"].startswith("input.1:")
-    for text, result in zip([QUERY, *DOCUMENTS], one["K"]["results"] + several["K"]["results"], strict=True):
-        expected = logits(text)
+    inputs = [pair.values(), *zip(DOCUMENTS)]
+    for texts, result in zip(inputs, one["K"]["results"] + several["K"]["results"], strict=True):
+        expected = logits(*texts)
+        probs = {None: expected.softmax(0), "regression": expected}.get(problem, expected.sigmoid())
         assert result["logits"] == pytest.approx(expected.tolist(), abs=1e-4)
-        assert result["probs"] == pytest.approx(
-            (expected.sigmoid() if problem else expected.softmax(0)).tolist(), abs=1e-4
-        )
+        assert result["probs"] == pytest.approx(probs.tolist(), abs=1e-4)
         assert result["label"] == labels[expected.argmax().item()]
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "llama"])
-def test_a_cross_encoder_equals_transformers_and_cuts_a_document_only_when_told(tmp_path, model_type):
+def test_a_cross_encoder_equals_transformers_and_says_when_it_cuts_a_document(tmp_path, model_type):
     logits = classifier(tmp_path, model_type, num_labels=1)
     expected = {index: logits(QUERY, document).sigmoid().item() for index, document in enumerate(DOCUMENTS)}
     long = "Compost is heavy, so it goes by road. " * 200
@@ -80,19 +91,27 @@ def test_a_cross_encoder_equals_transformers_and_cuts_a_document_only_when_told(
         assert scores(worker.score(RERANK)["Duo"]) == pytest.approx(expected, abs=1e-4)
         assert list(scores(worker.score(RERANK, top_n=2)["K"])) == sorted(expected, key=expected.get)[:-3:-1]
         assert "instruction" in worker.score(RERANK, instruction="Be strict")["warnings"][0]
-        for document in (long, long * 300):
-            refusal = worker.ask(RERANK, documents=["a", document])
-            assert refusal["code"] == "too_large" and refusal["error"].startswith("documents.1:")
+        chunked = worker.score(RERANK, documents=["a", long])
+        crowded = worker.ask(RERANK, query="a" + " " * 10**6, documents=[long * 5]) if model_type == "bert" else None
+        usage = worker.score(RERANK)["K"]["usage"]["input_tokens"]
         assert worker.ask(RERANK, query=long, max_tokens_per_doc=5)["error"].startswith("query:")
         cut = scores(worker.score(RERANK, documents=[long * 300], max_tokens_per_doc=4096)["K"])
+    spans = {rank["index"]: rank.get("span") for rank in chunked["Duo"]["results"]}
+    best = logits(QUERY, long[spans[1]["start"] : spans[1]["end"]]).sigmoid().item()
+    assert spans[0] is None and scores(chunked["K"])[1] == pytest.approx(best, abs=1e-4)
+    assert "best chunk" in chunked["warnings"][0]
+    assert crowded is None or crowded["error"].startswith("documents: the prompts would hold over")
+    whole = sum(map(len, AutoTokenizer.from_pretrained(tmp_path)([QUERY] * len(DOCUMENTS), DOCUMENTS).input_ids))
+    assert usage < whole - 4 * 20 if model_type == "llama" else usage == whole
     assert cut[0] == pytest.approx(
         logits(QUERY, long, truncation="only_second", max_length=256).sigmoid().item(), abs=1e-4
     )
 
 
-@pytest.mark.parametrize("model_type", [*PADDABLE, "convbert", "fnet"])
+@pytest.mark.parametrize("model_type", [*(name for name in PADDABLE if name != "bart"), "convbert", "fnet"])
 def test_a_longer_neighbour_does_not_change_a_classifiers_logits(tmp_path, model_type):
     sizes = ENCODER | SPECIAL | dict(vocab_size=1024, embedding_size=32, hidden_dim=48)
+    sizes |= dict(num_key_value_heads=1, use_bidirectional_attention=True) if model_type == "gemma3_text" else {}
     model = tiny.randomise(AutoModelForSequenceClassification.from_config(AutoConfig.for_model(model_type, **sizes)))
     model.save_pretrained(tmp_path)
     tiny.save_word_tokenizer(tmp_path, ["pad", "end", "a", "fine", "film", "dull"])
@@ -183,7 +202,7 @@ def test_any_other_model_reranks_by_a_noul_and_duo_is_the_mean(checkpoints, rera
         reply = worker.score(RERANK)
         asked = worker.together([{"_kind": "single_k", "state": state, "questions": question} for state in states])
         assert worker.ask({"_kind": "classify", "input": "a"})["code"] == "invalid_request"
-        assert worker.ask(RERANK, documents=["a", "b", "c " * 500])["error"].startswith("documents.2:")
+        assert "best chunk" in worker.score(RERANK, documents=["a", "b", "c " * 500])["warnings"][0]
         worker.score(RERANK, documents=["é🙂 " * 500], max_tokens_per_doc=4096)
     k, u = scores(reply["K"]), scores(reply["U"])
     assert k == pytest.approx({index: each["K"]["answers"]["q"]["noul"] for index, each in enumerate(asked)}, abs=1e-4)
