@@ -15,7 +15,7 @@ ARGUMENTS = ["in.csv", "--questions", "questions.yaml", "--target", "model", "--
 @pytest.fixture
 def model(stage, monkeypatch):
     (folder := stage.folder / "model").mkdir()
-    for file in Path(__file__).with_name("released").iterdir():
+    for file in Path(__file__).parent.glob("released/ac4a36c/*"):
         (stage.folder / file.name).write_bytes(file.read_bytes().replace(b"MODEL_FOLDER", bytes(folder.resolve())))
     monkeypatch.chdir(stage.folder)
     return Stage(folder)
