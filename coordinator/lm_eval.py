@@ -12,7 +12,7 @@ from ..protocol.cli.terminal import printable
 from ..protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ..protocol.replies import Generated, ModelInfo, Weighed
 from ..protocol.settings import Limits
-from .api.calls import Fields, R, Window
+from .api.calls import Fields, R, many
 from .api.client import Client
 from .api.local import Coordinator
 
@@ -203,7 +203,7 @@ class DuoscoreLM(LM):
         self, record: type[R], requests: Iterable[Fields], count: int, *expected: type[Exception]
     ) -> Iterator[Any]:
         """Each reply, or its error if that is `expected`."""
-        replies = Window(self._duo.submit, return_exceptions=True, record=record).run(requests)
+        replies = many(self._duo.submit, record, requests, return_exceptions=True)
         for reply in tqdm(replies, total=count, desc="duoscore requests", disable=not count):
             if isinstance(reply, DuoscoreError) and not isinstance(reply, expected):
                 raise reply

@@ -65,14 +65,15 @@ class ModelProvenance(Strict):
         changed = settings.model_dump(include=set(_SETTINGS), exclude_defaults=True)
         flags = {f"--{name.replace('_', '-')}": str(value) for name, value in changed.items()}
         parts = None if spec.name.startswith(RANDOM) else Parts.of(spec.name, spec.adapter)
+        digests = _files(spec, parts)
         if spec.reax or (parts and is_reax_part_g(parts.base)):
-            flags["temperatures"] = "REAX's"
+            digests["temperatures"] = "REAX's"
         format = parts.format(spec.format) if parts else spec.format
         return cls(
             name=spec.name,
             format=format,
             scheme=spec.scheme,
-            files=_files(spec, parts),
+            files=digests,
             settings=flags,
             prompts=PROMPT_VERSIONS.get(format or "", 1),
             fingerprint=parts and fingerprint(spec.name),
@@ -138,7 +139,7 @@ class Provenance(Record):
     state_columns: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, settings: Settings, options: AnswerOptions | None = None) -> Self:
+    def of(cls, settings: Settings) -> Self:
         """Hashes each file that it has not hashed before, which for a large model takes a while."""
         from .calibration import Calibration  # It holds a `ModelProvenance`.
 
@@ -150,8 +151,7 @@ class Provenance(Record):
             drafter=bool(settings.draft_model),
             calibrated=bool(path),
             threshold=Calibration.load(path).threshold if path else None,
-            calibration=calibration_digest(Path(path).expanduser().read_bytes()) if path else None,
-            options=options or {},
+            calibration=short_digest(Path(path).expanduser().read_bytes()) if path else None,
         )
 
     @property
@@ -177,8 +177,8 @@ class Provenance(Record):
     def differences(self, now: "Provenance") -> dict[str, str]:
         """See `differences`. Options are under their names on the wire, such as `_debias`."""
         found = differences(self._roles(), now._roles())
-        for role in (role for role in self.models if role in now.models):
-            for name, words in self.models[role].differences(now.models[role]).items():
+        for (role, model), other in zip(self.models.items(), now.models.values(), strict=False):
+            for name, words in model.differences(other).items():
                 found |= {name: words} if name.startswith("--") else {f"{role}'s {name}": f"{role}'s {words}"}
         return found | differences(self.options, now.options)
 
@@ -195,10 +195,6 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
             old, new = ("none" if value is None else in_words(value) for value in (old, new))
             found[name] = name if "sha256:" in old + new else f"{name} ({old}, now {new})"
     return found
-
-
-def calibration_digest(file: bytes) -> str:
-    return short_digest(file)
 
 
 def absolute(name: str) -> str:

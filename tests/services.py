@@ -26,7 +26,9 @@ QUESTIONS = {
 
 
 def request(id=None, do=None, **fields):
-    return {"id": id, "state": {"do": do} if do else "I was charged twice.", "questions": QUESTIONS, **fields}
+    """A scripted state also holds the id, since a run computes a duplicate row only once."""
+    state = {"do": do, "id": id} if do else "I was charged twice."
+    return {"id": id, "state": state, "questions": QUESTIONS, **fields}
 
 
 def line(id=None, **fields):

@@ -1,25 +1,21 @@
 """From Python values to request lines, and from reply lines to records and exceptions."""
 
-import asyncio
 import base64
-import itertools
 import json
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from enum import EnumType
 from numbers import Integral
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from ...protocol.errors import DuoscoreError, InvalidRequest, Overloaded
+from ...protocol.errors import DuoscoreError, InvalidRequest
 from ...protocol.link.frames import error_of
 from ...protocol.questions import members_of
-from ...protocol.read_ahead import WINDOW_BYTES, WINDOW_LINES
-from ...protocol.replies import ErrorReply, Reply, Scored
+from ...protocol.replies import Reply, Scored
 from ...protocol.requests import KINDS, model_of, scores
+from .window import Submit, Window
 
 Fields = Mapping[str, Any]
 R = TypeVar("R", bound=Reply)
@@ -106,83 +102,46 @@ def wait(future: Future[T]) -> T:
         future.cancel()
 
 
-def _pauses() -> Iterator[float]:
-    """Seconds between tries at a full queue."""
-    return itertools.chain([0, 0.01, 0.05], itertools.repeat(0.25))
+def many(
+    submit: Submit, record: type[R], requests: Iterable[Fields], return_exceptions: bool
+) -> Iterator[R | DuoscoreError]:
+    """The reply to each request, lazily and in order."""
+    with Window[InvalidRequest | None](submit) as window:
+        for request in requests:
+            _add(window, record, request)
+            while window.full or window.ready:
+                yield _outcome(record, return_exceptions, *window.take())
+        while window:
+            yield _outcome(record, return_exceptions, *window.take())
 
 
-def once_admitted(submit: Callable[[bytes], Future[bytes]], line: bytes, reply: Future[bytes]) -> bytes:
-    """Waits for the `reply` to a line, and sends the line again for as long as the queue is full."""
-    pauses = _pauses()
-    while isinstance(error_of(wait(reply)), Overloaded):
-        time.sleep(next(pauses))
-        reply = submit(line)
-    return reply.result()
+async def amany(
+    submit: Submit, record: type[R], requests: AsyncIterable[Fields], return_exceptions: bool
+) -> AsyncIterator[R | DuoscoreError]:
+    with Window[InvalidRequest | None](submit) as window:
+        async for request in requests:
+            _add(window, record, request)
+            while window.full or window.ready:
+                yield _outcome(record, return_exceptions, *await window.atake())
+        while window:
+            yield _outcome(record, return_exceptions, *await window.atake())
 
 
-class Window(Generic[R]):
-    """Requests in flight, whose replies are taken in order. Leaving it drops them."""
+def _add(window: Window[InvalidRequest | None], record: type[Reply], request: Fields) -> None:
+    """A request that cannot be sent waits for its turn as an error."""
+    try:
+        if record is Scored and isinstance(request, Mapping) and not scores(request):
+            raise InvalidRequest("score_many takes only kinds that score; the others have their own methods", "_kind")
+        window.add(None, [line := encode(request)], len(line))
+    except InvalidRequest as error:
+        window.add(error, [], 0)
 
-    def __init__(
-        self, submit: Callable[[bytes], Future[bytes]], return_exceptions: bool, record: type[R] = Scored
-    ) -> None:
-        self._submit, self._return_exceptions, self._record = submit, return_exceptions, record
-        self._flights: deque[tuple[bytes, Future[bytes]]] = deque()
-        self._size = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for _line, reply in self._flights:
-            reply.cancel()
-
-    def __len__(self) -> int:
-        return len(self._flights)
-
-    def add(self, request: Fields) -> None:
-        try:
-            if self._record is Scored and isinstance(request, Mapping) and not scores(request):
-                raise InvalidRequest(
-                    "score_many takes only kinds that score; the others have their own methods", "_kind"
-                )
-            line = encode(request)
-        except InvalidRequest as error:
-            line, reply = b"", Future[bytes]()
-            reply.set_result(ErrorReply.of(error).line())
-        else:
-            reply = self._submit(line)
-        self._flights.append((line, reply))
-        self._size += len(line)
-
-    def due(self) -> bool:
-        """Whether the oldest reply is to be taken before another request is read."""
-        return bool(self) and (len(self) >= WINDOW_LINES or self._size >= WINDOW_BYTES or self._flights[0][1].done())
-
-    def run(self, requests: Iterable[Fields]) -> Iterator[R | DuoscoreError]:
-        """The reply to each request, lazily."""
-        with self:
-            for request in requests:
-                self.add(request)
-                while self.due():
-                    yield self.next()
-            while self:
-                yield self.next()
-
-    def next(self) -> R | DuoscoreError:
-        return self._outcome(once_admitted(self._submit, *self._pop()))
-
-    async def anext(self) -> R | DuoscoreError:
-        line, reply = self._pop()
-        pauses = _pauses()
-        while isinstance(error_of(await asyncio.wrap_future(reply)), Overloaded):
-            await asyncio.sleep(next(pauses))
-            reply = self._submit(line)
-        return self._outcome(reply.result())
-
-    def _pop(self) -> tuple[bytes, Future[bytes]]:
-        self._size -= len(self._flights[0][0])
-        return self._flights.popleft()
-
-    def _outcome(self, reply: bytes) -> R | DuoscoreError:
-        return (self._return_exceptions and error_of(reply)) or parse(self._record, reply)
+def _outcome(
+    record: type[R], return_exceptions: bool, refused: InvalidRequest | None, replies: list[bytes]
+) -> R | DuoscoreError:
+    if not (error := refused or error_of(replies[0])):
+        return record.model_validate_json(replies[0])
+    if return_exceptions:
+        return error
+    raise error

@@ -6,11 +6,15 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from pydantic import ValidationError
+
 from ...protocol.errors import DuoscoreError, InvalidRequest, TooLarge, WorkerLost
-from ...protocol.link.frames import CANCEL, PING, OnPartial, Pong, is_partial, refusal
+from ...protocol.link.frames import CANCEL, DESCRIBE, PING, OnPartial, Pong, error_of, is_partial, refusal
 from ...protocol.replies import Ready
 from ...protocol.settings import Limits
+from ..supervision.description import Description
 from ..supervision.transports import PING_TAG, Dealer
+from .calls import wait
 from .methods import Scorer
 
 Folder = str | os.PathLike[str] | None
@@ -49,6 +53,16 @@ class Client(Scorer):
     @property
     def ready(self) -> Ready | None:
         return self._pong.worker
+
+    def describe(self) -> Description:
+        """Waits while the service loads its models."""
+        if isinstance(error := error_of(reply := wait(self.submit(DESCRIBE))), WorkerLost):
+            raise error
+        try:
+            return Description.model_validate_json(reply)
+        except ValidationError:
+            advice = "start it with `duoscore serve --zmq`, of this release"
+            raise InvalidRequest(f"{self._endpoint} does not describe its models; {advice}") from None
 
     async def _open(self) -> None:
         self._dealer = Dealer(self._endpoint, self._on_message, self._on_connection, self._curve_keys)

@@ -4,11 +4,14 @@ import asyncio
 import os
 from typing import Any, Self
 
+from ...protocol.errors import DuoscoreError
 from ...protocol.link.frames import OnPartial
 from ...protocol.replies import Ready
+from ..supervision.description import Description
 from ..supervision.isolation import fetch_models
 from ..supervision.settings import CoordinatorSettings
 from ..supervision.supervisor import Supervisor
+from .calls import wait
 from .methods import Scorer
 
 Name = str | os.PathLike[str] | None
@@ -38,6 +41,14 @@ class Coordinator(Scorer):
     @property
     def ready(self) -> Ready | None:
         return self._supervisor.worker
+
+    @property
+    def refusal(self) -> DuoscoreError | None:
+        """Why it takes no more requests, once it has given up on its worker."""
+        return self._supervisor.backlog.refusal
+
+    def describe(self) -> Description:
+        return wait(asyncio.run_coroutine_threadsafe(self._supervisor.describe(), self._loop))
 
     async def _open(self) -> None:
         self._supervisor = Supervisor(self._settings)

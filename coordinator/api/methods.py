@@ -26,23 +26,26 @@ from ...protocol.replies import (
     Weighed,
 )
 from ...protocol.requests import State
+from ..supervision.description import Description
 from .calls import (
     Continuations,
     Fields,
     Inputs,
     Prompt,
     R,
-    Window,
+    amany,
     encode,
     generation,
     inputs_field,
     likelihood,
+    many,
     parse,
     request_of,
     wait,
 )
 
 Questions = Mapping[str, Question | Mapping[str, Any]]
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 # A pandas or Polars `DataFrame`, or an Arrow `Table`.
 Frame = TypeVar("Frame")
 
@@ -68,6 +71,10 @@ class Scorer(ABC):
     @abstractmethod
     def ready(self) -> Ready | None:
         """The worker's ready line, or None while there is no worker."""
+
+    @abstractmethod
+    def describe(self) -> Description:
+        """Which models and calibration it answers with."""
 
     @abstractmethod
     async def _open(self) -> None: ...
@@ -189,7 +196,7 @@ class Scorer(ABC):
 
         A failed request raises in its turn, or with `return_exceptions` is yielded as its error.
         """
-        return Window(self.submit, return_exceptions).run(requests)
+        return many(self.submit, Scored, requests, return_exceptions)
 
     @overload
     def ascore_many(self, requests: Iterable[Fields] | AsyncIterable[Fields]) -> AsyncIterator[Scored]: ...
@@ -197,16 +204,11 @@ class Scorer(ABC):
     def ascore_many(
         self, requests: Iterable[Fields] | AsyncIterable[Fields], *, return_exceptions: bool
     ) -> AsyncIterator[Scored | DuoscoreError]: ...
-    async def ascore_many(
+    def ascore_many(
         self, requests: Iterable[Fields] | AsyncIterable[Fields], *, return_exceptions: bool = False
     ) -> AsyncIterator[Scored | DuoscoreError]:
-        with Window(self.submit, return_exceptions) as window:
-            async for request in requests if isinstance(requests, AsyncIterable) else _asynchronous(requests):
-                window.add(request)
-                while window.due():
-                    yield await window.anext()
-            while window:
-                yield await window.anext()
+        source = requests if isinstance(requests, AsyncIterable) else _asynchronous(requests)
+        return amany(self.submit, Scored, source, return_exceptions)
 
     def score_table(
         self,
@@ -218,6 +220,7 @@ class Scorer(ABC):
         image: str | Sequence[str] = (),
         fill: bool | None = None,
         swap: str | None = None,
+        reuse: Paths = (),
         **options: Any,
     ) -> Frame:
         """Asks each row of a pandas, Polars or Arrow table, and returns a table of that type with a row for each.
@@ -226,7 +229,7 @@ class Scorer(ABC):
         """
         from ..runs.frames import score_frame
 
-        return score_frame(self.submit, table, questions, state, keep, image, fill, swap, request_of(options))
+        return score_frame(self, table, questions, state, keep, image, fill, swap, reuse, request_of(options))
 
     async def ascore_table(
         self,
@@ -238,13 +241,17 @@ class Scorer(ABC):
         image: str | Sequence[str] = (),
         fill: bool | None = None,
         swap: str | None = None,
+        reuse: Paths = (),
         **options: Any,
     ) -> Frame:
         from ..runs.frames import score_frame
 
-        arguments, stop = (table, questions, state, keep, image, fill, swap, request_of(options)), threading.Event()
+        arguments, stop = (
+            (table, questions, state, keep, image, fill, swap, reuse, request_of(options)),
+            threading.Event(),
+        )
         try:
-            return await asyncio.to_thread(score_frame, self.submit, *arguments, stop)
+            return await asyncio.to_thread(score_frame, self, *arguments, stop)
         finally:
             stop.set()
 

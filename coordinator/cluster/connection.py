@@ -13,6 +13,7 @@ from unittest import mock
 
 from ...protocol.errors import StartupError
 from ...protocol.provenance import absolute
+from ...protocol.settings import Settings
 from ..supervision.settings import CoordinatorSettings
 
 LOCAL = "local"
@@ -25,7 +26,7 @@ PRIVATE_ENVIRONMENT = {
     # Other users of the machine can reach loopback.
     "RAY_AUTH_MODE": "token",
 }
-_PASSED_ON = ("REAX_PART_G", "REAX_PART_Q", "DUO_ISOLATED")
+_MODEL_VARIABLES = ("REAX_PART_G", "REAX_PART_Q")
 
 
 def load_ray(address: str) -> None:
@@ -62,7 +63,9 @@ def connected(address: str) -> Iterator[None]:
     if "://" in address:
         raise StartupError("--ray takes the head's HOST:PORT, or auto, and must run on one of the cluster's machines")
     options: dict[str, Any] = {"include_dashboard": False} if address == LOCAL else {}
-    if variables := {name: os.environ[name] for name in _PASSED_ON if name in os.environ}:
+    variables = {name: absolute(os.environ[name]) for name in _MODEL_VARIABLES if os.environ.get(name)}
+    variables |= {name: os.environ[name] for name in ["DUO_ISOLATED"] if name in os.environ}
+    if variables:
         options["runtime_env"] = {"env_vars": variables}
     try:
         with without_dashboard() if address == LOCAL else nullcontext():
@@ -113,6 +116,9 @@ class Placement:
 
 def portable(settings: CoordinatorSettings) -> CoordinatorSettings:
     """The same settings for a process in another folder."""
-    paths = settings.model_dump(include={"target", "scorer", "tokenizer", "calibration"})
-    paths["drafter"] = settings.draft_model
-    return settings.model_copy(update={name: absolute(path) for name, path in paths.items() if path})
+    names = [name for name in Settings.model_fields if name.endswith(("_adapter", "_template"))]
+    paths = settings.model_dump(include={"target", "scorer", "calibration", *names}) | {"drafter": settings.draft_model}
+    resolved = {name: absolute(path) for name, path in paths.items() if path}
+    if settings.tokenizer:
+        resolved["tokenizer"] = ",".join(dict.fromkeys(absolute(model.tokenizer or "") for model in settings.models()))
+    return settings.model_copy(update=resolved)

@@ -1,185 +1,191 @@
-"""`duoscore score --ray`: a Ray Data actor pool, in which each actor supervises one worker.
+"""`duoscore score --ray`: a backend of Ray actors, each of which supervises one worker.
 
-The dataset holds only the numbers of batches. An actor fetches a batch's rows from the feed, which reads the file on
-the caller's machine with the usual readers. So no other node needs the file, and it is never in memory as a whole.
+Only the caller's machine reads the input and writes the results. Its threads take request lines from one queue, and
+send them to the actors in batches.
 """
 
 import itertools
-import logging
-import math
 import os
-from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+import queue
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
 import ray
-import ray.data
-from ray.data.exceptions import ExecutionTimeoutError
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import GetTimeoutError, RayActorError
 from rich.console import Console
 
+from ...protocol.checkpoints.digests import fingerprint
 from ...protocol.errors import StartupError
+from ...protocol.link.frames import error_of
 from ...protocol.read_ahead import WINDOW_LINES
+from ..api.window import Submit
 from ..commands.display import plain
 from ..commands.request_options import RequestOptions
-from ..runs.order_hint import hinting
-from ..runs.record import Loaded, differences
-from ..runs.row_replies import Replies
-from ..runs.row_scorer import RowScorer
+from ..runs.backends import Backend, Local
+from ..supervision.description import Description
 from ..supervision.settings import CoordinatorSettings
-from ..tables import Row, Source
 from .connection import Placement, connected, portable
 
-# How often a batch is tried again after its actor has died.
+# How often a line is tried again after its actor has died.
 _RETRIES = 3
 # A second batch keeps the worker busy while the first is handed over.
 _IN_FLIGHT = 2
-_BATCHES_PER_WORKER = 8
 _LONGEST_STALL_S = 3600
 
 
-class Feed:
-    """Reads batches as they are asked for, and keeps each for a retry until it has been written."""
+class Actor:
+    def __init__(self, settings: CoordinatorSettings, options: RequestOptions) -> None:
+        self._worker, self._starting = Local(settings, Console(quiet=True), options), threading.Lock()
 
-    def __init__(self, source: Source, settings: CoordinatorSettings, skipped: int, size: int) -> None:
-        self._rows, self._size = itertools.islice(source.rows(settings), skipped, None), size
-        self._batches: dict[int, list[Row]] = {}
-        self._read = 0
-        self._tries: Counter[int] = Counter()
-        self._most_tries = 1 + _RETRIES * settings.retry
+    def describe(self) -> Description:
+        with self._starting:
+            return self._worker.describe()
 
-    def batch(self, number: int) -> list[Row]:
-        """Ray Data would retry a batch for ever. Each try begins here, so this is where they are counted."""
-        while self._read <= number:
-            self._batches[self._read] = list(itertools.islice(self._rows, self._size))
-            self._read += 1
-        rows = self._batches[number]
-        self._tries[number] += 1
-        if rows and self._tries[number] > self._most_tries:
-            where = f"lines {rows[0].number} to {rows[-1].number}"
-            raise StartupError(f"giving up on {where}, whose actor was lost on every try ({self._most_tries})")
-        return rows
-
-    def release(self, number: int) -> None:
-        del self._batches[number], self._tries[number]
+    def answer(self, lines: list[bytes]) -> tuple[Description, list[bytes]]:
+        """With its models, since Ray may have started this actor again on another node."""
+        described, coming = self.describe(), list(map(self._worker.submit, lines))
+        replies = [reply.result() for reply in coming]
+        for error in filter(None, map(error_of, replies)):
+            self._worker.check(error)
+        return described, replies
 
 
-class Scoring:
-    """A `StartupError` is sent back as data, so that the caller reads its sentence and not Ray's traceback."""
+@dataclass(order=True)
+class _Line:
+    # A line that is tried again goes before later ones.
+    place: int
+    text: bytes = field(compare=False)
+    reply: Future[bytes] = field(compare=False, default_factory=Future)
+    tries: int = field(compare=False, default=0)
 
-    def __init__(self, settings: CoordinatorSettings, options: RequestOptions, feed: Any) -> None:
-        self._options, self._feed, self._loaded, self._fault = options, feed, "", ""
+
+class Pool(Backend):
+    def __init__(
+        self,
+        address: str,
+        workers: int | None,
+        settings: CoordinatorSettings,
+        messages: Console,
+        options: RequestOptions,
+    ) -> None:
+        super().__init__()
+        self._address, self._workers = address, workers
+        self._settings, self._messages, self._options = settings, messages, options
+        self._timeout_s = settings.start_timeout_s + (settings.stall_timeout_s or _LONGEST_STALL_S)
+        self._queue, self._places = queue.PriorityQueue[_Line](), itertools.count()
+        # That of the first actor to be ready.
+        self._first: Future[Description] = Future()
+        self._fault: StartupError | None = None
+        self._progressed = time.monotonic()
+
+    def planned(self) -> Description | None:
+        """This machine may have no GPU, so it downloads no weights just to hash them."""
+        names = [model.name for model in self._settings.models()]
+        is_here = all(os.path.isdir(os.path.expanduser(name)) or fingerprint(name) for name in names)
+        return Description.of(self._settings) if is_here else None
+
+    def _start(self) -> tuple[Submit, Description]:
+        self._to_close.enter_context(connected(self._address))
+        self._to_close.callback(self._fail, StartupError("the run has ended"))
+        placement = Placement.of(self._settings, self._workers)
+        self._messages.print(
+            plain(f"Workers: {placement.workers}, on {'GPUs' if placement.num_gpus else 'CPUs'}.", "dim")
+        )
+        self._senders = placement.workers * _IN_FLIGHT
+        # As many lines wait in the queue as are at the actors, so that batches are full.
+        self.window = 2 * self._senders * WINDOW_LINES
+        options: Any = placement.actor_options() | {"max_restarts": -1, "max_concurrency": _IN_FLIGHT}
+        remote: Any = ray.remote(**options)(Actor)
+        for _ in range(placement.workers):
+            actor = remote.remote(portable(self._settings), self._options)
+            for _ in range(_IN_FLIGHT):
+                threading.Thread(target=self._feed, args=[actor], name="ray", daemon=True).start()
+        with self._messages.status("Loading the models"):
+            return self._enqueue, self._first.result()
+
+    def _enqueue(self, text: bytes) -> Future[bytes]:
+        self._put(line := _Line(next(self._places), text))
+        return line.reply
+
+    def _feed(self, actor: Any) -> None:
+        """Sends batches to one actor until the run ends. While that actor is lost, the others take its share."""
+        batch: list[_Line] = []
         try:
-            self._duo = RowScorer(settings, options)
-            self._loaded = self._duo.loaded().model_dump_json()
-        except StartupError as error:
-            self._fault = str(error)
+            self._wait_until_ready(actor)
+            while not self._fault:
+                if not self._send(actor, batch := self._batch()):
+                    self._try_again(batch)
+                    batch = []
+                    self._wait_until_ready(actor)
+        except Exception as error:
+            self._fail(_as_startup_error(error), batch)
 
-    def __call__(self, block: Any) -> Any:
-        number, replies, fault = block["number"][0].as_py(), b"", self._fault
-        hints: list[str] = []
+    def _send(self, actor: Any, batch: list[_Line]) -> bool:
+        """False if the actor was lost."""
         try:
-            if not fault:
-                rows: Any = ray.get(self._feed.batch.remote(number))
-                with nullcontext(rows) if number else hinting(self._duo, rows, self._options, hints.append) as rows:
-                    replies = b"\n".join(reply for _, reply in self._duo.replies(rows))
-        except StartupError as error:
-            fault = str(getattr(error, "cause", error))  # Ray wraps the feed's.
-        outcome = {"number": number, "replies": replies, "loaded": self._loaded, "fault": fault, "hint": "".join(hints)}
-        return pa.Table.from_pylist([outcome])
+            answered: Any = ray.get(actor.answer.remote([line.text for line in batch]), timeout=self._timeout_s)
+        except RayActorError:
+            return False
+        described, replies = answered
+        self._check_same(described)
+        for line, reply in zip(batch, replies, strict=True):
+            line.reply.set_result(reply)
+        self._progressed = time.monotonic()
+        return True
 
-    def __del__(self) -> None:
-        """Else Ray kills the worker of an actor that is done, and the supervisor starts another."""
-        if not self._fault:
-            self._duo.close(drain=False)
+    def _wait_until_ready(self, actor: Any) -> None:
+        ready = actor.describe.options(max_task_retries=-1).remote()
+        while not ray.wait([ready], timeout=self._timeout_s)[0]:
+            if time.monotonic() - self._progressed >= self._timeout_s:
+                raise GetTimeoutError("no worker has answered in time")
+        self._check_same(ray.get(ready))
 
+    def _batch(self) -> list[_Line]:
+        """A fair share of the queue."""
+        batch = [self._queue.get()]
+        with suppress(queue.Empty):
+            for _ in range(min(self._queue.qsize() // self._senders, WINDOW_LINES - 1)):
+                batch.append(self._queue.get_nowait())
+        return batch
 
-@contextmanager
-def many_workers(
-    address: str,
-    workers: int | None,
-    settings: CoordinatorSettings,
-    source: Source,
-    rows: Iterator[Row],
-    skipped: int,
-    messages: Console,
-) -> Iterator[tuple[Loaded, Replies]]:
-    """An engine for `score_file`."""
-    if not source.is_file:
-        raise StartupError("--ray needs a regular file as its input, not a pipe")
-    left = sum(1 for _ in source.records(settings)) - skipped
-    # Ray's core reports as an error that Ray Data hands its actors their arguments by reference.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    with connected(address):
-        placement = Placement.of(settings, workers)
-        size = min(max(1, left // (placement.workers * _BATCHES_PER_WORKER)), WINDOW_LINES)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        reader: Any = ray.remote(Feed)
-        feed = reader.options(num_cpus=0, scheduling_strategy=here).remote(source.resolved(), settings, skipped, size)
-        # Even with no row left there is one batch, which tells whether the models are still the same.
-        count = max(1, math.ceil(left / size))
-        with closing(_run(portable(settings), source.options, placement, feed, count)) as batches:
-            device = "GPUs" if placement.num_gpus else "CPUs"
-            messages.print(plain(f"Workers: {placement.workers}, on {device}.", "dim"))
-            with messages.status("Loading the models"):
-                first = next(batches)
-            if first["hint"]:
-                messages.print(plain(first["hint"], "yellow"), soft_wrap=True)
-            replies = (reply for batch in itertools.chain([first], batches) for reply in batch["replies"].splitlines())
-            yield Loaded.model_validate_json(first["loaded"]), _paired(rows, replies)
+    def _check_same(self, described: Description) -> None:
+        with suppress(InvalidStateError):
+            self._first.set_result(described)
+        if changed := self._first.result().provenance.differences(described.provenance):
+            raise StartupError(f"the nodes do not run the same models; they differ in {'; '.join(changed.values())}")
 
+    def _try_again(self, batch: list[_Line]) -> None:
+        most = 1 + _RETRIES * self._settings.retry
+        for line in batch:
+            line.tries += 1
+        if any(line.tries >= most for line in batch):
+            raise StartupError(f"giving up on a batch whose actor was lost on every try ({most})")
+        for line in batch:
+            self._put(line)
 
-def _run(
-    settings: CoordinatorSettings, options: RequestOptions, placement: Placement, feed: Any, batches: int
-) -> Generator[dict[str, Any], None, None]:
-    """Each batch's outcome, in order."""
-    _configure(settings)
-    pool = ray.data.ActorPoolStrategy(
-        size=placement.workers,
-        max_tasks_in_flight_per_actor=_IN_FLIGHT,
-        max_concurrent_calls_per_actor=_IN_FLIGHT,
-        enable_true_multi_threading=True,
-    )
-    dataset = ray.data.from_blocks([pa.table({"number": [number]}) for number in range(batches)]).map_batches(
-        Scoring,
-        fn_constructor_args=(settings, options, feed),
-        batch_size=None,
-        batch_format="pyarrow",
-        compute=pool,
-        **placement.actor_options(),
-    )
-    facts = None
-    try:
-        for bundle in dataset.iter_internal_ref_bundles():
-            blocks: list[Any] = list(bundle.block_refs)
-            for outcome in (row for block in ray.get(blocks) for row in block.to_pylist()):
-                if outcome["fault"]:
-                    raise StartupError(outcome["fault"])
-                theirs = Loaded.model_validate_json(outcome["loaded"]).facts
-                if other := differences(facts := facts or theirs, theirs):
-                    raise StartupError(f"the nodes do not run the same models; they differ in {other}")
-                yield outcome
-                feed.release.remote(outcome["number"])
-    except (RayError, ExecutionTimeoutError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"Ray gave up ({type(error).__name__}): {cause}") from None
+    def _put(self, line: _Line) -> None:
+        self._queue.put(line)
+        if self._fault:
+            self._fail(self._fault)
+
+    def _fail(self, fault: StartupError, batch: list[_Line] | None = None) -> None:
+        """Ends the run: every line that waits, and each later one, raises the first fault."""
+        self._fault = self._fault or fault
+        waiting: list[Future[Any]] = [self._first, *(line.reply for line in batch or ())]
+        with suppress(queue.Empty):
+            while True:
+                waiting.append(self._queue.get_nowait().reply)
+        for future in waiting:
+            with suppress(InvalidStateError):
+                future.set_exception(self._fault)
 
 
-def _configure(settings: CoordinatorSettings) -> None:
-    context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.issue_detectors_config.detectors = []  # They ask the dashboard.
-    context.execution_no_progress_timeout_s = settings.start_timeout_s + (settings.stall_timeout_s or _LONGEST_STALL_S)
-    log = logging.getLogger("ray.data")  # Its files keep the tracebacks.
-    log.handlers = [handler for handler in log.handlers if handler.name != "console"]
-
-
-def _paired(rows: Iterator[Row], replies: Iterator[bytes]) -> Replies:
-    for row, reply in itertools.zip_longest(rows, replies):
-        if row is None or reply is None:
-            raise StartupError("the input changed while it was being scored")
-        yield row, reply
+def _as_startup_error(error: Exception) -> StartupError:
+    """The actor's own sentence, and not Ray's traceback."""
+    if isinstance(cause := getattr(error, "cause", error), StartupError):
+        return StartupError(str(cause))
+    return StartupError(f"Ray gave up ({type(error).__name__}): {str(error).strip().partition(chr(10))[0]}")

@@ -16,7 +16,7 @@ from ...protocol.cli.terminal import printable
 from ...protocol.errors import DuoscoreError, StartupError
 from ..evaluation import commands as evaluation
 from ..supervision.settings import CoordinatorSettings, RunSettings
-from .input_options import Columns, Encoding, Fill, Image, Keep, Limit, NoHeader, Sheet, Swap, reading
+from .input_options import Columns, Encoding, Fill, Image, Keep, Limit, NoHeader, Reuse, Sheet, Swap, reading
 from .request_options import RequestOptions, RowKind, with_request_options
 
 app = typer.Typer(
@@ -99,6 +99,7 @@ def score(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with that file where its run stopped.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    reuse: Reuse = None,
     instruction: Annotated[
         str | None, typer.Option(metavar="TEXT", help="With --kind rerank: what makes a document relevant.")
     ] = None,
@@ -118,23 +119,27 @@ def score(
     workers: _Workers = None,
 ) -> None:
     """Score a file of requests or a table: bars on a terminal, JSON lines otherwise. Exits with 1 if any row fails."""
-    from ..runs.score import one_worker, score_file
+    from ..runs.backends import backend_of
+    from ..runs.score import score_file
     from ..tables import Source
 
     if ray and settings.server:
         raise StartupError("--ray starts workers, and --server uses a running service; pass one")
     _prepare_ray(ray, workers)
-    engine = one_worker
+    backend = backend_of
     if ray:
-        from ..cluster.pool import many_workers
+        from ..cluster.pool import Pool
 
-        engine = functools.partial(many_workers, ray, workers)
+        backend = functools.partial(Pool, ray, workers)
     options = options.with_kind(kind, settings, instruction=instruction, max_tokens_per_doc=max_tokens_per_doc)
     layout = reading(encoding, no_header, columns, sheet, image)
     source = Source(
         file, questions, state or (), options=options, fill=fill, swap=swap, keep=keep or (), limit=limit, **layout
     )
-    raise typer.Exit(score_file(settings, source, None if str(out) == "-" else out, overwrite, resume, engine))
+    out = None if str(out) == "-" else out
+    raise typer.Exit(
+        score_file(settings, source, out, overwrite=overwrite, resume=resume, reuse=reuse or (), backend=backend)
+    )
 
 
 @app.command(cls=_RayCommand)
@@ -185,10 +190,10 @@ def probe(
     """Time a pass eagerly and as a CUDA graph, and both models in turn and on two streams."""
     from rich.console import Console
 
-    from ..runs.score import start
+    from ..runs.backends import start_worker
     from .display import show_probe
 
-    with start(settings, Console(stderr=True)) as duo:
+    with start_worker(settings, Console(stderr=True)) as duo:
         try:
             Console().print(show_probe(duo.probe(tokens)))
         except DuoscoreError as error:

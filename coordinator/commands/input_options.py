@@ -1,5 +1,6 @@
 """The options that say how an input file is read, for every command that reads one."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -22,7 +23,14 @@ Sheet = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Which sheet of a workbook to read.", rich_help_panel=_PANEL),
 ]
-Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after N rows.", rich_help_panel=_PANEL)]
+Limit = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Stop after N rows, and say what all would cost.", rich_help_panel=_PANEL),
+]
+Reuse = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="RESULTS", help="Take every answer that still holds from this earlier run; repeatable."),
+]
 
 _COLUMNS = "Using the columns"
 

@@ -4,6 +4,8 @@ import json
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +13,9 @@ from ...protocol import answers
 from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
 from ...protocol.provenance import Provenance
-from ...protocol.question_fit import QuestionType
+from ...protocol.question_fit import QuestionType, question_digest
 from ...protocol.questions import Question
-from ..runs.warned import Warned
+from ..runs.manifest import Warned
 from ..tables.rows import state_digest
 from . import gold
 from .options import merged
@@ -31,7 +33,7 @@ class Collector:
         self._cascade = self._decided = False
         self._confidence: answers.Confidence | None = None
         self._options: AnswerOptions = {}
-        self._warned = Warned()
+        self._warned, self._numbering = Warned(), gold.Numbering()
         self._cases: list[Case] = []
         self._questions: dict[tuple[str, QuestionType], int] = {}
         self._classes: dict[tuple[int, str], int] = {}
@@ -45,7 +47,7 @@ class Collector:
     def add(self, result: Result) -> None:
         if not (questions := result.questions()):
             return self._omissions.add(result.line, "the reply holds no answers")
-        labels, faults = gold.labels(result.gold, questions)
+        labels, faults = gold.labels(result.gold, questions, self._numbering)
         self._omissions.add(result.line, *faults)
         if not labels:
             self._omissions.unlabelled += not faults
@@ -65,7 +67,9 @@ class Collector:
         self._cases.append(self._case(result))
         return None
 
-    def run(self, origin: Provenance | None) -> Run:
+    def run(self, origin: Provenance | None, asked: Mapping[str, Any]) -> Run:
+        """`asked` is `Manifest.questions`."""
+        self._numbering.check()
         ints = {name: np.asarray(values) for name, values in self._ints.items()}
         floats = {name: np.asarray(values) for name, values in self._floats.items()}
         return Run(
@@ -89,6 +93,7 @@ class Collector:
             escalated=ints["escalated"] > 0 if self._cascade else None,
             accepted={role: ints[f"{role} accepted"] > 0 for role in self._roles if self._decided},
             confidence=self._confidence,
+            texts={question_digest(question): question for question in asked.values() if isinstance(question, dict)},
         )
 
     def _fault(self, result: Result, questions: dict[str, Question]) -> str | None:

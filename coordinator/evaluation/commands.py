@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from ...protocol.cli.options import with_settings
-from ...protocol.cli.outputs import check_outputs, files_of, is_stream, writing
+from ...protocol.cli.outputs import check_outputs, files_of, is_stream, partial_path, store_path, writing
 from ...protocol.errors import StartupError
-from ..commands.input_options import Columns, Encoding, Fill, Image, NoHeader, Sheet, reading
+from ..commands.input_options import Columns, Encoding, Fill, Image, Limit, NoHeader, Reuse, Sheet, reading
 from ..commands.request_options import RequestOptions, with_request_options
 from ..supervision.settings import RunSettings
 
@@ -38,6 +38,8 @@ def evaluate(
     flips: Annotated[bool, typer.Option("--flips", help="Ask each choice again with its options reversed.")] = False,
     overwrite: Overwrite = False,
     resume: Resume = False,
+    reuse: Reuse = None,
+    limit: Limit = None,
     image: Image = None,
     fill: Fill = None,
     encoding: Encoding = None,
@@ -59,7 +61,19 @@ def evaluate(
     other = sources.load_saved(against, settings, messages) if against else None
     layout = reading(encoding, no_header, columns, sheet, image)
     source = sources.Input(
-        file, questions, state or (), save, flips, bool(report), overwrite, resume, options=options, fill=fill, **layout
+        file,
+        questions,
+        state or (),
+        save,
+        flips,
+        bool(report or against),
+        overwrite,
+        resume,
+        reuse or (),
+        options=options,
+        limit=limit,
+        fill=fill,
+        **layout,
     )
     run = sources.load(source, settings, messages)
     comparison = other and compare.compare(run, other, str(against))
@@ -151,8 +165,6 @@ def _takes_stdout(*paths: Path | None) -> bool:
 def _check_outputs(
     outputs: Mapping[str, Path | None], inputs: Iterable[Path | None], overwrite: bool, resume: bool
 ) -> None:
-    from ..runs.record import partial_path, record_path
-
     if _takes_stdout(save := outputs["--save"]):
         raise StartupError("--save: name a file")
     if len(printed := [option for option, path in outputs.items() if _takes_stdout(path)]) > 1:
@@ -160,13 +172,14 @@ def _check_outputs(
     files = {option: path for option, path in outputs.items() if option not in printed}
     if save and save.name and not is_stream(save):
         files["--save's working file"] = partial_path(save)
-        files["--save's record"] = record_path(partial_path(save))
-    # Results of `score` are read together with their record.
+        files["--save's working store"] = store_path(partial_path(save))
+        files["--save's store"] = store_path(save)
+    # Results of `score` are read together with their store.
     inputs = [path for path in inputs if path]
-    inputs += [record_path(path) for path in inputs if path.name]
+    inputs += [store_path(path) for path in inputs if path.name]
     check_outputs(files, inputs, overwrite=True)
-    kept = [option for option in files if resume and option.startswith("--save")]
-    check_outputs({option: path for option, path in files.items() if option not in kept}, (), overwrite)
+    # `--save` has rules of its own, since it can resume.
+    check_outputs({option: path for option, path in files.items() if not option.startswith("--save")}, (), overwrite)
 
 
 def _write(path: Path | None, text: str) -> None:

@@ -8,10 +8,12 @@ from pydantic import ValidationError
 
 from ...protocol import migrate
 from ...protocol.answer_options import FIRST_RELEASE, differences
+from ...protocol.cli.outputs import store_path
 from ...protocol.errors import StartupError
 from ...protocol.provenance import ModelProvenance, Provenance
 from ..commands.request_options import naming_flags
-from ..runs.record import RunRecord, record_path
+from ..runs.manifest import Manifest
+from ..runs.store import manifest_of
 from .run import Run
 
 
@@ -25,18 +27,22 @@ def stated(fields: Mapping[str, Any], earlier: Provenance | None, where: str) ->
         return origin
     if changed := naming_flags(differences(earlier.options, origin.options)):
         raise StartupError(f"{where} begins results with other options: {changed}; compare two runs with --against")
-    if earlier.model_copy(update={"unrecorded": origin.unrecorded}) != origin:
+    if earlier.differences(origin) or earlier.calibrated != origin.calibrated:
         raise StartupError(f"{where} begins the results of other models; compare two runs with --against")
     return earlier if earlier.unrecorded else origin
 
 
-def recorded(path: Path, note: Callable[[str], object]) -> RunRecord | None:
-    """The record that `duoscore score -o` keeps beside its results, unless other results have taken their place."""
-    record = RunRecord.beside(path) if path.is_file() else None
-    if record and not record.describes(path):
-        note(f"{record_path(path)} is ignored, since {path} has been replaced or edited since that run.")
+def recorded(path: Path, note: Callable[[str], object]) -> Manifest | None:
+    """The manifest that `duoscore score -o` keeps beside its results, unless other results have taken their place."""
+    try:
+        manifest = manifest_of(path) if path.is_file() else None
+    except StartupError as error:
+        note(f"{error}. It is ignored.")
         return None
-    return record
+    if manifest and not manifest.describes(path):
+        note(f"{store_path(path)} is ignored, since {path} has been replaced or edited since that run.")
+        return None
+    return manifest
 
 
 def guessed(run: Run, joined: str | None, names: Sequence[str], calibrated: bool) -> Provenance | None:

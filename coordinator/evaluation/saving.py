@@ -1,106 +1,70 @@
-"""The file that `--save` writes: a line that names the models and counts the replies, then the replies."""
+"""The file that `--save` writes: a line that describes the run and counts the replies, then the replies."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
-from ...protocol.cli.outputs import is_stream, writing
+from ...protocol.cli.outputs import is_stream
 from ...protocol.errors import StartupError
-from ...protocol.settings import Settings
-from ..api.calls import encode
-from ..runs.record import Facts, Loaded, asked_facts, differences, partial_path, record_path
-from ..runs.results import Append, Results, append_to
-from ..tables import Row, Source
-from .scoring import Fields
+from ..runs.manifest import Manifest
+from ..runs.outputs import File, Output, Stream
+from ..runs.store import Store
+from ..tables import Row
 
-_MOST_FIRST_LINE_BYTES = 2**20
+Json = dict[str, Any]
 
-
-class Saving:
-    """Collects the replies in `PATH.partial`, which is a journal like that of `score` and resumes in the same way."""
-
-    def __init__(self, path: Path, source: Source, settings: Settings, overwrite: bool, resume: bool) -> None:
-        if resume and (is_stream(path) or not source.is_file):
-            raise StartupError("--resume needs regular files as the input and for --save, not pipes")
-        self._path, self._partial = path, partial_path(path)
-        self._facts = asked_facts(source, settings) if source.is_file else {}
-        # The facts of the run that wrote `path`, if that is the run to resume.
-        self._finished: Facts | None = None
-        self.results: Results | None = None
-        if resume and path.exists() and not self._partial.exists():
-            self._finished = _stored_facts(path)
-            self._check(self._facts)
-        elif not is_stream(path):
-            self.results = Results(self._partial, source, settings, overwrite and not resume, resume)
-
-    def earlier(self, rows: Iterator[Row]) -> Iterator[Fields]:
-        """The replies that the resumed run has already. Takes their rows from `rows`."""
-        if self._finished:
-            with self._path.open("rb") as lines:
-                lines.readline()
-                for number, row in enumerate(rows, 2):
-                    if (fields := _object(lines.readline())).get("line") != row.number:
-                        raise StartupError(f"cannot resume: line {number} of {self._path} is not as it was written")
-                    yield fields
-        elif self.results:
-            self.results.skip_done(rows)
-            if done := self.results.tally.rows:
-                with self.results.journal.open("rb") as lines:
-                    yield from (from_json(lines.readline()) for _ in range(done))
-
-    @contextmanager
-    def open(self, loaded: Loaded, flips: bool) -> Iterator[Append]:
-        """`PATH` is written once the block has ended well."""
-        facts = loaded.facts | {"--flips": "on" if flips else "off"}
-        self._check(facts)
-        if self._finished:
-            yield lambda _: None
-        elif not self.results:
-            with writing(self._path) as stream:
-                stream.write(encode({"saved": 2} | loaded.origin.model_dump()) + b"\n")
-                yield partial(append_to, stream)
-        else:
-            with self.results.open(Loaded(origin=loaded.origin, facts=facts)) as append:
-                yield append
-            with self._partial.open("rb") as lines, writing(self._path) as file:
-                more = {"replies": sum(1 for _ in lines), "facts": self._facts | facts}
-                file.write(encode({"saved": 2} | loaded.origin.model_dump() | more) + b"\n")
-                lines.seek(0)
-                shutil.copyfileobj(lines, file)
-            self._partial.unlink()
-            record_path(self._partial).unlink()
-
-    def _check(self, facts: Facts) -> None:
-        if self._finished and (changed := differences(self._finished, facts)):
-            advice = "restore that, name another file, or start again with --overwrite and without --resume"
-            raise StartupError(f"cannot resume {self._path}, since this has changed: {changed}. Either {advice}")
+VERSION = 2
 
 
-def _stored_facts(path: Path) -> Facts:
-    with path.open("rb") as lines:
-        facts = _object(lines.readline(_MOST_FIRST_LINE_BYTES)).get("facts")
-    if not (facts and isinstance(facts, dict)):
-        raise StartupError(
-            f"cannot resume {path}, which does not describe its run; "
-            "name another file, or start again with --overwrite and without --resume"
-        )
-    return facts
+class _SavedFile(File):
+    ALWAYS_STAGED = True
+
+    def done(self) -> Iterator[Json]:
+        if not self.finished:
+            yield from super().done()
+            return
+        with self._path.open("rb") as lines:
+            yield from map(from_json, islice(lines, 1, None))
+
+    def not_done(self, rows: Iterator[Row]) -> Iterator[Row]:
+        if self.finished:
+            deque(rows, maxlen=0)  # The evaluation counts those without a label.
+        return super().not_done(rows)
+
+    def _publish(self, file: IO[bytes]) -> None:
+        file.write(_header(self._manifest))
+        super()._publish(file)
 
 
-def _object(line: bytes) -> Fields:
-    """Empty if the line is damaged."""
-    with suppress(ValueError):
-        if isinstance(fields := from_json(line), dict):
-            return fields
-    return {}
+class _SavedStream(Stream):
+    def open(self, manifest: Manifest, keeps_answers: bool) -> Store:
+        store = super().open(manifest, keeps_answers)
+        self._file.write(_header(manifest))
+        return store
 
 
-def shortfall(first_line: Fields, found: int) -> str | None:
-    """What is wrong if `found` replies follow this line. The first release did not count them."""
+def output_for(save: Path | None, inputs: Iterable[Path | None], overwrite: bool, resume: bool) -> Output:
+    if not save:
+        return Output()
+    if is_stream(save) and resume:
+        raise StartupError("--resume needs a regular file for --save, not a pipe")
+    return _SavedStream(save) if is_stream(save) else _SavedFile(save, inputs, overwrite and not resume, resume)
+
+
+def _header(manifest: Manifest) -> bytes:
+    count = {"replies": manifest.finished.rows} if manifest.finished else {}
+    return (
+        to_json({"saved": VERSION, **manifest.provenance.model_dump(), "questions": manifest.questions, **count})
+        + b"\n"
+    )
+
+
+def shortfall(first_line: Json, found: int) -> str | None:
+    """What is wrong if `found` replies follow this line, which need not count them."""
     if (expected := first_line.get("replies", found)) is None:
         return "these results are of a run that has not finished"
     if isinstance(expected, int) and found < expected:

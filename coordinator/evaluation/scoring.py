@@ -1,19 +1,13 @@
-"""Labelled requests through the models, as the rows that `--save` writes."""
+"""Which rows an evaluation sends through the pipeline, and what it asks of each."""
 
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic_core import from_json
-
 from ...protocol import requests
 from ...protocol.errors import DuoscoreError, InvalidRequest
-from ...protocol.images import has_images
 from ...protocol.link import lines
-from ...protocol.question_fit import question_digest
 from ...protocol.settings import Limits
-from ..api.calls import encode
-from ..runs.row_scorer import RemoteRowScorer, RowScorer
+from ..runs.pipeline import Job
 from ..tables import Row
 from . import gold
 from .results import Omissions
@@ -44,27 +38,16 @@ def labelled(rows: Iterator[Row], limits: Limits, omissions: Omissions) -> Itera
             omissions.unlabelled += 1
 
 
-def scored(duo: RowScorer | RemoteRowScorer, rows: Iterator[Row], limits: Limits, flips: bool) -> Iterator[Fields]:
-    """Each row's reply, with what an evaluation needs of its request."""
-    # For each row that was sent: those fields, and whether its reversed request follows it.
-    waiting: deque[tuple[Fields, bool]] = deque()
+def job_of(row: Row, flips: bool) -> Job:
+    """Its reply also holds the state, and under `flips` the reply to the reversed request."""
+    assert row.fields
+    # Both models answer everything, also under --drafter: the cascade is worked out from their answers.
+    request = row.fields | {"_kind": "concurrent", "_threshold": None}
 
-    def asked() -> Iterator[Row]:
-        for row in rows:
-            # Both models answer everything, also under --drafter: the cascade is worked out from their answers.
-            request = lines.decode(row.line, limits) | {"_kind": "concurrent", "_threshold": None}
-            again = _reversed(request) if flips else []
-            digests = {name: question_digest(question) for name, question in request["questions"].items()}
-            kept = {"line": row.number, "gold": request["gold"], "state": request["state"], "question_digests": digests}
-            if has_images(request):
-                kept["state_digest"] = row.state_digest
-            waiting.append((kept, bool(again)))
-            yield from (row._replace(line=encode(each)) for each in (request, *again))
+    def join(reply: Fields, again: Fields | None = None) -> Fields:
+        return reply | {"state": request["state"]} | ({"reversed": again} if again else {})
 
-    replies = (from_json(reply) for _, reply in duo.replies(asked()))
-    for reply in replies:
-        kept, is_reversed = waiting.popleft()
-        yield reply | kept | ({"reversed": next(replies)} if is_reversed else {})
+    return Job(row, [request, *(_reversed(request) if flips else [])], join)
 
 
 def _reversed(request: Fields) -> list[Fields]:

@@ -1,9 +1,7 @@
 """From a file of labelled requests, or of saved results, to a `Run`."""
 
 import itertools
-import json
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,15 +12,19 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from rich.console import Console
 
-from ...protocol.calibration import Calibration
+from ...protocol.calibration import Calibration, check_state_columns
+from ...protocol.cli.outputs import files_of
 from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.question_fit import mismatch_warning
 from ...protocol.settings import Limits
-from ..api.calls import encode
 from ..commands.display import plain
 from ..commands.request_options import check_calibration
-from ..runs.progress import progress
-from ..runs.score import start
+from ..runs import summary
+from ..runs.backends import backend_of
+from ..runs.outputs import Output
+from ..runs.progress import with_progress
+from ..runs.reader import Reader
+from ..runs.run import running
 from ..supervision.settings import CoordinatorSettings
 from ..tables import Row, Source
 from ..tables.streams import name_of
@@ -31,7 +33,7 @@ from .collect import Collector
 from .options import check_flags
 from .results import Omissions, Result
 from .run import Run
-from .saving import Saving, shortfall
+from .saving import output_for, shortfall
 
 # A reply can be several times as long as its request.
 _RESULT_GROWTH = 8
@@ -46,6 +48,7 @@ class Input(Source):
     keep_states: bool = False
     overwrite: bool = False
     resume: bool = False
+    reuse: Sequence[Path] = ()
 
     @property
     def name(self) -> str:
@@ -55,18 +58,22 @@ class Input(Source):
 def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run:
     """Runs the models only if the file holds requests. The run is under `settings.calibration` either way."""
     calibration = Calibration.load(settings.calibration) if settings.calibration else None
-    if source.resume and not source.save:
-        raise StartupError("--resume needs --save OUT")
+    if source.resume and not (source.save and source.is_file):
+        raise StartupError("--resume needs --save OUT, and a regular file as the input")
     if source.flips and calibration and calibration.questions:
         raise StartupError("--flips changes the questions that the calibration was fitted on; leave out --calibration")
-    is_saved, rows = _open(source, settings, messages)
+    inputs = [source.path, source.questions, *source.options.files, *files_of(settings)]
+    output = output_for(source.save, inputs, source.overwrite, source.resume)
+    is_saved, rows = _open(reader := Reader(source, settings, output.resumed), settings, messages)
     if not is_saved:
-        return _score(source, rows, settings, messages)
-    if source.save:
-        raise StartupError(f"--save: {source.name} holds results already")
+        return _score(source, reader, rows, output, settings, messages)
+    for flag, given in {"--save": source.save, "--reuse": source.reuse, "--limit": source.limit}.items():
+        if given:
+            raise StartupError(f"{flag}: {source.name} holds results already")
     if settings.target:
         messages.print(plain(f"{source.name} holds results, so no model is run."), soft_wrap=True)
     run = _read(source, rows, [model.name for model in settings.models()] if settings.target else [], messages)
+    reader.check()
     if source.flips and np.isnan(list(run.flipped.values())).all():
         raise StartupError(f"--flips: {source.name} holds no answers to reversed options; evaluate its requests")
     check_flags(source.options, run.options, run.origin, source.name)
@@ -74,6 +81,7 @@ def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run
         origin = origins.uncalibrated(run, source.name)
         calibration.check_models(origin.K, origin.U)
         check_calibration(calibration, run.options)
+        check_state_columns(calibration.state_columns, origin.state_columns)
         _check_questions(run, calibration, source.name)
         return run.calibrated(calibration)
     return run
@@ -97,7 +105,7 @@ def _check_questions(run: Run, calibration: Calibration, file: str) -> None:
 
 
 def load_saved(path: Path, limits: Limits, messages: Console) -> Run:
-    is_saved, rows = _open(Input(path), limits, messages)
+    is_saved, rows = _open(Reader(Input(path), limits, None), limits, messages)
     if not is_saved:
         raise StartupError(f"--against: {path} holds no results; write them with `duoscore eval --save`")
     run = _read(Input(path), rows, [], messages)
@@ -110,56 +118,46 @@ def _note(messages: Console, text: str) -> None:
     messages.print(plain(text, "dim"), soft_wrap=True)
 
 
-def _open(source: Input, limits: Limits, messages: Console) -> tuple[bool, Iterator[Row]]:
+def _open(reader: Reader, limits: Limits, messages: Console) -> tuple[bool, Iterator[Row]]:
     """Whether the file holds results, and its rows."""
     wide = limits.model_copy(update={"max_line_bytes": _RESULT_GROWTH * limits.max_line_bytes})
-    rows = source.rows(limits if source.questions else wide, note=partial(_note, messages))
+    rows = reader.rows(partial(_note, messages), limits if reader.source.questions else wide)
     head: list[Row] = []
     for row in rows:
         head.append(row)
-        if not row.error:
-            fields = json.loads(row.line.decode("utf-8-sig"))
-            is_saved = "questions" not in fields and ("saved" in fields or fields.get("status") in ("ok", "error"))
+        if (fields := row.fields) is not None:
+            is_reply = "questions" not in fields and fields.get("status") in ("ok", "error")
+            is_saved = is_reply or ("saved" in fields and "state" not in fields)
             return is_saved, itertools.chain(head, rows)
     return False, iter(head)
 
 
-def _score(source: Input, rows: Iterator[Row], settings: CoordinatorSettings, messages: Console) -> Run:
+def _score(
+    source: Input, reader: Reader, rows: Iterator[Row], output: Output, settings: CoordinatorSettings, messages: Console
+) -> Run:
     omissions = Omissions()
     rows = scoring.labelled(rows, settings, omissions)
     if not (first := next(rows, None)):
         raise _nothing(source, omissions)
-    source.options.check_first_row(first.line, settings)
     rows, collector = itertools.chain([first], rows), Collector(omissions, source.keep_states)
-    saving, done = source.save and Saving(source.save, source, settings, source.overwrite, source.resume), 0
-    for fields in saving.earlier(rows) if saving else ():
-        _add(collector, omissions, fields, fields["line"])
-        done += 1
-    if before := done:
-        messages.print(f"Resuming after {before:,} labelled rows.")
-    to_count = (lambda: (row for row in source.rows(settings) if row.gold is not None)) if source.is_file else None
-    try:
-        with start(settings, messages, source.options) as duo:
-            loaded = duo.loaded()
-            with (
-                saving.open(loaded, source.flips) if saving else nullcontext() as append,
-                progress(messages, messages.is_terminal, before, to_count) as update,
-            ):
-                for done, fields in enumerate(scoring.scored(duo, rows, settings, source.flips), before + 1):
-                    if append:
-                        append(encode(fields) + b"\n")
-                    _add(collector, omissions, fields, fields["line"])
-                    update(done)
-    except (KeyboardInterrupt, StartupError, OSError) as error:
-        if saving and (results := saving.results) and done > before:
-            advice = " The same command with --resume goes on from there." if results.resumable else ""
-            messages.print(plain(f"Stopped: {results.journal} holds the replies so far.{advice}"), soft_wrap=True)
-        if isinstance(error, OSError):
-            raise StartupError(f"stopped before the end: {error.strerror}") from None
-        raise
+    backend, facts = backend_of(settings, messages, source.options), {"--flips": "on" if source.flips else "off"}
+
+    def expected() -> int | None:
+        """The rows to come are taken to have labels as often as those so far."""
+        total = run.expected_rows()
+        return total and round(total * (1 - omissions.unlabelled / reader.count))
+
+    with running(settings, reader, rows, backend, output, source.reuse, messages, facts) as run:
+        if output.count_done:
+            messages.print(f"Resuming after {output.count_done:,} labelled rows.")
+        answered = run.answer(scoring.job_of(row, source.flips) for row in run.rows)
+        for result in run.results(with_progress(answered, messages, messages.is_terminal, expected, output.count_done)):
+            _add(collector, omissions, result, result["line"])
+    for text in (*summary.savings(run), *summary.projection(run)):
+        messages.print(plain(text), soft_wrap=True)
     if not collector:
         raise _nothing(source, omissions)
-    return collector.run(loaded.origin)
+    return collector.run(run.manifest.provenance, reader.questions)
 
 
 def _read(source: Input, rows: Iterator[Row], names: list[str], messages: Console) -> Run:
@@ -167,7 +165,7 @@ def _read(source: Input, rows: Iterator[Row], names: list[str], messages: Consol
     omissions, origin, joined, calibrated = Omissions(), None, None, False
     collector = Collector(omissions, source.keep_states)
     # The latest first line of a file of `--save`, and how many lines have followed it.
-    first_line, found, number = {}, 0, 0
+    first_line, found, number, questions = {}, 0, 0, {}
     for row in rows:
         found, number = found + 1, row.number
         try:
@@ -181,16 +179,17 @@ def _read(source: Input, rows: Iterator[Row], names: list[str], messages: Consol
             origin = origins.stated(fields, origin, f"{source.name}, line {number},")
             omissions.add(number, *filter(None, [shortfall(first_line, found - 1)]))
             first_line, found = fields, 0
+            questions |= fields["questions"] if isinstance(fields.get("questions"), dict) else {}
         elif result := _add(collector, omissions, fields, number):
             joined, calibrated = joined or (result.Duo and result.Duo.model), calibrated or result.calibrated
-    if not origin and (record := origins.recorded(source.path, partial(_note, messages))):
-        origin = record.origin
-        if record.digests:
-            first_line = {"replies": record.finished and record.finished.rows}
+    if not origin and (manifest := origins.recorded(source.path, partial(_note, messages))):
+        origin, questions = manifest.provenance, manifest.questions
+        if manifest.digests:
+            first_line = {"replies": manifest.finished and manifest.finished.rows}
     omissions.add(number + 1, *filter(None, [shortfall(first_line, found)]))
     if not collector:
         raise _nothing(source, omissions)
-    run = collector.run(origin)
+    run = collector.run(origin, questions)
     return run if run.origin else replace(run, origin=origins.guessed(run, joined, names, calibrated))
 
 

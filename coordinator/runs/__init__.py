@@ -1,1 +1,1 @@
-"""Running the rows of a file or a DataFrame through the models, and writing their results."""
+"""Answering the rows of a file or a table. `pipeline.py` tells the way of a row."""

@@ -1,16 +1,15 @@
 """What `score` does when its target is a classifier or a reranker and no `--kind` is given."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 
 from ...protocol.checkpoints.families import detect
 from ...protocol.checkpoints.folder import Contents
 from ...protocol.errors import StartupError
+from ...protocol.provenance import ModelProvenance
 from ...protocol.settings import RANDOM, Settings
 from ..api.calls import NOT_SCORING
 from ..tables import Row, Source
-from .record import Loaded
 
 # The formats that answer no questions, and what to ask of them.
 _KINDS = {"classifier": "--kind classify or --kind rerank", "qwen3-reranker": "--kind rerank"}
@@ -26,11 +25,11 @@ def with_implied_kind(source: Source, settings: Settings) -> Source:
     return replace(source, options=source.options.with_kind("classify", settings))
 
 
-def check_model_reads(first: Row, source: Source, loaded: Loaded) -> None:
+def check_model_reads(first: Row, source: Source, model: ModelProvenance) -> None:
     """Stops a run in which the target would refuse every row."""
-    if (model := loaded.origin.K).format not in _KINDS or source.options.kind:
+    if model.format not in _KINDS or source.options.kind:
         return
-    if source.questions or not (first.error or json.loads(first.line).get("_kind") in (*NOT_SCORING, "single_u")):
+    if source.questions or not (first.error or (first.fields or {}).get("_kind") in (*NOT_SCORING, "single_u")):
         raise StartupError(
             f"{model.name} answers no questions; pass {_KINDS[model.format]}"
             + (" in place of --questions" if source.questions else ", or give each row a `_kind`")
@@ -40,7 +39,7 @@ def check_model_reads(first: Row, source: Source, loaded: Loaded) -> None:
 def _holds_requests(source: Source, settings: Settings) -> bool:
     with suppress(StartupError):  # A table raises, for want of questions.
         first = next(source.rows(settings))
-        return bool(first.error or json.loads(first.line).keys() & {"_kind", "questions"})
+        return bool(first.error or (first.fields or {}).keys() & {"_kind", "questions"})
     return False
 
 

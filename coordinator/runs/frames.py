@@ -1,38 +1,45 @@
 """`score_table`: a pandas, Polars or Arrow table, read and answered as a file's rows are."""
 
+import io
 import logging
+import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pydantic_core import from_json
 
+from ...protocol.calibration import check_state_columns
 from ...protocol.errors import InvalidRequest, StartupError
 from ...protocol.link.lines import decode
 from ...protocol.requests import validate
 from ...protocol.settings import Limits
-from ..api.calls import NOT_SCORING, Fields, encode, once_admitted
+from ..api.calls import NOT_SCORING, Fields, encode
+from ..api.methods import Paths, Scorer
 from ..tables.columns import Roles, find_columns, listed
 from ..tables.parquet import Cells, readable
 from ..tables.placeholders import Placeholders
-from ..tables.result_tables import tabulate
-from ..tables.rows import Table
+from ..tables.result_tables import ResultTable
+from ..tables.rows import Row, Table
 from ..tables.swap import Swap
-from .results import result_line
-from .row_replies import Submit, replies_to, windowed
+from .backends import Borrowed
+from .pipeline import Job, Pipeline
+from .plans import Planner
+from .run import first_good, result_of
+from .store import Store, stores_of
 
 # The worker applies its own limits to each row. These only bound what is built for it.
 _LIMITS = Limits(max_line_bytes=2**28, max_depth=200, max_questions=2**20, max_images=2**10, max_image_bytes=2**27)
 
 
 def score_frame(
-    submit: Submit,
+    scorer: Scorer,
     frame: Any,
     questions: Mapping[str, Any],
     state: str | Sequence[str],
@@ -40,6 +47,7 @@ def score_frame(
     image: str | Sequence[str],
     fill: bool | None,
     swap: str | None,
+    reuse: Paths,
     options: Fields,
     stop: threading.Event | None = None,
 ) -> Any:
@@ -59,16 +67,38 @@ def score_frame(
     rows = table.rows((index + 1, Cells(columns, index)) for index in range(len(frame)))
     # The kept cells are copied from the table itself, in their own types. Nulls only hold their columns' places.
     rows = (row._replace(kept=dict.fromkeys(kept)) for row in rows)
-    results = []
+    results = ResultTable(io.BytesIO())
     try:
-        with closing(replies_to(rows, _LIMITS, windowed(submit), partial(once_admitted, submit))) as replies:
+        first, rows = first_good(rows)
+        with (
+            _pipeline(scorer, reuse, first) as pipeline,
+            closing(pipeline.answer(Job.of(x, _LIMITS) for x in rows)) as replies,
+        ):
             for row, reply in replies:
                 if stop and stop.is_set():
                     raise CancelledError
-                results.append(result_line(row, reply))
+                results.add(result_of(row, reply))
+        return _result(library, frame, results, [given[column] for column in kept.values()])
     except StartupError as error:
         raise InvalidRequest(str(error)) from None
-    return _result(library, frame, results, [given[column] for column in kept.values()])
+
+
+@contextmanager
+def _pipeline(scorer: Scorer, reuse: Paths, first: Row) -> Iterator[Pipeline]:
+    named = [reuse] if isinstance(reuse, str | os.PathLike) else reuse
+    try:
+        described = scorer.describe()
+    except InvalidRequest:  # A bare worker does not describe itself. Every row is then asked.
+        if named:
+            raise
+        described = None
+    if described and described.calibration:
+        check_state_columns(described.calibration.state_columns, first.columns_read)
+    with ExitStack() as to_close:
+        paths = [path for each in named for path in stores_of(Path(each))]
+        earlier = [to_close.enter_context(closing(Store(path, writable=False))) for path in paths]
+        store = to_close.enter_context(closing(Store(None, writable=True)))
+        yield Pipeline(Borrowed(scorer), Planner(described, _LIMITS), store, earlier)
 
 
 def _names(names: str | Sequence[str]) -> list[str]:
@@ -143,13 +173,12 @@ def _plain(value: Any) -> Any:
     return readable(pa.array([value], from_pandas=True))[0].as_py()
 
 
-def _result(library: str, frame: Any, results: list[bytes], kept: list[Any]) -> Any:
-    table = tabulate(lambda: map(from_json, results))
-    answers = pa.table(list(map(list, zip(*table.rows, strict=True))), schema=table.schema())
+def _result(library: str, frame: Any, table: ResultTable, kept: list[Any]) -> Any:
+    answers = pa.concat_tables(table.arrow_groups())
     if failed := answers["error"].drop_null():
         logging.getLogger("duoscore").warning(
             "%d of %d rows failed, and the column `error` says why; the first: %r",
-            len(failed), len(results), failed[0].as_py(),
+            len(failed), len(answers), failed[0].as_py(),
         )  # fmt: skip
     # The rows are in the table's own order, so they need no `line`.
     answers = answers.drop_columns("line")

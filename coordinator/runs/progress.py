@@ -1,18 +1,16 @@
 """How far a run is: a bar on a terminal, and now and then a line in a log."""
 
-import itertools
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress
 
-from ...protocol.errors import StartupError
+Item = TypeVar("Item")
 
-_LOG_EVERY_S = 30
+_DRAW_EVERY_S, _LOG_EVERY_S = 0.1, 30
 
 
 def pace(done: int, total: int | None, rate: float) -> str:
@@ -20,42 +18,21 @@ def pace(done: int, total: int | None, rate: float) -> str:
     return text + (f", {timedelta(seconds=round(max(0, total - done) / rate))} left" if total and rate else "")
 
 
-@contextmanager
-def progress(
-    console: Console, bar: bool, before: int, records: Callable[[], Iterable[object]] | None
-) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the number of rows done, of which an earlier run did `before`.
-
-    `records` reads the input once more, to count its rows.
-    """
-    total: int | None = None
-    ended = threading.Event()
-    since = logged = time.monotonic()
-
-    def count_aside() -> None:
-        nonlocal total
-        with suppress(StartupError):  # The run meets it too, in its turn.
-            total = sum(1 for _ in itertools.takewhile(lambda _: not ended.is_set(), records() if records else ()))
-
-    def update(done: int) -> None:
-        nonlocal logged
-        now = time.monotonic()
-        if bar or (not console.is_terminal and now - logged >= _LOG_EVERY_S):
-            text, logged = pace(done, total, (done - before) / max(now - since, 1e-3)), now
-            if bar:
-                shown.update(task, completed=done, total=total, description=text)
-            else:
-                console.print(text, soft_wrap=True)
-
-    # Counting a large file takes seconds, for which the first rows need not wait.
-    counting = threading.Thread(target=count_aside, name="count", daemon=True)
-    counting.start()
+def with_progress(
+    items: Iterable[Item], console: Console, bar: bool, total: Callable[[], int | None], before: int = 0
+) -> Iterator[Item]:
+    """The same items. An earlier run did `before` more. `total` is called only when there is something to show."""
+    every_s = _DRAW_EVERY_S if bar else float("inf") if console.is_terminal else _LOG_EVERY_S
+    since = shown = time.monotonic()
     columns = BarColumn(20), "{task.description}"
-    with Progress(*columns, console=console, transient=True, disable=not bar, redirect_stdout=False) as shown:
-        task = shown.add_task("Scoring", total=None)
-        try:
-            yield update
-        finally:
-            # A thread that is still inside pyarrow when the interpreter exits can abort the process.
-            ended.set()
-            counting.join()
+    with Progress(*columns, console=console, transient=True, disable=not bar, redirect_stdout=False) as progress:
+        task = progress.add_task("Scoring", total=None)
+        for count, item in enumerate(items, 1):
+            yield item
+            if (now := time.monotonic()) - shown >= every_s:
+                done, expected, shown = before + count, total(), now
+                text = pace(done, expected and max(expected, done), count / max(now - since, 1e-3))
+                if bar:
+                    progress.update(task, completed=done, total=expected, description=text)
+                else:
+                    console.print(text, soft_wrap=True)

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import orjson
 
-from ...protocol.errors import StartupError
+from ...protocol.errors import StartupError, WorkerLost
 from ...protocol.link.callers import Caller
 from ...protocol.link.frames import DESCRIBE, OnPartial
 from ...protocol.link.router import Router
+from ...protocol.replies import ErrorReply
 from ..supervision.isolation import fetch_models
 from ..supervision.settings import CoordinatorSettings
 from ..supervision.supervisor import Supervisor
 from .app import create_app
-from .description import Describer
 from .metrics import Metrics
 from .server import Server, listen, url_of
 
@@ -53,11 +53,9 @@ async def _serve(settings: CoordinatorSettings, fronts: Fronts) -> None:
     metrics = Metrics(supervisor)
     addresses: dict[str, str | None] = {"http": None, "zmq": None}
 
-    describer = Describer(supervisor)
-
     def submit(line: bytes, partial: OnPartial | None, _tag: list[bytes], caller: Caller) -> asyncio.Future[bytes]:
         if line == DESCRIBE:
-            return asyncio.ensure_future(describer.reply())
+            return asyncio.ensure_future(_description(supervisor))
         return metrics.track("zmq", supervisor.backlog.submit(line, partial=partial, caller=caller))
 
     # The fronts close last, so that they deliver every reply of the drain.
@@ -65,7 +63,6 @@ async def _serve(settings: CoordinatorSettings, fronts: Fronts) -> None:
         try:
             if fronts.zmq:
                 open_fronts.callback(asyncio.create_task(_log_zmq_counts(metrics)).cancel)
-                open_fronts.callback(describer.start().cancel)
                 router = Router(fronts.zmq, submit, supervisor.pong, settings, fronts.curve_keys, fronts.insecure)
                 open_fronts.push_async_callback(router.close)
                 addresses["zmq"] = router.endpoint
@@ -97,6 +94,16 @@ async def _log_zmq_counts(metrics: Metrics) -> None:
                 outcomes = ", ".join(f"{count} {outcome}" for outcome, count in new.most_common())
                 log.info("ZMQ requests: %d (%s)", new.total(), outcomes)
                 logged += new
+
+
+async def _description(supervisor: Supervisor) -> bytes:
+    """The reply to `describe`."""
+    try:
+        description = await supervisor.describe()
+    except (StartupError, OSError) as error:
+        return ErrorReply.of(WorkerLost(str(error))).line()
+    refusal = supervisor.backlog.refusal
+    return ErrorReply.of(WorkerLost(str(refusal))).line() if refusal else description.line()
 
 
 async def _first(*tasks: asyncio.Task[None]) -> None:

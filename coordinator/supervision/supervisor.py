@@ -9,6 +9,7 @@ from ...protocol.errors import StartupError, WorkerLost
 from ...protocol.link.frames import Pong
 from ...protocol.replies import Ready, Stats
 from .backlog import Backlog
+from .description import Description, describing
 from .model_lines import describe_models
 from .process import WorkerProcess
 from .settings import CoordinatorSettings
@@ -31,6 +32,7 @@ class Supervisor:
         self._process: WorkerProcess | None = None
         self._folder = os.getcwd()  # Relative paths mean the same to every worker, wherever the caller moves.
         self._started: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
+        self._describe = describing(settings)
         # Ends by itself only with a `StartupError`: the first worker did not start, or restarting was given up.
         self.life = asyncio.create_task(self._live())
 
@@ -40,6 +42,10 @@ class Supervisor:
         if not self._started.done():
             self.life.result()
         return self._started.result()
+
+    async def describe(self) -> Description:
+        """The models as the first worker loaded them."""
+        return await asyncio.to_thread(self._describe, await self.started())
 
     @property
     def stats(self) -> Stats | None:

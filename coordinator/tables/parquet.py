@@ -64,6 +64,11 @@ def folder_rows(folder: Path) -> Rows:
     return enumerate(itertools.chain.from_iterable(_rows(path, str(path), keys) for path, keys in found.items()), 1)
 
 
+def count_rows(path: Path) -> int:
+    with _reading(str(path)):
+        return pq.read_metadata(path).num_rows
+
+
 def shards(folder: Path) -> dict[Path, dict[str, Any]]:
     """A folder's files in the order of their names, each with the cells that folders such as `lang=en` give it."""
     import pyarrow.dataset as ds

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ...protocol.images import has_images
@@ -44,6 +44,11 @@ class Row(NamedTuple):
     # The cells that --keep copies to the results.
     kept: dict[str, Any] | None = None
     swapped: Swapped | None = None
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        return len(self.line) * (2 if self.swapped else 1) + (len(to_json(self.kept)) if self.kept else 0)
 
     @property
     def gold(self) -> Any:
@@ -116,23 +121,18 @@ def keeping(row: Row, record: Record, kept: Kept, limits: Limits) -> Row:
 
 
 def request_row(number: int, line: Any, limits: Limits, shared: SharedFields) -> Row:
-    """A row that is a whole request. The worker validates it, so it is read here only for its labels and state."""
+    """A row that is a whole request. Only its JSON is checked here, since the worker validates the rest."""
     try:
-        # This parser is several times as fast as `decode`, which is left with the lines that need a message or repair.
-        fields = from_json(line, allow_inf_nan=False) if len(line) <= limits.max_line_bytes else None
-    except ValueError:
-        fields = None
-    if not isinstance(fields, dict) or _nulls(fields, shared):
-        try:
-            fields = _decode(line, limits)
-            if (nulls := _nulls(fields, shared)) or b"NaN" in line or b"Infinity" in line:
-                for name in nulls:
-                    del fields[name]
-                _empty(fields, [name for name in unread_fields(fields) if name != "gold"])
-                check(fields, limits)
-                line = encode(fields)
-        except DuoscoreError as error:
-            return Row(number, line, error)
+        fields = _decode(line, limits)
+        nulls = _nulls(fields, shared)
+        if needs_repair := nulls or b"NaN" in line or b"Infinity" in line:
+            for name in nulls:
+                del fields[name]
+            _empty(fields, [name for name in unread_fields(fields) if name != "gold"])
+        check(fields, limits)
+    except DuoscoreError as error:
+        return Row(number, line, error)
+    line = encode(fields) if needs_repair else line
     line, fields = shared.added_to(line, fields)
     return Row(number, line, None, fields)
 
@@ -189,7 +189,7 @@ class Table:
             line, fields = self._request(own)
             swapped = None
             if self._swap:
-                swapped = Swapped(self._request(own | self._content(columns, self._swap.cells(cells)))[0], self._swap)
+                swapped = Swapped(self._request(own | self._content(columns, self._swap.cells(cells)))[1], self._swap)
             row = Row(number, line, None, fields, columns.keys, None, swapped)
         except DuoscoreError as error:
             row = Row(number, encode({"id": own.get("id")}), error)

@@ -7,9 +7,9 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError
 from ...protocol.settings import Limits
@@ -40,6 +40,8 @@ Note = Callable[[str], object]
 
 _WHAT_TO_DO = "--questions FILE, or in `score` either --kind classify or --kind rerank"
 _ARRAY = re.compile(rb"\[\s*([{\]]|\Z)")
+_SAMPLE_BYTES = 2**21
+_PARQUET = b"PAR1\x15"
 # The first bytes of .xlsx and .ods, which are zip archives, and of .xls.
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -75,9 +77,6 @@ class Source:
     def is_table(self) -> bool:
         """Whether its rows are cells to make requests from. Otherwise they are whole requests."""
         return bool(self.questions or self.options.kind)
-
-    def resolved(self) -> Self:
-        return replace(self, path=self.path.absolute(), questions=self.questions and self.questions.absolute())
 
     def asked(self, limits: Limits) -> dict[str, Any] | None:
         return read_questions(self.questions, limits) if self.questions else None
@@ -127,9 +126,21 @@ class Source:
             raise StartupError(f"{name} holds no {'rows' if self.is_table else 'requests'}")
         return itertools.islice(itertools.chain([first], rows), self.limit)
 
-    def records(self, limits: Limits) -> Records:
-        """The rows as the file holds them, which are quicker to count than requests."""
-        return itertools.islice(self._records(limits, self._roles(self.asked(limits)), lambda _: None), self.limit)
+    def estimated_rows(self, limits: Limits) -> int:
+        """How many rows the file has, whatever `limit` is. Of a large text file, judged from its beginning."""
+        from .parquet import count_rows, shards
+
+        if self.path.is_dir():
+            return sum(map(count_rows, shards(self.path)))
+        grid, count = Grid(name_of(self.path), self._roles(self.asked(limits)), lambda _: None, self.columns), 0
+        with open_input(self.path) as stream:
+            if stream.peek().startswith(_PARQUET):
+                return count_rows(self.path)
+            size = self.path.stat().st_size
+            for count, _ in enumerate(self._read(decompressed(stream), limits, grid), 1):
+                if count % 64 == 0 and not stream.closed and _SAMPLE_BYTES <= stream.tell() < size:
+                    return round(count * size / stream.tell())
+        return count
 
     def _roles(self, asked: dict[str, Any] | None) -> Roles:
         if not (kind := self.options.kind):
@@ -157,7 +168,7 @@ class Source:
     def _read(self, stream: io.BufferedReader, limits: Limits, grid: Grid) -> Records:
         path = Path(self.path.name.lower())
         suffix = Path(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
-        if suffix == ".parquet" or stream.peek().startswith(b"PAR1\x15"):
+        if suffix == ".parquet" or stream.peek().startswith(_PARQUET):
             from .parquet import parquet_rows
 
             return self._table(lambda: parquet_rows(stream, grid.name))

@@ -1,6 +1,7 @@
 """`--swap A,B`: each row is also asked with two columns swapped, which cancels a judge's liking for one position."""
 
 import json
+import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,9 +9,8 @@ from typing import Any, NamedTuple, Self
 
 from ...protocol.answers import choice_confidence, own_confidence
 from ...protocol.errors import InvalidRequest
-from ...protocol.link.frames import error_of
-from ..api.calls import encode
-from .columns import Columns, find_columns, folded
+from .columns import Columns, find_columns, folded, listed
+from .placeholders import Placeholders
 
 # A result's field that says, for each averaged question, whether the two orders gave different answers.
 ORDER_DECIDED = "order_decided"
@@ -42,7 +42,8 @@ class Swap:
                 f"--swap needs a choice with the options {sides[0][-1]!r} and {sides[1][-1]!r}; "
                 f"or say which option stands for each column, as in --swap {columns[0]}=A,{columns[1]}=B"
             )
-        return cls((columns[0], columns[1]), mirrors)
+        between = _between(columns, {id: questions[id] for id in mirrors}, mirrors)
+        return cls((columns[0], columns[1]), {id: mirrors[id] for id in between})
 
     def check(self, names: Sequence[str], columns: Columns) -> None:
         for name in find_columns(names, self.columns, "--swap").values():
@@ -53,14 +54,13 @@ class Swap:
         first, second = find_columns(list(cells), self.columns, "--swap").values()
         return ChainMap({first: cells[second], second: cells[first]}, cells)  # pyright: ignore[reportArgumentType]
 
-    def averaged(self, reply: bytes, swapped_reply: bytes) -> bytes:
+    def averaged(self, result: Json, other: Json) -> Json:
         """One reply from both. Questions that do not choose between the columns keep the first reply's answers."""
-        if failed := next(filter(error_of, (reply, swapped_reply)), None):
+        if failed := next((reply for reply in (result, other) if reply["status"] == "error"), None):
             return failed
-        result, other = json.loads(reply), json.loads(swapped_reply)
         # Duo is null under `single_k` and `single_u`.
         if not (final := next((role for role in ("Duo", "K", "U") if "answers" in (result.get(role) or {})), None)):
-            return reply
+            return result
         result[ORDER_DECIDED] = {
             id: result[final]["answers"][id]["choice"] != _mirrored(other[final]["answers"][id], mirror)["choice"]
             for id, mirror in self.mirrors.items()
@@ -76,18 +76,36 @@ class Swap:
         if warnings := [*result.get("warnings", ()), *other.get("warnings", ())]:
             result["warnings"] = list(dict.fromkeys(warnings))
         result["options"] = result.get("options", {}) | {"--swap": ",".join(self.columns)}
-        return encode(result)
+        return result
 
 
 class Swapped(NamedTuple):
     """A row's request with its two columns swapped."""
 
-    line: bytes
+    fields: Json
     swap: Swap
 
 
-def order_decided(reply: bytes) -> dict[str, bool] | None:
-    return json.loads(reply).get(ORDER_DECIDED)
+def _between(columns: list[str], choices: Mapping[str, Json], mirrors: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """Which of the `choices` are between the two columns. Any other choice may have options called A and B too."""
+    wanted = set(map(folded, columns))
+
+    def is_filled(id: str) -> bool:
+        return wanted <= set(map(folded, Placeholders({id: choices[id]}).names))
+
+    def names_both(id: str) -> bool:
+        asked = [choices[id].get("instructions"), choices[id]["criteria"]]
+        text = folded(json.dumps(asked, ensure_ascii=False))
+        return all(re.search(rf"(?<!\w){re.escape(column)}(?!\w)", text) for column in wanted)
+
+    if found := list(filter(is_filled, choices)) or list(filter(names_both, choices)):
+        return found
+    if len({json.dumps([choices[id]["criteria"][option] for option in mirrors[id]]) for id in choices}) > 1:
+        raise InvalidRequest(
+            f"--swap cannot tell which of {listed(choices)} choose between the columns; "
+            f"name {columns[0]} and {columns[1]} in the instructions or descriptions of those that do"
+        )
+    return list(choices)
 
 
 def _mirrored(answer: Json, mirror: Mapping[str, str]) -> Json:

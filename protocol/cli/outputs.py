@@ -27,6 +27,14 @@ def files_of(settings: Settings) -> list[Path]:
     return [*files, Path(settings.calibration).expanduser()] if settings.calibration else files
 
 
+def store_path(results: Path) -> Path:
+    return results.with_name(f"{results.name}.run")
+
+
+def partial_path(results: Path) -> Path:
+    return results.with_name(f"{results.name}.partial")
+
+
 def is_stream(path: Path) -> bool:
     """Whether the path is a pipe or a device, such as /dev/null, which can only be written in place."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
@@ -70,10 +78,11 @@ def _check(path: Path, inputs: Iterable[Path], overwrite: bool) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
+def writing(path: Path, like: Path | None = None) -> Iterator[IO[bytes]]:
     """A binary file that replaces `path` once the block has ended well. Until then, an old file stays as it is.
 
-    A symbolic link is followed, and the old file's mode is kept. An `OSError` becomes a `StartupError`.
+    A symbolic link is followed, and the file gets the mode of `like`, or else keeps its own.
+    An `OSError` becomes a `StartupError`.
     """
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".duoscore-{secrets.token_hex(8)}.tmp")
@@ -82,7 +91,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             with path.open("wb") as stream:
                 yield stream
             return
-        with create(draft, like=target) as file:
+        with create(draft, like=like or target) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

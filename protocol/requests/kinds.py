@@ -57,6 +57,9 @@ class QuestionRequest(PromptedRequest):
     threshold: float | None = option(
         "_threshold", None, "In a cascade, K answers where U's confidence is below this.", record=None, ge=0
     )
+    uncalibrated: bool = option(
+        "_uncalibrated", False, "Under a calibration, also give each model's answers from before it.", record=None
+    )
     state: State
     questions: dict[str, Question] = Field(json_schema_extra={"minProperties": 1})
 

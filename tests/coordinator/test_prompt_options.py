@@ -1,24 +1,19 @@
-"""The prompt order and the system text with a real worker, and the hint that names the cheaper order."""
+"""The prompt order and the system text with a real worker."""
 
 import json
 import re
 from pathlib import Path
-from statistics import fmean, median
 
 import pytest
 from duoscore.coordinator import Coordinator
-from duoscore.coordinator.commands.request_options import NO_OPTIONS, RequestOptions
-from duoscore.coordinator.runs.order_hint import hint, hinting
-from duoscore.coordinator.tables import Row
+from duoscore.coordinator.commands.request_options import RequestOptions
 from duoscore.protocol.errors import InvalidRequest, StartupError
 from labelled import write
 from services import QUESTIONS, line, request, run
 
 QUESTION_FIRST = {"_prompt_order": "question-first"}
 SYSTEM = "Judge each ticket strictly.\n"
-LABELS = {"intent": {"type": "choice", "criteria": dict.fromkeys(f"card problem number {n}" for n in range(20))}}
 SHORT = [f"{word} is what I said about my card, twice" for word in map(chr, range(ord("A"), ord("Q")))]
-# Digits are a token each, so a count of characters would be far off.
 LONG = [f"{text} {'1234567890' * 30}" for text in SHORT]
 
 
@@ -34,14 +29,6 @@ def duo(checkpoints, tmp_path_factory):
         yield duo
 
 
-def rows(states, questions, **fields):
-    return [Row(n, line(n, state=state, questions=questions, **fields)) for n, state in enumerate(states)]
-
-
-def figures(text):
-    return [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", text)]
-
-
 def test_the_flags_give_the_answers_of_the_fields(duo, checkpoints, tmp_path):
     (system := tmp_path / "system.txt").write_text(SYSTEM, encoding="utf-8-sig", newline="\r\n")
     own = [request(n, state=state) for n, state in enumerate(LONG)]
@@ -51,11 +38,7 @@ def test_the_flags_give_the_answers_of_the_fields(duo, checkpoints, tmp_path):
     expected = duo.score(LONG[0], QUESTIONS, kind="single_k", prompt_order="question-first", system=SYSTEM)
     assert first["K"]["answers"]["urgent"]["noul"] == pytest.approx(expected.K.answers["urgent"].noul, abs=1e-4)
     assert first["options"] == expected.options and set(expected.options) == {"_prompt_order", "_system"}
-
-    advice, summary = done.stderr.decode().splitlines()
-    assert "--prompt-order state-first" in advice and "changes the answers" in advice and "16 of 16" in summary
-    computed = [json.loads(reply)["optimization"]["k_route"]["computed_tokens"] for reply in done.stdout.splitlines()]
-    assert figures(advice)[1] == pytest.approx(fmean(computed), rel=0.1)
+    assert "16 of 16" in done.stderr.decode()
 
 
 @pytest.mark.parametrize("kind", ["concurrent", "cascade"])
@@ -79,39 +62,3 @@ def test_a_system_text_that_fills_the_context_is_refused_by_its_file(duo):
     reply = duo.submit(json.dumps(options.smallest_request() | {"_kind": "explain"}).encode()).result()
     with pytest.raises(StartupError, match=r"system\.txt leaves no room for a row"):
         options.check_reply(reply)
-
-
-def test_the_hint_foresees_the_tokens_that_the_other_order_computes(duo):
-    text = hint(duo, [*rows(SHORT[1:], LABELS, _system=SYSTEM), Row(16, line(state=7))], NO_OPTIONS)
-    other = QUESTION_FIRST | {"questions": LABELS, "_system": SYSTEM, "_kind": "single_k"}
-    replies = duo.score_many(request(state=state, **other) for state in SHORT)
-    computed = median(reply.optimization.k_route.computed_tokens for reply in replies)
-    assert "--prompt-order question-first" in text
-    assert figures(text)[0] == pytest.approx(computed, rel=0.25)
-
-
-@pytest.mark.parametrize(
-    "sample",
-    [
-        rows(LONG, LABELS),
-        rows(LONG, QUESTIONS),
-        rows(SHORT[:1], LABELS),
-        rows(SHORT, LABELS, _cache=False),
-        rows(SHORT, LABELS, _prompt_order="state-first"),
-    ],
-    ids=["a small gain", "a loss", "one row", "nothing is shared", "the flag would not apply"],
-)
-def test_there_is_no_hint_unless_the_flag_would_halve_the_tokens(duo, sample):
-    assert hint(duo, sample, NO_OPTIONS) is None
-
-
-def test_a_hint_that_fails_costs_no_row(duo):
-    sample, tried = rows(SHORT * 2, LABELS), []
-
-    def say(text):
-        tried.append(text)
-        raise OSError("stderr is closed")
-
-    with hinting(duo, sample, NO_OPTIONS, say) as watched:
-        assert list(watched) == sample
-    assert len(tried) == 1

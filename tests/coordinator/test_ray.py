@@ -2,6 +2,7 @@ import contextlib
 import json
 import secrets
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,8 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from duoscore.coordinator.cluster.connection import PRIVATE_ENVIRONMENT, Placement
+from duoscore.coordinator.cluster.connection import PRIVATE_ENVIRONMENT, Placement, portable
+from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.protocol.errors import StartupError
 from harness import REQUEST, Oracle, Worker, shares
 from services import H2C, PATIENCE_S, QUESTIONS, Served, eventually, first_line, is_gone, line, request, run, running
@@ -50,7 +52,7 @@ def listening(root):
 
 def test_two_nodes_and_a_killed_actor_give_a_single_workers_output(stage, two_nodes):
     source, alone, out = (stage.folder / name for name in ("in.jsonl", "alone.jsonl", "out.jsonl"))
-    lines = [line(n, do="hold" if n >= 100 else None, gold={"team": "tech"}) for n in range(300)]
+    lines = [line(n, do="hold" if n >= 100 else "nothing", gold={"team": "tech"}) for n in range(300)]
     lines[7], lines[150] = b"{cut short", b""
     source.write_bytes(b"\n".join(lines))
     (system := stage.folder / "system.txt").write_text("Be strict.")
@@ -60,6 +62,8 @@ def test_two_nodes_and_a_killed_actor_give_a_single_workers_output(stage, two_no
     # The run on Ray goes on from one that a single worker left, in the middle of a line.
     out.write_bytes(b"".join(alone.read_bytes().splitlines(keepends=True)[:21])[:-9])
     out.with_name("out.jsonl.run").write_bytes(alone.with_name("alone.jsonl.run").read_bytes())
+    with contextlib.closing(sqlite3.connect(f"{out}.run")) as store, store:
+        store.execute("DELETE FROM answers")
     stage.clear("started")
     stage.set("hold")
     with running("score", source, *arguments, "-o", out, "--resume", "--ray", two_nodes) as score:
@@ -151,6 +155,24 @@ def test_serve_offers_the_same_api_and_keeps_a_state_on_one_replica(stage, priva
         assert process.wait(PATIENCE_S) == 0
     assert len(stage.pids()) == 2
     eventually(lambda: all(map(is_gone, stage.pids())))
+
+
+def test_every_path_means_the_same_in_an_actors_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [
+        "target",
+        "scorer",
+        "calibration",
+        "target_adapter",
+        "scorer_adapter",
+        "target_template",
+        "scorer_template",
+    ]
+    for name in names:
+        Path(name).touch()
+    moved = portable(CoordinatorSettings(**{name: name for name in names}, tokenizer="target,scorer"))
+    assert [getattr(moved, name) for name in names] == [str(tmp_path / name) for name in names]
+    assert moved.tokenizer == f"{tmp_path}/target,{tmp_path}/scorer"
 
 
 @pytest.mark.parametrize(

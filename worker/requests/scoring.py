@@ -38,7 +38,7 @@ class Scoring:
         own = yield from self._answer(
             job, request, {runner: prompts_of(asked) for runner, asked in asks.items()}, warnings
         )
-        return self._reply(job, combiner, own, warnings)
+        return self._reply(job, request, combiner, own, warnings)
 
     def cascade(self, job: Job, request: QuestionRequest, asks: Asks) -> Steps[Reply]:
         target, drafter = self._runners
@@ -55,7 +55,7 @@ class Scoring:
         if names := set(escalated):
             unsure = [each for each in asked if not names.isdisjoint(dict(each.draft.questions))]
             own |= yield from self._answer(job, request, {target: unsure}, warnings, escalated)
-        return self._reply(job, combiner, own, warnings, escalated)
+        return self._reply(job, request, combiner, own, warnings, escalated)
 
     def _answer(
         self,
@@ -78,13 +78,14 @@ class Scoring:
     def _reply(
         self,
         job: Job,
+        request: QuestionRequest,
         combiner: Combiner,
         own: dict[Role, ModelAnswers],
         warnings: list[str],
         escalated: list[str] | None = None,
     ) -> Scored:
         uncalibrated: dict[Role, Answers] = {role: given.answers for role, given in own.items()}
-        kind = "cascade" if escalated is not None else job.request.kind or "concurrent"
+        kind = "cascade" if escalated is not None else request.kind or "concurrent"
         answers, of_calibration = combiner.final(kind, uncalibrated)
         models = {role: ModelAnswers(answers=answers[role], usage=given.usage) for role, given in own.items()}
         timings = job.report.timings()
@@ -100,6 +101,7 @@ class Scoring:
             peak_reserved_bytes=job.report.peaks[1] or None,
             optimization=job.report.optimization(job.request.opt, job.patches),
             calibrated=True if self._calibration else None,
+            uncalibrated=uncalibrated if self._calibration and request.uncalibrated else None,
             options=answer_options(job.request) or None,
             escalated=escalated,
             warnings=reported(of_calibration + warnings),

@@ -37,7 +37,7 @@ def test_bad_rows_are_named_and_saved_replies_give_the_same_figures(stage):
     assert done.returncode == 1 and [problem["line"] for problem in found["problems"]] == [2, 4, 5, 6]
     assert b'line 4: gold.team: "sales" is no option' in done.stderr
     assert b"Used 3 labelled requests. Skipped 1 without a label. Left out" in done.stderr
-    assert set(stage.started()) == {1, 4, 6, 7}
+    assert set(stage.started()) == {1, 6}, "4 and 7 repeat 1"
     assert found["overall"]["models"]["U"]["accuracy"]["value"] == 5 / 8
     assert [share["value"] for share in found["flips"].values()] == [1, 1, 1]
     again = figures(run("eval", saved, "--against", saved, "--json", "-"))
@@ -118,7 +118,7 @@ def test_a_target_alone_is_evaluated_and_calibrated(tmp_path):
         (GOLD, ["--json", "absent/new"], "folder is missing"),
         (GOLD, ["--against", "in.jsonl"], "holds no results"),
         (GOLD, ["--resume"], "--resume needs --save"),
-        (GOLD, ["--save", "precious", "--resume"], "does not describe its run"),
+        (GOLD, ["--save", "precious", "--resume"], "precious exists"),
         (GOLD, ["--save", "new", "--resume", "--json", "precious"], "precious exists"),
         (None, [], "has no labels"),
         ({"team": "sales"}, [], 'on line 1: gold.team: "sales" is no option'),

@@ -1,5 +1,4 @@
 import io
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ from duoscore.coordinator.evaluation.document import for_terminal
 from duoscore.coordinator.evaluation.fit import calibrate
 from duoscore.coordinator.evaluation.gain_report import blocks
 from duoscore.coordinator.evaluation.thresholds import Targets
-from duoscore.coordinator.runs.results import result_line
+from duoscore.coordinator.runs.run import result_of
 from duoscore.coordinator.tables import Source
 from duoscore.protocol import answers
 from duoscore.protocol.errors import StartupError
@@ -143,8 +142,7 @@ def test_an_id_with_other_options_or_few_labels_is_never_fitted(tmp_path):
 def test_equal_states_are_known_in_the_results_of_score(tmp_path):
     rows = results(3) * 5
     asked = Source(write(tmp_path / "in.jsonl", rows)).rows(Limits())
-    replies = (json.dumps(row | {"state": None}, separators=(",", ":")).encode() for row in rows)
-    scored = [json.loads(line) for line in map(result_line, asked, replies)]
+    scored = list(map(result_of, asked, (row | {"state": None} for row in rows)))
     digests = [[case.digest for case in load(tmp_path / "out.jsonl", each).cases] for each in (scored, rows)]
     assert digests[0] == digests[1] and len(set(digests[0])) == 3
 

@@ -16,7 +16,7 @@ GOLD = {"urgent": False, "team": "tech"}
 
 def test_a_stopped_run_keeps_the_old_file_and_resumes(stage, monkeypatch):
     monkeypatch.chdir(stage.folder)
-    rows = [request(n, gold=None if n == 1 else GOLD, do="hold" if n == 4 else None) for n in range(7)]
+    rows = [request(n, gold=None if n == 1 else GOLD, do="hold" if n == 4 else "nothing") for n in range(7)]
     command = ["eval", str(write(Path("in.jsonl"), rows)), *stage.arguments, "--save", "saved", "--json", "-"]
     saved, journal = Path("saved"), Path("saved.partial")
     saved.write_text("precious")
@@ -35,7 +35,9 @@ def test_a_stopped_run_keeps_the_old_file_and_resumes(stage, monkeypatch):
     done = run(*command, "--flips", "--resume")
     found = json.loads(done.stdout)
     assert done.returncode == 0 and b"Resuming after 3 labelled rows" in done.stderr
-    assert (found["overall"]["requests"], found["unlabelled"]) == (6, 1) and not list(Path().glob("saved.*"))
+    assert (found["overall"]["requests"], found["unlabelled"]) == (6, 1) and list(Path().glob("saved.*")) == [
+        Path("saved.run")
+    ]
     assert [json.loads(line).get("id") for line in saved.read_text().splitlines()] == [None, 0, 2, 3, 4, 5, 6]
 
     whole = saved.read_bytes()
@@ -47,7 +49,7 @@ def test_a_stopped_run_keeps_the_old_file_and_resumes(stage, monkeypatch):
 
 def test_progress_is_logged(stage, monkeypatch):
     monkeypatch.setattr(progress, "_LOG_EVERY_S", 0)
-    source = write(stage.folder / "in.jsonl", [request(n, gold=GOLD) for n in range(3)])
+    source = write(stage.folder / "in.jsonl", [request(n, state=str(n), gold=GOLD) for n in range(3)])
     messages = Console(file=io.StringIO())
     sources.load(sources.Input(source), CoordinatorSettings.of(target=stage.folder), messages)
     assert [line[:8] for line in messages.file.getvalue().splitlines()] == ["Scored 1", "Scored 2", "Scored 3"]

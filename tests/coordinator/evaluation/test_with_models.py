@@ -7,11 +7,11 @@ import pytest
 from duoscore.coordinator import Coordinator
 from duoscore.coordinator.commands.display import show_reply
 from duoscore.coordinator.evaluation.summary import evaluate
-from duoscore.coordinator.tables.result_tables import write_table
 from duoscore.protocol import answers
 from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.replies import Scored
 from labelled import ASKED, load, write
+from result_files import write_table
 from rich.console import Console
 from services import QUESTIONS, line, request, run
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from duoscore.coordinator.tables.swap import Swap
 from duoscore.protocol.answers import answer, entropy_confidence
-from duoscore.protocol.errors import StartupError
+from duoscore.protocol.errors import InvalidRequest, StartupError
 from duoscore.protocol.questions import Choice
 from duoscore.protocol.settings import Limits
 from services import line, run
@@ -90,18 +90,42 @@ def test_averaging_keeps_each_models_confidence_and_accepts_only_what_both_order
 
     def reply(p, **more):
         given = answer(question, p, confidence=entropy_confidence).model_dump() | {"decision": "accept"}
-        return json.dumps({"status": "ok", "K": None, "U": None, "Duo": {"answers": {"q": given}}} | more).encode()
+        return {"status": "ok", "K": None, "U": None, "Duo": {"answers": {"q": given}}} | more
 
     swap = Swap.of("a,b", {"q": question.model_dump()})
-    agreed = json.loads(swap.averaged(reply([0.8, 0.1, 0.1]), reply([0.3, 0.6, 0.1])))
+    agreed = swap.averaged(reply([0.8, 0.1, 0.1]), reply([0.3, 0.6, 0.1]))
     mean = agreed["Duo"]["answers"]["q"]
     assert mean["probabilities"] == pytest.approx({"A": 0.7, "B": 0.2, "tie": 0.1})
     assert mean["confidence"] == pytest.approx(entropy_confidence([0.7, 0.2, 0.1]))
     assert (mean["decision"], agreed["order_decided"]) == ("accept", {"q": False})
-    split = json.loads(swap.averaged(reply([0.8, 0.1, 0.1]), reply([0.6, 0.3, 0.1])))
+    split = swap.averaged(reply([0.8, 0.1, 0.1]), reply([0.6, 0.3, 0.1]))
     assert (split["Duo"]["answers"]["q"]["decision"], split["order_decided"]) == ("review", {"q": True})
-    failed = b'{"status":"error","error":"no","exception":"TooLarge","code":"too_large"}'
+    failed = {"status": "error", "error": "no"}
     assert swap.averaged(reply([0.8, 0.1, 0.1]), failed) == failed
+
+
+def choice(instructions, a, b):
+    return {"type": "choice", "instructions": instructions, "criteria": {"A": a, "B": b, "C": "Neither"}}
+
+
+@pytest.mark.parametrize(
+    "judge",
+    [
+        choice("Which is better?", "{{r1}}", "{{ R2 }}"),
+        choice("Is A, {{r1}}, better than B, {{r2}}?", None, None),
+        choice("Which is better?", "The field r1", "The field r2"),
+    ],
+)
+def test_only_a_choice_between_the_swapped_columns_is_averaged(judge):
+    others = {"topic": choice("What is it about?", "Money", "Goods"), "one": choice("Rate {{r1}}", "Good", "Bad")}
+    assert list(Swap.of("r1=A,r2=B", others | {"judge": judge}).mirrors) == ["judge"]
+
+
+def test_choices_that_name_neither_column_are_averaged_only_if_their_options_mean_the_same():
+    judges = {name: choice(f"Which is {name}?", "The first", "The second") for name in ("kinder", "shorter")}
+    assert list(Swap.of("r1=A,r2=B", judges).mirrors) == ["kinder", "shorter"]
+    with pytest.raises(InvalidRequest, match="name r1 and r2 in the instructions"):
+        Swap.of("r1=A,r2=B", judges | {"topic": choice("What is it about?", "Money", "Goods")})
 
 
 def test_pairs_are_judged_in_both_orders_and_the_run_records_its_options(stage, monkeypatch):

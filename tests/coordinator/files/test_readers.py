@@ -15,12 +15,12 @@ import pytest
 from duoscore.coordinator.commands.request_options import RequestOptions
 from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.coordinator.tables import Source, columns, json_rows
-from duoscore.coordinator.tables.result_tables import write_table
 from duoscore.protocol.errors import StartupError, TooLarge
 from duoscore.protocol.requests import validate
 from duoscore.protocol.settings import Limits
 from hypothesis import given
 from hypothesis import strategies as st
+from result_files import write_table
 from saved_as import CELLS, EXAMPLES, RECORDS, parquet, requests, table, workbook
 from services import QUESTIONS, line, request
 

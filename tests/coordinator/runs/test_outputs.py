@@ -4,26 +4,28 @@ import io
 import json
 import os
 import random
+import resource
 import subprocess
 import time
+import tracemalloc
+from concurrent.futures import Future
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 from duoscore.coordinator.evaluation import origins
+from duoscore.coordinator.runs.backends import Backend
 from duoscore.coordinator.runs.progress import pace
-from duoscore.coordinator.runs.record import Loaded, RunRecord
-from duoscore.coordinator.runs.results import Results, result_line
+from duoscore.coordinator.runs.score import score_file
+from duoscore.coordinator.runs.store import manifest_of
+from duoscore.coordinator.supervision.description import Description
+from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.coordinator.tables import Source
-from duoscore.coordinator.tables.result_tables import write_table
-from duoscore.protocol.errors import StartupError
+from duoscore.protocol.errors import InvalidRequest, StartupError
 from duoscore.protocol.provenance import Provenance
-from duoscore.protocol.settings import Settings
+from duoscore.protocol.replies import ErrorReply, ModelInfo
+from result_files import read_results, write_table
 from services import BIG_NUMBER, QUESTIONS, eventually, line, run, running
-
-
-def results(path):
-    return [json.loads(result) for result in path.read_bytes().splitlines()]
 
 
 def size(path):
@@ -32,7 +34,7 @@ def size(path):
 
 def test_a_run_killed_ten_times_gives_each_row_once_and_in_order(stage):
     source, out = stage.folder / "in.jsonl", stage.folder / "out.jsonl"
-    lines = [line(n, gold={"team": "tech"}) if n % 500 else b"bad" for n in range(1, 4001)]
+    lines = [line(n, state=str(n), gold={"team": "tech"}) if n % 500 else b"bad" for n in range(1, 4001)]
     source.write_bytes(b"\n".join(lines))
     command, chance = ["score", source, *stage.arguments, "-o", out, "--resume"], random.Random(0)
     for kill in range(10):
@@ -44,7 +46,7 @@ def test_a_run_killed_ten_times_gives_each_row_once_and_in_order(stage):
         if kill % 2 and size(out):
             os.truncate(out, size(out) - chance.randrange(1, 200))
     done = run(*command)
-    got = results(out)
+    got = read_results(out)
     assert [result["line"] for result in got] == list(range(1, 4001))
     assert all(r["id"] == r["line"] and r["gold"] == {"team": "tech"} for r in got if r["line"] % 500)
     assert done.returncode == 1 and b"Scored 3,992 of 4,000" in done.stderr and b"first on line 500" in done.stderr
@@ -52,7 +54,7 @@ def test_a_run_killed_ten_times_gives_each_row_once_and_in_order(stage):
 
 def test_a_killed_table_is_absent_until_it_is_resumed(stage):
     source, out = stage.folder / "in.jsonl", stage.folder / "out.parquet"
-    source.write_bytes(b"\n".join([line(1), line(2, do="hold"), b"bad"]))
+    source.write_bytes(b"\n".join([line(1), b"bad", line(3, do="hold")]))
     out.write_text("an earlier run")
     command = ["score", source, *stage.arguments, "-o", out]
     stage.set("hold")
@@ -68,8 +70,8 @@ def test_a_killed_table_is_absent_until_it_is_resumed(stage):
     weights.unlink()
     assert run(*command, "--resume").returncode == 1
     rows = pq.read_table(out).to_pylist()
-    assert [(row["line"], row["id"], row["team"]) for row in rows] == [(1, 1, "tech"), (2, 2, "tech"), (3, None, None)]
-    assert rows[0]["team.p.tech"] + rows[0]["team.p.billing"] == pytest.approx(1) and "JSON" in rows[2]["error"]
+    assert [(row["line"], row["id"], row["team"]) for row in rows] == [(1, 1, "tech"), (2, None, None), (3, 3, "tech")]
+    assert rows[0]["team.p.tech"] + rows[0]["team.p.billing"] == pytest.approx(1) and "JSON" in rows[1]["error"]
     assert stage.started().count(1) == 1 and sorted(stage.folder.glob("*out*")) == [
         out,
         out.with_suffix(".parquet.run"),
@@ -84,59 +86,70 @@ def test_rows_are_not_spent_when_no_worker_can_be_had(stage):
         eventually(lambda: size(out))
         stage.clear("hold")
         assert b"--resume goes on" in score.stderr.read() and score.wait() == 2
-    assert [result["id"] for result in results(out)] == [1]
+    assert [result["id"] for result in read_results(out)] == [1]
 
 
-ORIGIN = Provenance(K={"name": "k", "fingerprint": "as it ran"}, U=None, calibrated=False)
+class Failing(Backend):
+    """Loads nothing, and fails every row."""
+
+    def __init__(self, settings, scheme):
+        super().__init__()
+        self.settings, self.scheme = settings, scheme
+
+    def _start(self):
+        def submit(_):
+            (reply := Future()).set_result(ErrorReply.of(InvalidRequest("bad")).line())
+            return reply
+
+        described, info = Description.of(self.settings), ModelInfo.model_construct(format="chat", scheme=self.scheme)
+        return submit, described.with_provenance(described.provenance.confirmed(info, info))
 
 
 class Run:
-    """A run of two rows that stopped after the first."""
+    """A run of two rows, both of which fail. JSON lines have lost the second."""
 
     def __init__(self, folder, name="out.jsonl"):
-        self.folder, self.out, self.state = folder, folder / name, ()
-        self.options = {"target": "k", "scorer": "u", "calibration": folder / "calibration"}
-        self.loaded, self.reading = {"K's scheme": "fp8"}, {}
+        self.folder, self.out, self.reading, self.scheme = folder, folder / name, {}, "fp8"
+        for model in ("k", "u", "other"):
+            (folder / model).mkdir()
+            self.write(f"{model}/model.safetensors", model)
+        self.options = {"target": folder / "k", "scorer": folder / "u", "calibration": folder / "calibration"}
         self.write("in.csv", "a,b\n1,2\n3,4")
         self.write("questions", json.dumps(QUESTIONS))
-        self.write("calibration", "{}")
+        self.write("calibration", json.dumps({"version": 3, "K": {"name": "k", "temperatures": {}}}))
         self.resume()
+        if name.endswith(".jsonl"):
+            self.out.write_bytes(self.out.read_bytes().splitlines(keepends=True)[0])
 
     def write(self, name, text):
         (self.folder / name).write_text(text)
 
-    def resume(self, overwrite=False, error=None):
-        source, settings = (
-            Source(self.folder / "in.csv", self.folder / "questions", self.state, **self.reading),
-            Settings(**self.options),
-        )
-        found, rows = Results(self.out, source, settings, overwrite, resume=not overwrite), source.rows(settings)
-        found.skip_done(rows)
-        with found.open(Loaded(origin=ORIGIN, facts=self.loaded)) as append:
-            if row := next(rows, None):
-                append(result_line(row, b'{"status":"error","id":null,"error":"bad"}'))
-                found.tally.add(row.number, "bad", None)
-            if error:
-                raise error
-        return found.tally
+    def resume(self, overwrite=False, stage=lambda run: run.answer()):
+        source = Source(self.folder / "in.csv", self.folder / "questions", **self.reading)
+        backend = Failing(settings := CoordinatorSettings(**self.options), self.scheme)
+        flags = {"overwrite": overwrite, "resume": not overwrite}
+        return score_file(settings, source, self.out, **flags, backend=lambda *_: backend, stage=stage)
+
+
+def stopping(run):
+    yield next(run.answer())
+    raise KeyboardInterrupt
 
 
 CHANGES = {
     "the input": lambda run: run.write("in.csv", "a,b\n1,2\n3,5"),
     "the questions": lambda run: run.write("questions", json.dumps(QUESTIONS).replace("calm", "quiet")),
-    "--state": lambda run: setattr(run, "state", ["a"]),
-    r"the model K \(k, now other\)": lambda run: run.options.update(target="other"),
+    "--state": lambda run: run.reading.update(state=["a"]),
+    "K's weights": lambda run: run.options.update(target=run.folder / "other"),
     "the model U": lambda run: run.options.update(scorer=None),
-    "U's role": lambda run: run.options.update(scorer=None, drafter="u"),
-    "--scheme for U": lambda run: run.options.update(scheme="fp8,int8"),
-    r"K's scheme \(fp8, now bf16\)": lambda run: run.loaded.update({"K's scheme": "bf16"}),
-    "format option for K": lambda run: run.options.update(target_format="cloze"),
-    "the calibration": lambda run: run.write("calibration", "{ }"),
+    "scorer, now drafter": lambda run: run.options.update(scorer=None, drafter=run.folder / "u"),
+    r"K's scheme \(fp8, now bf16\)": lambda run: setattr(run, "scheme", "bf16"),
+    "U's tokenizer": lambda run: run.write("u/tokenizer.json", "{}"),
+    "the calibration": lambda run: run.write("calibration", (run.folder / "calibration").read_text() + " "),
     "--encoding": lambda run: run.reading.update(encoding="cp1252"),
     "--no-header": lambda run: run.reading.update(columns=[]),
     "line 1 .* not as it was written": lambda run: run.write("out.jsonl", "my notes"),
     "replaced or edited": lambda run: run.write("out.jsonl", run.out.read_text().replace("bad", "sad")),
-    "has version 2": lambda run: run.write("out.jsonl.run", '{"version": 2}'),
     "damaged": lambda run: run.write("out.jsonl.run", "{"),
     "without": lambda run: (run.folder / "out.jsonl.run").unlink(),
 }
@@ -155,7 +168,7 @@ def test_a_run_is_not_resumed_as_another(tmp_path, cause):
 def test_a_finished_table_is_left_as_it_is_and_keeps_its_failures(tmp_path):
     done = Run(tmp_path, "out.csv")
     before = done.out.stat().st_mtime_ns
-    assert done.resume().failed == 1 and done.out.stat().st_mtime_ns == before
+    assert done.resume() == 1 and done.out.stat().st_mtime_ns == before
     done.write("in.csv", "a,b\n5,6")
     with pytest.raises(StartupError, match="the input"):
         done.resume()
@@ -180,30 +193,65 @@ def test_old_results_stay_until_those_that_replace_them_are_whole(tmp_path, name
     before = real.read_bytes()
     done.write("in.csv", "a,b\n\n5,6\n7,8")
     with pytest.raises(KeyboardInterrupt):
-        done.resume(overwrite=True, error=KeyboardInterrupt)
-    assert real.read_bytes() == before and RunRecord.load(done.out).describes(done.out)
-    assert (tmp_path / f"{name}.partial").stat().st_mode & 0o777 == 0o600
-    assert done.resume().rows == 2 and real.read_text().count("bad") == 2
+        done.resume(overwrite=True, stage=stopping)
+    assert real.read_bytes() == before and manifest_of(done.out).describes(done.out)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("*partial*")} == {0o600}
+    assert done.resume() == 1 and real.read_text().count("bad") == 2
     assert done.out.is_symlink() and real.stat().st_mode & 0o777 == 0o600 and not list(tmp_path.glob("*partial*"))
-    assert done.resume().rows == 2
+    assert done.resume() == 1
 
 
 def test_a_file_that_appears_during_the_run_is_not_replaced(tmp_path):
-    (tmp_path / "in").write_bytes(line())
-    found = Results(out := tmp_path / "out.csv", Source(tmp_path / "in"), Settings(), overwrite=False, resume=False)
-    with pytest.raises(StartupError, match="another program"), found.open(Loaded(origin=ORIGIN, facts={})):
-        out.write_text("precious")
-    assert out.read_text() == "precious"
+    (done := Run(tmp_path, "out.csv")).out.unlink()
+
+    def stage(run):
+        done.out.write_text("precious")
+        return run.answer()
+
+    with pytest.raises(StartupError, match="another program"):
+        done.resume(stage=stage)
+    assert done.out.read_text() == "precious"
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("text", ["a,b\n" + "5,6\n" * 20_000, "a,b\n"], ids=["rewritten", "emptied"])
+def test_an_input_that_changes_during_the_run_gives_no_finished_output(tmp_path, name, text):
+    (done := Run(tmp_path, "first.csv")).write("in.csv", "a,b\n" + "1,2\n" * 20_000)
+    done.out = tmp_path / name
+
+    def stage(run):
+        yield next(answers := run.answer())
+        done.write("in.csv", text)
+        yield from answers
+
+    with pytest.raises(StartupError, match="was changed while it was being read"):
+        done.resume(stage=stage)
+    assert not done.out.exists() or (not manifest_of(done.out).finished and len(read_results(done.out)) < 2000)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_full_disk_keeps_the_old_results_and_the_new_answers(stage, name):
+    source, out = stage.folder / "in.jsonl", stage.folder / name
+    source.write_bytes(line())
+    command = ["score", source, *stage.arguments, "-o", out]
+    assert run(*command).returncode == 0
+    before = out.read_bytes()
+    source.write_bytes(b"\n".join(line(n, state=str(n)) for n in range(2000)))
+    with running(*command, "--overwrite", stderr=subprocess.PIPE) as score:
+        resource.prlimit(score.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
+        assert b"--resume goes on" in score.stderr.read() and score.wait() == 2
+    assert out.read_bytes() == before and manifest_of(out).describes(out)
+    assert b"Scored 2,000 of 2,000" in run(*command, "--resume").stderr and stage.started().count(0) == 1
 
 
 @pytest.mark.parametrize(
     ("precious", "role", "out", "flag", "cause"),
     [
-        ("mine.run", None, "mine", None, "mine.run exists"),
-        ("mine.run", None, "mine", "resume", "mine.run exists"),
+        ("mine.run", None, "mine", None, "mine.run is damaged"),
+        ("mine.run", None, "mine", "resume", "mine.run is damaged"),
         ("t.csv.partial", None, "t.csv", None, "t.csv.partial exists"),
         ("t.csv.partial", None, "t.csv", "resume", "cannot resume without"),
-        ("t.csv.partial.run", None, "t.csv", None, "t.csv.partial.run exists"),
+        ("t.csv.partial.run", None, "t.csv", None, "t.csv.partial.run is damaged"),
         ("in.run", "input", "in", "overwrite", "is the input"),
         ("t.csv.partial", "input", "t.csv", "overwrite", "is the input"),
         ("c.json", "calibration", "c.json", "overwrite", "is the input"),
@@ -214,9 +262,9 @@ def test_a_file_that_appears_during_the_run_is_not_replaced(tmp_path):
 def test_side_files_and_inputs_are_never_replaced(tmp_path, precious, role, out, flag, cause):
     (precious := tmp_path / precious).write_bytes(line())
     (source := precious if role == "input" else tmp_path / "requests").write_bytes(line())
-    settings = Settings(target=tmp_path, calibration=precious if role == "calibration" else None)
+    settings = CoordinatorSettings(target=tmp_path, calibration=precious if role == "calibration" else None)
     with pytest.raises(StartupError, match=cause):
-        Results(tmp_path / out, Source(source), settings, flag == "overwrite", flag == "resume")
+        score_file(settings, Source(source), tmp_path / out, overwrite=flag == "overwrite", resume=flag == "resume")
     assert precious.read_bytes() == line()
 
 
@@ -226,34 +274,31 @@ def test_the_options_for_reading_reach_every_command(stage):
     source.write_bytes(gzip.compress("".join(f"{n}\té{n}\tyes\r\n" for n in range(12)).encode("utf-16")))
     options = [source, "--questions", questions, "--encoding", "utf-16", *stage.arguments]
     assert run("score", *options, "--no-header", "--state", 2, "-o", out).returncode == 0
-    assert [result["line"] for result in results(out)] == list(range(1, 13))
+    assert [result["line"] for result in read_results(out)] == list(range(1, 13))
     for command in (["eval"], ["calibrate", "-o", "-"]):
         assert b"Used 12 labelled" in run(*command, *options, "--columns", "id, text, urgent").stderr
 
 
 def test_results_name_the_weights_that_gave_them(tmp_path):
-    assert origins.recorded(Run(tmp_path).out, pytest.fail).origin == ORIGIN
+    ran = Provenance.of(CoordinatorSettings(**(done := Run(tmp_path)).options)).K.files
+    done.write("k/model.safetensors", "retrained")
+    assert origins.recorded(done.out, pytest.fail).provenance.K.files == ran
 
 
-def test_a_record_of_version_1_still_resumes(tmp_path):
-    """If this fails, users' unfinished runs no longer resume: keep reading this form, under a new version."""
-    stopped = Run(tmp_path)
-    facts = {
-        "the input": "sha256:0c7519a734cd41ac2c8fcc599c713091d0dddb2ccd90ecad7f30e4d9575aed40",
-        "the questions": "sha256:a24c6424eaccce801ebccbec1932f17164b8a4d7455edc444fe9eb764e91eefb",
-        "the calibration": "sha256:44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a",
-        "U's role": "scorer",
-        "the model K": "k",
-        "the model U": "u",
-        "K's scheme": "fp8",
-    }
-    stopped.write(
-        "out.jsonl.run",
-        json.dumps({"version": 1, "origin": {"K": {"name": "k"}, "U": None, "calibrated": True}, "facts": facts}),
-    )
-    stopped.options["batch_tokens"] = 64  # How fast it runs may change.
+def test_how_fast_a_run_goes_may_change_when_it_is_resumed(tmp_path):
+    (stopped := Run(tmp_path)).options["batch_tokens"] = 64
     stopped.resume()
-    assert [result["line"] for result in results(stopped.out)] == [2, 3]
+    assert [result["line"] for result in read_results(stopped.out)] == [2, 3]
+
+
+def test_large_kept_cells_do_not_pile_up_in_memory(tmp_path):
+    (done := Run(tmp_path, "first.csv")).write("in.csv", "a,b\n" + f"1,{'x' * 100_000}\n" * 2000)
+    done.out, done.reading = tmp_path / "out.parquet", {"state": ["a"], "keep": ["b"]}
+    tracemalloc.start()
+    done.resume()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100e6 and pq.read_metadata(done.out).num_rows == 2000
 
 
 def test_a_table_is_safe_in_a_spreadsheet_and_loses_nothing(tmp_path):

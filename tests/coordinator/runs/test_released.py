@@ -1,53 +1,138 @@
-"""The files in `released/` were written by the first release (ac4a36c) with the scripted worker. Never rewrite them.
+"""Each folder of `released/` holds files that this release wrote with the scripted worker. Never rewrite them.
 
-`stopped.jsonl` is the first three lines of a run. The model's folder was replaced by `MODEL_FOLDER`.
+A stopped run has its first three rows. The model's folder was replaced by `MODEL_FOLDER`.
 """
 
 import json
 from pathlib import Path
 
 import pytest
-from services import Stage, run
+from duoscore.coordinator.commands.cli import app
+from duoscore.coordinator.runs.store import manifest_of
+from duoscore.protocol.calibration import Calibration
+from duoscore.protocol.provenance import Provenance
+from duoscore.protocol.settings import Settings
+from result_files import read_results
+from services import Stage
+from typer.testing import CliRunner
 
-ARGUMENTS = ["in.csv", "--questions", "questions.yaml", "--target", "model", "--scorer", "model"]
+MODELS = ["--target", "model", "--scorer", "model"]
+FIRST = ["in.csv", "--questions", "questions.yaml", *MODELS]
+OPTIONS = [*MODELS, "--sparse-stride", "16", "--debias"]
+SECOND = ["in.jsonl", *OPTIONS]
 
 
-@pytest.fixture
-def model(stage, monkeypatch):
+def run(*arguments):
+    return CliRunner().invoke(app, list(arguments))
+
+
+def restore(stage, monkeypatch, release):
     (folder := stage.folder / "model").mkdir()
-    for file in Path(__file__).parent.glob("released/ac4a36c/*"):
+    for file in (Path(__file__).with_name("released") / release).iterdir():
         (stage.folder / file.name).write_bytes(file.read_bytes().replace(b"MODEL_FOLDER", bytes(folder.resolve())))
     monkeypatch.chdir(stage.folder)
     return Stage(folder)
 
 
-def test_json_lines_are_resumed(model):
+@pytest.fixture
+def first(stage, monkeypatch):
+    return restore(stage, monkeypatch, "ac4a36c")
+
+
+@pytest.fixture
+def second(stage, monkeypatch):
+    model = restore(stage, monkeypatch, "53a8007")
+    Path("model/model.safetensors").write_text("weights\n")
+    Path("model/config.json").write_text("{}\n")
+    return model
+
+
+def log_loss(done):
+    assert done.exit_code == 0, done.output
+    return json.loads(done.stdout)["overall"]["models"]["Duo"]["log_loss"]["value"]
+
+
+def test_json_lines_of_the_first_release_are_resumed(first):
     before = Path("stopped.jsonl").read_bytes()
-    assert run("score", *ARGUMENTS, "-o", "stopped.jsonl", "--resume", "--force-opt", "best").returncode == 0
-    after = Path("stopped.jsonl").read_bytes()
-    assert after.startswith(before) and [json.loads(result)["line"] for result in after.splitlines()] == [*range(2, 12)]
-    assert model.started() == list("3456789")
+    assert run("score", *FIRST, "-o", "stopped.jsonl", "--resume", "--force-opt", "best").exit_code == 0
+    assert Path("stopped.jsonl").read_bytes().startswith(before)
+    assert [result["line"] for result in read_results("stopped.jsonl")] == [*range(2, 12)]
+    assert first.started() == list("3456789")
     # Its first rows do not tell these options, so a calibration on them must not check any.
-    assert "_debias" in json.loads(Path("stopped.jsonl.run").read_text())["origin"]["unrecorded"]
+    assert "_debias" in manifest_of(Path("stopped.jsonl")).provenance.unrecorded
 
 
-def test_a_new_option_counts_as_its_default(model):
-    done = run("score", *ARGUMENTS, "-o", "stopped.jsonl", "--resume", "--prompt-order", "question-first")
-    assert done.returncode == 2 and b"--prompt-order (none, now question-first)" in done.stderr
+def test_a_later_option_counts_as_its_default(first):
+    done = run("score", *FIRST, "-o", "stopped.jsonl", "--resume", "--prompt-order", "question-first")
+    assert done.exit_code == 2 and "--prompt-order (none, now question-first)" in done.stderr
 
 
-def test_a_table_is_resumed_and_a_finished_one_is_left_alone(model):
+def test_a_table_of_the_first_release_is_resumed_and_a_finished_one_is_left_alone(first):
     Path("stopped.jsonl").rename("stopped.csv.partial")
     Path("stopped.jsonl.run").rename("stopped.csv.run")
     expected = Path("finished.csv").read_bytes()
     for name in ("stopped.csv", "finished.csv"):
-        assert run("score", *ARGUMENTS, "-o", name, "--resume").returncode == 0
+        assert run("score", *FIRST, "-o", name, "--resume").exit_code == 0
         assert Path(name).read_bytes() == expected
-    assert model.started() == list("3456789")
+    assert first.started() == list("3456789")
 
 
-@pytest.mark.parametrize(("options", "log_loss"), [([], 0.6136352), (["--calibration", "calibration.json"], 0.6108643)])
-def test_saved_replies_and_a_calibration_give_the_figures_that_the_release_gave(model, options, log_loss):
-    done = run("eval", "saved.jsonl", *options, "--json", "-")
-    assert done.returncode == 0
-    assert json.loads(done.stdout)["overall"]["models"]["Duo"]["log_loss"]["value"] == pytest.approx(log_loss)
+@pytest.mark.parametrize(("options", "expected"), [([], 0.6136352), (["--calibration", "calibration.json"], 0.6108643)])
+def test_saved_replies_of_the_first_release_give_its_figures(first, options, expected):
+    assert log_loss(run("eval", "saved.jsonl", *options, "--json", "-")) == pytest.approx(expected)
+
+
+def test_runs_of_the_second_release_are_resumed(second):
+    before, table = Path("stopped.jsonl").read_bytes(), Path("finished.csv").read_bytes()
+    for name in ("stopped.jsonl", "stopped.csv", "finished.csv"):
+        assert run("score", *SECOND, "-o", name, "--resume").exit_code == 0
+    assert Path("stopped.jsonl").read_bytes().startswith(before)
+    assert [result["id"] for result in read_results("stopped.jsonl")] == [*range(6)]
+    assert Path("stopped.csv").read_bytes() == Path("finished.csv").read_bytes() == table
+    for name in ("stopped_save.jsonl", "saved.jsonl"):
+        assert log_loss(run("eval", *SECOND, "--save", name, "--resume", "--json", "-")) == pytest.approx(0.7316553)
+    assert second.started() == [3, 4, 5] * 3 and not list(Path().glob("*partial*"))
+
+
+def test_a_resumed_run_keeps_a_state_that_a_new_run_would_refuse(second):
+    Path("table.jsonl").write_bytes(Path("table.jsonl").read_bytes().splitlines(keepends=True)[0])
+    score = ["score", "in.csv", "--questions", "questions.json", *OPTIONS, "-o"]
+    assert "--state" in run(*score, "new.jsonl").stderr
+    for _ in range(2):
+        assert run(*score, "table.jsonl", "--resume").exit_code == 0
+    assert len(read_results("table.jsonl")) == 4 and len(second.started()) == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "cause"),
+    [
+        ("model/config.json", [], "K's weights or configuration"),
+        ("model/model.safetensors", [], "K's weights or configuration"),
+        ("in.jsonl", [], "the input"),
+        (None, ["--sparse-stride", "8"], "--sparse-stride (16, now none)"),
+        (None, ["--scheme", "bf16"], "K's scheme (fp32, now bf16)"),
+        (None, ["--calibration", "calibration.json"], "the calibration"),
+    ],
+)
+def test_an_old_run_is_not_resumed_as_another(second, file, options, cause):
+    if file:
+        Path(file).write_bytes(Path(file).read_bytes() + b"\n")
+    record = Path("stopped.jsonl.run").read_bytes()
+    done = run("score", *SECOND, *options, "-o", "stopped.jsonl", "--resume")
+    assert done.exit_code == 2 and cause in done.stderr and Path("stopped.jsonl.run").read_bytes() == record
+
+
+@pytest.mark.parametrize(("options", "expected"), [([], 0.7316553), (["--calibration", "calibration.json"], 0.7850588)])
+def test_saved_replies_of_the_second_release_give_its_figures(second, options, expected):
+    assert log_loss(run("eval", "saved.jsonl", *options, "--json", "-")) == pytest.approx(expected)
+
+
+def test_its_calibration_still_fits_the_same_weights(second):
+    now = Provenance.of(Settings(target="model", scorer="model"))
+    Calibration.load("calibration.json").check_models(now.K, now.U)
+
+
+@pytest.mark.parametrize("name", ["finished.csv", "saved.jsonl", "stopped.csv"])
+def test_an_old_run_lacks_what_reuse_needs(second, name):
+    done = run("score", *SECOND, "--reuse", name)
+    assert done.exit_code == 2 and "is from an earlier release" in done.stderr and not second.pids()

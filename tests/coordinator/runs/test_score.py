@@ -8,8 +8,8 @@ import pty
 import subprocess
 
 from duoscore.coordinator.commands.display import show_probe, show_reply
-from duoscore.coordinator.tables.result_tables import write_table
 from duoscore.protocol.replies import GraphTimes, Overlap, Probed
+from result_files import write_table
 from rich.console import Console
 from services import BIG_NUMBER, PATIENCE_S, line, run, running
 

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from duoscore.coordinator import Choice, Client, InvalidRequest
+from duoscore.protocol.link.frames import DESCRIBE
 from services import QUESTIONS
 
 WHEN = datetime.datetime(2026, 1, 2, 3, 4, 5)
@@ -22,7 +23,8 @@ def duo(scripted, monkeypatch):
         client.sent, submit = {}, client.submit
 
         def recording(line):
-            client.sent[line] = json.loads(line)
+            if line != DESCRIBE:
+                client.sent[line] = json.loads(line)
             return submit(line)
 
         monkeypatch.setattr(client, "submit", recording)

@@ -1,0 +1,335 @@
+"""Where a run's results go: to a stream, or to a file with a store beside it.
+
+A run appends JSON lines to a journal. New JSON lines are their own journal. A table, and results that replace others,
+are staged: the run works in `OUT.partial` and `OUT.partial.run`, and `OUT` is written once all rows are there.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from pydantic_core import from_json, to_json
+
+from ...protocol import migrate
+from ...protocol.cli.outputs import check_outputs, create, is_stream, partial_path, store_path, writing
+from ...protocol.errors import StartupError
+from ..tables.result_tables import TABLE_SUFFIXES, ResultTable
+from ..tables.rows import Row
+from ..tables.source import Source
+from ..tables.streams import COMPRESSED_SUFFIXES
+from .manifest import Manifest, Tally
+from .store import Locked, Store, manifest_of, move_store
+
+Json = dict[str, Any]
+
+_NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".zip", ".xz", *COMPRESSED_SUFFIXES)
+_LINE_START = b'{"status":"'
+
+
+class Output:
+    """Keeps nothing, so its store is temporary. It passes each row and result to `show`."""
+
+    # Where the results and the store will be, and the manifest of the run that is resumed.
+    path: Path | None = None
+    store_path: Path | None = None
+    resumed: Manifest | None = None
+    # The file that holds what a stopped run has done.
+    progress_path: Path | None = None
+    # Whether the resumed run has left nothing to do. Its tally then stands for results that cannot be read back.
+    finished: Tally | None = None
+
+    def __init__(self, show: Callable[[Row, Json], object] = lambda row, result: None) -> None:
+        self._show, self._to_close = show, ExitStack()
+
+    @property
+    def count_done(self) -> int:
+        """How many rows a resumed run does not go through again."""
+        return 0
+
+    def done(self) -> Iterator[Json]:
+        """The results that the resumed run has written."""
+        return iter(())
+
+    def not_done(self, rows: Iterator[Row]) -> Iterator[Row]:
+        return rows
+
+    def open(self, manifest: Manifest, keeps_answers: bool) -> Store:
+        """Called once the models are known, so that a failed start destroys nothing."""
+        return self._to_close.enter_context(closing(Store(None, writable=True)))
+
+    def write(self, row: Row | None, result: Json) -> None:
+        """Takes every result in order. Those of `done` come without their row."""
+        if row:
+            self._show(row, result)
+
+    def finish(self, manifest: Manifest) -> None:
+        pass
+
+    def row_bytes(self) -> int:
+        """How much of the finished file its rows take."""
+        return 0
+
+    def close(self) -> None:
+        self._to_close.close()
+
+
+class Stream(Output):
+    """JSON lines on stdout, or to another pipe or device."""
+
+    def __init__(self, target: IO[bytes] | Path) -> None:
+        super().__init__()
+        self._target, self._bytes = target, 0
+
+    def open(self, manifest: Manifest, keeps_answers: bool) -> Store:
+        target = self._target
+        self._file = self._to_close.enter_context(target.open("wb")) if isinstance(target, Path) else target
+        return super().open(manifest, keeps_answers)
+
+    def write(self, row: Row | None, result: Json) -> None:
+        self._bytes += self._file.write(to_json(result) + b"\n")
+        self._file.flush()
+
+    def row_bytes(self) -> int:
+        return self._bytes
+
+
+class File(Output):
+    """JSON lines. It checks all that it can when it is made, and changes nothing until `open`."""
+
+    ALWAYS_STAGED = False
+
+    def __init__(self, path: Path, inputs: Iterable[Path | None], overwrite: bool, resume: bool) -> None:
+        super().__init__()
+        check_outputs({"-o": path}, inputs := list(inputs), overwrite=True)
+        self._is_staged = (
+            self.ALWAYS_STAGED or (overwrite and _size(path) > 0) or store_path(partial_path(path)).exists()
+        )
+        self._path, self._journal = path, partial_path(path) if self._is_staged else path
+        self.path, self.store_path, self._resume = path, store_path(self._journal), resume
+        self.progress_path = self._journal
+        files = {path, self._journal, store_path(path), self.store_path}
+        check_outputs({str(file): file for file in files}, inputs, overwrite=True)
+        self._seen = {file: _version_of(file) for file in (path, self._journal)}
+        for file in filter(self._seen.get, self._seen):
+            _locked(file.open("ab"), file).close()
+        # The `line` of each of the journal's whole lines, their length, and their digest.
+        self._numbers, self._end, self._digest = array("q"), 0, hashlib.sha256()
+        if resume:
+            self._find_run()
+        self._check_stores(overwrite)
+        if not overwrite:
+            self._refuse_to_replace()
+
+    def _find_run(self) -> None:
+        if _size(self._journal) or (self._is_staged and store_path(self._journal).exists()):
+            self.resumed = manifest_of(self._journal, resuming=True)
+            if not self.resumed:
+                raise StartupError(f"cannot resume without {self.store_path}, which describes the run")
+            if _size(self._journal):
+                self._read_journal()
+                self._check_describes(self.resumed.describes(self._journal), self._journal)
+        elif self._is_staged and self._path.is_file() and (found := self._finished_run()):
+            self.resumed, self.finished = found, found.finished
+            self._check_describes(found.describes(self._path) and _size(self._path) >= found.size, self._path)
+
+    def _finished_run(self) -> Manifest | None:
+        found = manifest_of(self._path, resuming=True)
+        return found if found and found.finished else None
+
+    def _read_journal(self) -> None:
+        with self._journal.open("rb") as lines:
+            for line in lines:
+                if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)].rstrip(b"\0")):
+                    break  # The run was killed while it wrote this one.
+                try:
+                    self._numbers.append(from_json(line)["line"])
+                except (ValueError, LookupError, TypeError, OverflowError):
+                    raise self._edited(len(self._numbers)) from None
+                self._end += len(line)
+                self._digest.update(line)
+
+    def _edited(self, place: int) -> StartupError:
+        return StartupError(f"cannot resume: line {place + 1} of {self._journal} is not as it was written")
+
+    def _check_describes(self, describes: bool, results: Path) -> None:
+        if not describes:
+            raise StartupError(
+                f"cannot resume: {results} has been replaced or edited since its run; "
+                "name another file, or start again with --overwrite"
+            )
+
+    def _check_stores(self, overwrite: bool) -> None:
+        """A file in the place of a store is replaced only if it is one, or under `--overwrite`."""
+        for results in {self._path, self._journal}:
+            try:
+                manifest_of(results)
+            except StartupError as error:
+                if isinstance(error, Locked):
+                    raise
+                if not overwrite:
+                    raise StartupError(f"{error}. To replace it, pass --overwrite") from None
+
+    def _refuse_to_replace(self) -> None:
+        begun = (self._journal, store_path(self._journal)) if self._is_staged else (self._journal,)
+        if not self._resume and (file := next(filter(Path.is_file, begun), None)):
+            raise StartupError(f"{file} exists; pass --resume to go on with it, or --overwrite")
+        # A staged run that has begun was allowed to replace `OUT`.
+        if self._is_staged and not self.resumed:
+            check_outputs({"-o": self._path}, (), overwrite=False)
+
+    @property
+    def count_done(self) -> int:
+        return self.finished.rows if self.finished else len(self._numbers)
+
+    def done(self) -> Iterator[Json]:
+        if self._numbers:
+            with self._journal.open("rb") as lines:
+                yield from map(from_json, islice(lines, len(self._numbers)))
+
+    def not_done(self, rows: Iterator[Row]) -> Iterator[Row]:
+        if self.finished:
+            return iter(())
+        for place, number in enumerate(self._numbers):
+            if not (row := next(rows, None)) or row.number != number:
+                raise self._edited(place)
+        return rows
+
+    def open(self, manifest: Manifest, keeps_answers: bool) -> Store:
+        if self.finished:
+            return super().open(manifest, keeps_answers)
+        self._check_unchanged(self._journal)
+        target, path = Path(os.path.realpath(self._journal)), store_path(self._journal)
+        is_new = not self._seen[self._journal]
+        digests = self.resumed.digests if self.resumed else {}
+        self._manifest, self._digests = manifest, {size: x for size, x in digests.items() if size <= self._end}
+        self._file = create(target, like=self._path) if is_new else target.open("ab")
+        self._to_close.enter_context(_locked(self._file, self._journal))
+        # In this order, no kill leaves one run's rows beside another's manifest.
+        self._file.truncate(self._end)
+        if (self._resume or keeps_answers) and path.exists() and not migrate.manifest(self._journal):
+            self._store = Store(path, writable=True)
+        else:
+            self._store = Store.create(path, self._vouching(), like=self._path)
+        self._to_close.callback(self._store.close)
+        self._store.set_manifest(self._vouching())
+        return self._store
+
+    def write(self, row: Row | None, result: Json) -> None:
+        if row:
+            self._append(to_json(result) + b"\n")
+
+    def _append(self, line: bytes) -> None:
+        self._file.write(line)
+        self._file.flush()
+        self._end += len(line)
+        self._digest.update(line)
+        # Each time the journal has doubled, so that the manifest can vouch for the results of a killed run.
+        if self._end >= 2 * self._vouched:
+            self._store.set_manifest(self._vouching())
+
+    def _vouching(self) -> Manifest:
+        """The manifest, with a digest of the journal as it is now."""
+        self._vouched, self._digests[self._end] = self._end, self._digest.hexdigest()
+        return self._manifest.model_copy(update={"digests": self._digests})
+
+    def finish(self, manifest: Manifest) -> None:
+        if self.finished:
+            return None
+        os.fsync(self._file.fileno())
+        self._manifest = manifest
+        if not self._is_staged:
+            return self._store.set_manifest(self._vouching())
+        if self._path.exists():
+            self._check_unchanged(self._path)
+        self._store.seal()  # If the disk is too full for this, `OUT` and its store are still the old ones.
+        with writing(self._path) as file:
+            self._publish(file)
+        # Without its journal the run resumes from the store alone, whose manifest may then describe `OUT`.
+        self._journal.unlink()
+        is_copy = not self.ALWAYS_STAGED
+        digests = self._vouching().digests if is_copy else {_size(self._path): Source(self._path).digest()}
+        self._store.set_manifest(manifest.model_copy(update={"digests": digests}))
+        self._store.close()
+        return move_store(store_path(self._journal), store_path(self._path))
+
+    def _publish(self, file: IO[bytes]) -> None:
+        with self._journal.open("rb") as lines:
+            shutil.copyfileobj(lines, file)
+
+    def row_bytes(self) -> int:
+        return self._end
+
+    def _check_unchanged(self, path: Path) -> None:
+        if _version_of(path) != self._seen[path]:
+            raise StartupError(f"{path} was written by another program during this run, and is left as it is")
+
+
+class TableFile(File):
+    """CSV, TSV or Parquet.
+
+    A resumed run finds its answers in the store, so the journal takes only errors and generated text.
+    """
+
+    ALWAYS_STAGED = True
+
+    def not_done(self, rows: Iterator[Row]) -> Iterator[Row]:
+        journaled = set(self._numbers)
+        return iter(()) if self.finished else (row for row in rows if row.number not in journaled)
+
+    def open(self, manifest: Manifest, keeps_answers: bool) -> Store:
+        spool = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(self._path)))  # noqa: SIM115
+        self._table, self.progress_path = ResultTable(self._to_close.enter_context(spool)), self.store_path
+        return super().open(manifest, keeps_answers)
+
+    def write(self, row: Row | None, result: Json) -> None:
+        self._table.add(result)
+        # The journal stays in the order of the rows.
+        if row and ("error" in result or "text" in result) and row.number > max(self._numbers[-1:], default=0):
+            super().write(row, result)
+
+    def _publish(self, file: IO[bytes]) -> None:
+        self._table.write(file, self._path.suffix.lower(), self._manifest.questions)
+
+    def row_bytes(self) -> int:
+        return self._table.row_bytes if self._path.suffix.lower() == ".parquet" else _size(self._path)
+
+
+def output_for(path: Path, inputs: Iterable[Path | None], overwrite: bool, resume: bool) -> Output:
+    """The output of `score -o`."""
+    if overwrite and resume:
+        raise StartupError("--resume keeps the results and --overwrite discards them; pass one")
+    if path.suffix.lower() in _NOT_WRITTEN:
+        raise StartupError(f"cannot write {path.suffix} files; use .jsonl, {', '.join(TABLE_SUFFIXES)}")
+    is_table = path.suffix.lower() in TABLE_SUFFIXES
+    if not is_stream(path):
+        return (TableFile if is_table else File)(path, inputs, overwrite, resume)
+    if is_table:
+        raise StartupError(f"{path} is not a regular file, which a table needs")
+    return Stream(path)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if os.path.isfile(path) else 0
+
+
+def _version_of(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
+def _locked(file: IO[bytes], path: Path) -> IO[bytes]:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise StartupError(f"another run is writing {path}") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+    return file
