@@ -47,7 +47,8 @@ class Pieces:
         self._tokenizer, self._ids, self._fast = tokenizer, ids, FastBpe.of(tokenizer, spec)
         self._recent, self._older, self._characters = dict[Piece, Encoded](), dict[Piece, Encoded](), 0
         added = tokenizer.get_added_tokens_decoder().values()
-        spanned = _SPANNED.findall("\0".join(tokenizer.get_vocab())) + [a.content[-1] for a in added if a.rstrip]
+        vocabulary = "\0".join([*dict(spec["model"]["vocab"]), *(a.content for a in added)])
+        spanned = _SPANNED.findall(vocabulary) + [a.content[-1] for a in added if a.rstrip]
         ends = "".join(set(_ENDS).difference(spanned))
         self._boundary = re.compile(f" (?<=[{ends}] )") if set(ascii_letters).issubset(ends) else None
         self._control = "" if any(a.lstrip or a.single_word or a.normalized for a in added) else control

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,23 +53,25 @@ class Tokenizer:
             raise ValueError(NO_TOKENIZER)
         self.decoder, self.end_token = self._stock.backend_tokenizer, self._stock.eos_token_id
         self.unknown_token, self.saved_context = self._stock.unk_token_id, int(self._stock.model_max_length)
-        # Equal for two tokenizers that give the same tokens the same ids.
-        self.vocabulary = hash(frozenset(self.decoder.get_vocab(with_added_tokens=False).items()))
         self.has_template = bool(self._stock.chat_template)
         self.template = Template(self._stock, spec, context, signs)
         controls = self.template.controls
         self.reveal, self.rename = controls.reveal, controls.rename
         added = controls.spec["added_tokens"]
-        spec = controls.spec | {"post_processor": None, "truncation": None, "padding": None}
-        self._plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self._plain = _with_aliases(self.decoder, spec := controls.spec)
         renumbered: dict[Any, int] = {self._plain.token_to_id(token["content"]): token["id"] for token in added}
         renumbered |= {self._plain.token_to_id(self.rename(sign)): id for sign, id in SIGNS.items() if signs}
-        self._ids = np.arange(max(self._plain.get_vocab_size(), max(renumbered, default=0) + 1), dtype=np.int32)
+        self._ids = np.arange(max(self._plain.get_vocab_size(with_added_tokens=False), max(renumbered, default=0) + 1), dtype=np.int32)
         self._ids[list(renumbered)] = list(renumbered.values())
         self._pieces = Pieces(spec, self._ids, self._plain, controls, signs)
         # Stands for earlier text. SentencePiece adds a space to the start of a text, and drops it when decoding.
         self.anchor: list[int] = self.encode("a").tolist()
         self._adds_space = self.decoder.decode(self.anchor * 2) != "aa"
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """Equal for two tokenizers that give the same tokens the same ids."""
+        return hash(frozenset(self.decoder.get_vocab(with_added_tokens=False).items()))
 
     @property
     def largest_id(self) -> int:
@@ -251,6 +254,18 @@ class Tokenizer:
         if self._is_over(head + tail):
             field = tail_field if tail and not self._is_over(head) else head_field
             raise TooLarge(f"the prompt is over {self.limit}", field)
+
+
+def _with_aliases(backend: Any, spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    """The tokenizer of `Controls.spec`, which adds nothing to a text. Sharing the model saves parsing it again."""
+    model, saved = backend.model, spec["model"]
+    if saved["type"] == "Unigram":
+        model = tokenizers.models.Unigram(list(map(tuple, saved["vocab"])), saved["unk_id"], saved["byte_fallback"])
+    plain: Any = tokenizers.Tokenizer(model)
+    plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    added = [{name: value for name, value in token.items() if name != "id"} for token in spec["added_tokens"]]
+    plain.add_tokens([tokenizers.AddedToken(**token) for token in added])
+    return plain
 
 
 def _array(tokens: bytes) -> Tokens:
