@@ -18,6 +18,7 @@ from .streams import FENCE, IN_FENCE, open_input
 _SIDES = {"yes": "true", "true": "true", "no": "false", "false": "false"}
 # What an alias costs for each value that it repeats, besides the value's text. Many tiny values are slow to check.
 _VALUE_BYTES = 32
+_NO_BREAK = "YAML does not take a no-break space, as web pages have, for a space; replace each one outside quotes"
 
 
 class _TextLoader(Composer, yaml.CSafeLoader):  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -59,6 +60,8 @@ class _TextLoader(Composer, yaml.CSafeLoader):  # pyright: ignore[reportIncompat
             if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
                 if key.value in seen:
                     raise InvalidRequest(f"line {key.start_mark.line + 1}: the key {key.value!r} appears twice")
+                if ":\xa0" in key.value:
+                    raise InvalidRequest(f"line {key.start_mark.line + 1}: {_NO_BREAK}")
                 seen.add(key.value)
                 key.tag = self.DEFAULT_SCALAR_TAG
         if node.flow_style:
@@ -102,7 +105,8 @@ def read_questions(path: Path, limits: Limits) -> dict[str, Any]:
     except (DuoscoreError, yaml.YAMLError, ValueError, TypeError) as error:
         if FENCE.search(data):
             raise StartupError(f"{path} {IN_FENCE}") from None
-        raise StartupError(f"{path}: {_cause(error)}") from None
+        doubt = f"; {_NO_BREAK}" if "\xa0".encode() in data and isinstance(error, yaml.YAMLError) else ""
+        raise StartupError(f"{path}: {_cause(error)}{doubt}") from None
     return questions
 
 

@@ -51,6 +51,8 @@ def test_a_choices_options_may_be_a_list(tmp_path, criteria, options):
         ("q.yaml", "a: {type: choice, criteria: [[x]]}", "questions.a.criteria: each item"),
         ("q.yaml", "a: {type: noul, instructions: Late, really?}", r"comma cuts 'really\?'"),
         ("q.yaml", "a: {type: choice, criteria: {x: Bills, and refunds}}", "comma cuts 'and refunds'"),
+        ("q.yaml", "a:\n  type:\xa0noul\n  instructions: So?", "no-break space"),
+        ("q.yaml", "a: {type: choice, criteria: {x:\xa0Bills}}", "line 1.*no-break space"),
         ("q.yaml", "- Is it so?", "by their ids, not a list"),
         ("q.yaml", "Here it is:\n```yaml\na: {type: noul}\n```", "Markdown code fence"),
         ("q.yaml", "a: !!python/name:os.getcwd", "line 1"),
@@ -58,7 +60,7 @@ def test_a_choices_options_may_be_a_list(tmp_path, criteria, options):
         ("q.yaml", "- " * 100_000, "--max-depth"),
         ("q.json", '{"a": {"type": "noul",\n}}', "line [12] column"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_wrong_questions_are_named(tmp_path, name, text, cause):
     with pytest.raises(StartupError, match=cause):
