@@ -291,7 +291,7 @@ def test_the_context_and_the_end_tokens_are_read_however_the_config_spells_them(
 
 
 def test_the_docs_name_the_format_that_a_chat_model_of_each_size_gets(monkeypatch):
-    docs = (Path(__file__).parents[2] / "docs/prompts.md").read_text()
+    docs = (Path(__file__).parents[3] / "docs/prompts.md").read_text()
     listed = dict(zip(("chat", "cloze"), re.search(r"holds for (.*), and not for (.*)", docs).groups(), strict=True))
     sizes = {"Qwen3-0.6B": (28, 1024), "Qwen3.5-0.8B": (24, 1024), "Llama-3.2-1B": (16, 2048), "Qwen3-1.7B": (28, 2048)}
     for name, (layers, hidden) in sizes.items():
