@@ -46,6 +46,12 @@ def dense(weight: Weight) -> Tensor:
     return weight
 
 
+def shape_of(weight: Weight) -> tuple[int, ...]:
+    if isinstance(weight, Packed):
+        return len(weight), weight.inputs
+    return tuple((weight.values if isinstance(weight, StoredFp8) else weight).shape)
+
+
 def split(weight: Weight, outputs: Sequence[int]) -> Sequence[Weight]:
     """The projections that a checkpoint stores as one. They stay quantized, unless a block of scales spans two."""
     if isinstance(weight, Packed):
@@ -184,8 +190,9 @@ class Int4Linear(Linear):
             piece = weight if isinstance(weight, Packed) else dense(weight)
             if isinstance(piece, Tensor):
                 piece = int4.join([*map(int4.quantize, piece.split(SLAB))]) if quantizes else piece.bfloat16()
-            last: Any = runs[-1][-1] if runs else None
-            if type(last) is not type(piece) or (isinstance(piece, Packed) and not piece.joins(last)):
+            last = runs[-1][-1] if runs else None
+            differs = isinstance(last, Packed) and isinstance(piece, Packed) and not last.joins(piece)
+            if differs or type(last) is not type(piece):
                 runs.append([])
             runs[-1].append(piece)
         self.pieces = [int4.join(run) if isinstance(run[0], Packed) else torch.cat(run) for run in runs]

@@ -109,7 +109,7 @@ class Settings(Limits):
     scheme: str | None = Field(
         default=None,
         description=f"One of {', '.join(SCHEMES)}, or K's and U's with a comma between them. "
-        "Default: int4 for GPTQ; else fp8 on a GPU with FP8 units, bf16 on another GPU, fp32 on the CPU.",
+        "Default: an integer checkpoint's own; else fp8 on a GPU with FP8 units, bf16 on another GPU, fp32 on the CPU.",
     )
     tokenizer: str | None = Field(
         default=None, description="The folder or hub name of random:SHAPE's tokenizer, or K's and U's with a comma."

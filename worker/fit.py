@@ -4,7 +4,7 @@ import functools
 import json
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -66,7 +66,7 @@ def fit(
     limits, states = _limits(settings), state_tokens or _STATES
     subjects = [SizingInput(spec, settings, question_count) for spec in settings.models()]
     context, fits = min(subject.context for subject in subjects), []
-    every = [None] if settings.scheme else _possible_schemes([each.checkpoint.config for each in subjects])
+    every = [None] if settings.scheme else _possible_schemes(any(each.checkpoint.has_experts for each in subjects))
     for names in dict.fromkeys(
         tuple(each.spec.scheme or each.checkpoint.scheme or scheme or "" for each in subjects) for scheme in every
     ):
@@ -94,11 +94,10 @@ def fit(
     return None
 
 
-def _possible_schemes(configs: list[Any]) -> list[str]:
-    """Those in which our backend can run all of these models, with the packages that are installed."""
+def _possible_schemes(routed: bool) -> list[str]:
+    """Those in which our backend can run the models, which have experts if `routed`, with the installed packages."""
     from .loading.schemes import SCHEMES
 
-    routed = any(getattr(config, key, None) for config in configs for key in ("num_experts", "num_local_experts"))
     names = [name for name, scheme in SCHEMES.items() if scheme.experts or not routed]
     return [name for name in names if name != "int8" or find_spec("bitsandbytes")]
 

@@ -5,6 +5,7 @@ import functools
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from .loading.checkpoint import Checkpoint
 from .loading.model import build
 from .loading.readouts import READOUTS
 from .loading.schemes import SCHEMES
+from .loading.sources import Int4Outline
 from .models.base import Unsupported
 from .models.footprint import Footprint
 from .models.passes import CHUNK_ROWS
@@ -41,6 +43,8 @@ from .startup.warmup import most_graph_tokens
 META = torch.device("meta")
 # The length of each question, of which half is its four options.
 QUESTION_TOKENS = 60
+# What converting a quantized weight to a scheme takes for each element: the weight in fp32, and its codes as indices.
+_CONVERSION_BYTES = 7
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt")
 
 
@@ -89,25 +93,30 @@ class MetaModel:
     def __init__(self, subject: SizingInput, scheme_name: str) -> None:
         self._subject, settings, format = subject, subject.settings, subject.format
         # Without its files, a checkpoint gives random tensors, which on this device have only a shape.
-        checkpoint = replace(subject.checkpoint, parts=None, quantization=None)
+        checkpoint = replace(subject.checkpoint, parts=None)
+        stored, contents = checkpoint.quantization, subject.checkpoint.contents
+        source = Int4Outline(contents, stored.group) if contents and scheme_name == stored.scheme == "int4" else None
         readout = format and format.readout and functools.partial(READOUTS[format.readout], checkpoint, META)
         scheme = replace(SCHEMES[scheme_name], linear=_once(SCHEMES[scheme_name].linear))
         with loading(checkpoint.name):
             try:
-                self._model = model = build(checkpoint, scheme, META, readout, subject.spec.mtp)
+                self._model = model = build(checkpoint, scheme, META, readout, subject.spec.mtp, source)
             except Unsupported as option:
                 raise StartupError(
                     f"{checkpoint.name} uses {option}, so it runs on the stock backend, whose memory is not "
                     "predicted; start it, and read `memory` in the reply to `stats`"
                 ) from None
         self.weights = census(model)[2]
+        linears = [part for part in model.parts() if isinstance(part, Linear)]
+        widest = max(part.stop - part.start for layer in linears for part in layer.parts) * model.embedding.shape[1]
+        self._conversion = _CONVERSION_BYTES * widest if stored.method else 0
         self._footprint = Footprint(model)
         kernels = runs_kernels(META, model.dtype)
         # The prediction asks only which operations are patched, and never calls one.
         patched = {patch.op: object() for name, patch in PATCHES.items() if name in presets.EXACT and kernels}
         self._ops = replace(Ops(), **patched)
         self._graphs, self.graph_pool = [], 0
-        if kernels and all(part.replays for part in model.parts() if isinstance(part, Linear)):
+        if kernels and all(layer.replays for layer in linears):
             most = GRAPH_TOKENS if settings.graph_tokens is None else settings.graph_tokens
             layer_flops = self._footprint.flops(1) / len(model.places)
             batched = most_graph_tokens(layer_flops, settings.graph_tokens, settings.batch_tokens or GPU_BATCH_TOKENS)
@@ -126,9 +135,11 @@ class MetaModel:
         return self._bytes(plan, self._footprint.peak_bytes, CHUNK_ROWS, replayed)
 
     def least(self, state: int) -> int | None:
-        """The free memory without which the worker would refuse that request."""
-        prompts = self._subject.prompts(state)
-        return self._bytes(self._plan(prompts), self._footprint.pass_bytes, LEAST_CHUNK) if prompts else None
+        """The free memory without which the worker would refuse that request, or could not convert its last weight."""
+        if not (prompts := self._subject.prompts(state)):
+            return None
+        request = self._bytes(self._plan(prompts), self._footprint.pass_bytes, LEAST_CHUNK)
+        return max(request, self._conversion - self.graph_pool)
 
     def _plan(self, prompts: Sequence[Prompt]) -> Plan:
         format, page = self._subject.format, self._subject.settings.page_size
@@ -160,10 +171,12 @@ def _once(make: Callable[..., Linear]) -> Callable[..., Linear]:
     made: dict[tuple[object, ...], Linear] = {}
 
     def linear(
-        weights: Iterable[Weight], inputs: int, outputs: Sequence[int], bias: Tensor | None, *rest: Any
+        weights: Iterable[Weight], inputs: int, outputs: Sequence[int], bias: Tensor | None, *rest: Any, **options: Any
     ) -> Linear:
-        if (key := (inputs, *outputs, bias is None)) not in made:
-            made[key] = make(weights, inputs, outputs, bias, *rest)
+        # A checkpoint may pack some of q, k and v and not the others. A stack's experts are all alike.
+        first = list(islice(weights := iter(weights), 3))
+        if (key := (inputs, *outputs, bias is None, *map(type, first))) not in made:
+            made[key] = make(chain(first, weights), inputs, outputs, bias, *rest, **options)
         return copy.deepcopy(made[key])
 
     return linear

@@ -103,19 +103,28 @@ class Contents:
         return StartupError(f"{self.name} cannot be loaded: {cause}")
 
     @cached_property
-    def shards(self) -> list[str]:
-        """The files of the model's weights, chosen as transformers chooses them. They may be missing."""
+    def _weights_file(self) -> str:
+        """The model's weights or their index, chosen as transformers chooses it. It may be missing."""
         stems = ["model"]
         if (gptq := self.read(GPTQ_CONFIG) or self.config.get("quantization_config")) and isinstance(gptq, dict):
             stems.insert(0, gptq.get("model_file_base_name") or "gptq_model-4bit-128g")
         names = [f"{stem}.safetensors{index}" for stem in stems for index in ("", ".index.json")]
         found = next((name for name in names if name in self.files), "model.safetensors")
-        chosen = str(self.config.get("transformers_weights") or found)
-        if not (chosen.endswith(".index.json") and chosen in self.files):
-            return [chosen]
-        if not isinstance(places := self.read(chosen).get("weight_map"), dict):
-            raise self.refusal(f"{chosen} has no weight_map")
-        return sorted(set(map(str, places.values())))
+        return str(self.config.get("transformers_weights") or found)
+
+    @cached_property
+    def weight_map(self) -> dict[str, str]:
+        """The file of each tensor, if the weights have an index."""
+        if not (self._weights_file.endswith(".index.json") and self._weights_file in self.files):
+            return {}
+        if not isinstance(places := self.read(self._weights_file).get("weight_map"), dict):
+            raise self.refusal(f"{self._weights_file} has no weight_map")
+        return places
+
+    @cached_property
+    def shards(self) -> list[str]:
+        """The files of the model's weights. They may be missing."""
+        return sorted(set(map(str, self.weight_map.values()))) or [self._weights_file]
 
     def need_config(self) -> None:
         if CONFIG not in self.files:

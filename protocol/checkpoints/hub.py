@@ -62,7 +62,7 @@ class HubModel:
 
     def download(self, patterns: Iterable[str], deep: bool = False) -> Path:
         """The model's folder in the cache, with the files that match. Only with `deep` may they be in subfolders."""
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import constants, snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         if not sys.stderr.isatty():
@@ -74,7 +74,7 @@ class HubModel:
                 revision=self.revision,
                 allow_patterns=[folder + pattern for pattern in patterns],
                 ignore_patterns=None if deep else f"{folder}*/*",
-                local_files_only=_isolated(),
+                local_files_only=_isolated() or constants.HF_HUB_OFFLINE,
             )
         except Exception as error:  # The hub client raises its own errors, its HTTP library's and the system's.
             raise StartupError(self._advice(error)) from None

@@ -1,15 +1,33 @@
 """The folders that make up one model: its base weights, and the LoRA adapter that is merged into them."""
 
 import pickle
+import re
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..errors import StartupError
 from ..settings import FormatName
-from .adapters import check_adapter
 from .families import DECISION_SETTINGS, OWN_HEADS, detect
 from .folder import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, KEV_HEAD, Contents
+from .quantization import quantization_of
+
+# The options of an adapter that the merge implements.
+_READ = """
+    peft_type r lora_alpha rank_pattern alpha_pattern use_rslora use_dora fan_in_fan_out bias modules_to_save
+    target_parameters trainable_token_indices ensure_weight_tying task_type
+"""
+# These only describe training, or which modules have tensors, which the adapter's file shows as well.
+_WITHOUT_EFFECT = """
+    auto_mapping base_model_name_or_path revision inference_mode peft_version lora_dropout target_modules
+    exclude_modules layers_to_transform layers_pattern megatron_core qalora_group_size runtime_config eva_config
+    init_lora_weights modules_to_tie target_modules_to_tie
+"""
+# The other ways to start an adapter, such as PiSSA and LoftQ, change the base's weights too.
+_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+# How unsloth and others name the quantized copy of a model.
+_QUANTIZED_NAME = re.compile(r"(-unsloth)?-(bnb-[48]bit|awq|gptq(-int[48])?)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,9 +48,16 @@ class Parts:
             if KEV_HEAD in named.files and _kev_settings(named).get("weights") != "full":
                 raise named.refusal(f"{KEV_HEAD} asks for a LoRA adapter, and it has no {ADAPTER_CONFIG}")
             return cls(named)
-        check_adapter(adapter)
+        _check_options(adapter)
         has_weights = CONFIG in named.files and named.shards[0] in named.files
-        return cls(_base_of(adapter) if adapter is named and not has_weights else named, adapter)
+        base = _base_of(adapter) if adapter is named and not has_weights else named
+        _check_base(base, adapter)
+        return cls(base, adapter)
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the adapter brings a classification head, which its base need not have."""
+        return bool(self.adapter and self.adapter.read(ADAPTER_CONFIG).get("task_type") == "SEQ_CLS")
 
     @property
     def layers(self) -> list[Contents]:
@@ -44,23 +69,50 @@ class Parts:
 
     def format(self, named: FormatName | None) -> FormatName | None:
         """The format that the user has `named`, or else its family's. None for an ordinary language model."""
-        families: list[FormatName | None] = [detect(layer, overridden=bool(named)) for layer in self.layers]
-        found = families[0] or families[-1]
+        families: list[FormatName | None] = [
+            detect(layer, overridden=bool(named) or self.classifies) for layer in self.layers
+        ]
+        found = "classifier" if self.classifies else families[0] or families[-1]
         if named and named != found and (found in OWN_HEADS or named in OWN_HEADS):
             if found in OWN_HEADS:
                 raise self.base.refusal(f"its head is read only in the {found} format, and not in {named}")
             raise self.base.refusal(f"the {named} format needs {OWN_HEADS[named]}")
-        if self.adapter and self.adapter.read(ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" and found != "classifier":
-            raise self.adapter.refusal(
-                f"it adds a classification head (SEQ_CLS) that {self.base.name} lacks; "
-                "merge it with peft's merge_and_unload(), and name the merged folder"
-            )
         return named or found
 
     def need_weights(self) -> None:
         self.base.need_weights()
         if self.adapter:
             self.adapter.need_weights([ADAPTER_FILE])
+
+
+def _check_options(adapter: Contents) -> None:
+    """Raises for any option that is set and not implemented, including those of later versions of PEFT."""
+    if ADAPTER_CONFIG not in adapter.files:
+        raise adapter.refusal(f"it has no {ADAPTER_CONFIG}; name the folder that PEFT saved")
+    config = adapter.read(ADAPTER_CONFIG)
+    known = f"{_READ} {_WITHOUT_EFFECT}".split()
+    unknown = [key for key, value in config.items() if value and key not in known]
+    if config.get("peft_type") != "LORA":
+        unknown = [f"peft_type {config.get('peft_type')}"]
+    elif (start := config.get("init_lora_weights", True)) not in _INITIALISATIONS:
+        unknown = [f"init_lora_weights {start}"]
+    if unknown:
+        raise adapter.refusal(
+            f"{ADAPTER_CONFIG} sets {unknown[0]}, which duoscore does not implement; "
+            "merge it with peft's merge_and_unload(), and name the merged folder"
+        )
+
+
+def _check_base(base: Contents, adapter: Contents) -> None:
+    """A merged weight cannot stay in 4-bit integers. QLoRA's adapters are commonly run on the unquantized base."""
+    with suppress(StartupError):
+        if quantization_of(base).scheme != "int4":
+            return
+    original, renamed = _QUANTIZED_NAME.subn("", base.name)
+    raise adapter.refusal(
+        f"no adapter can be merged into the quantized weights of {base.name}; name the unquantized model as the base: "
+        f"--target {original if renamed and base.hub else 'BASE'} --target-adapter {adapter.name}"
+    )
 
 
 def _own_adapter(named: Contents) -> Contents | None:

@@ -1,13 +1,17 @@
 """How a checkpoint says that its weights are stored. Each key is read, or known not to change their meaning."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from .folder import GPTQ_CONFIG, Contents
 
-GPTQ_GROUP = 128
-GPTQ_READ = f"only 4 bits in groups of {GPTQ_GROUP} are read"
-_ADVICE = "use an unquantized, FP8 or GPTQ checkpoint"
+INT4_GROUPS = (128, 64, 32)
+INT4_READ = "only 4 bits in groups of 32, 64 or 128, or in one group a row, are read"
+_ADVICE = (
+    "use its unquantized original with --scheme int4 or fp8, "
+    "or a copy in AWQ, GPTQ, FP8, NVFP4, MXFP4 or compressed-tensors' W4A16 or W8A8"
+)
+_MODELOPT_CONFIG = "hf_quant_config.json"
 
 # The rows and columns that share a scale. None stands for all of them.
 Block = tuple[int | None, int | None]
@@ -38,38 +42,54 @@ _WEIGHTS_KEYS = """
     type num_bits symmetric strategy block_structure group_size actorder dynamic observer observer_kwargs
     scale_dtype zp_dtype
 """
-_FP8_FORMATS = ("float-quantized", "naive-quantized")
+_MODELOPT_KEYS = """
+    quant_method quant_library producer quant_algo group_size quantized_layers config_groups exclude_modules ignore
+    kv_cache_quant_algo kv_cache_scheme kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported
+"""
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
+# The formats in which compressed-tensors' weights of each type are read.
+_COMPRESSED_FORMATS = {
+    "float8": ("float-quantized", "naive-quantized"),
+    "int8": ("int-quantized", "naive-quantized", "pack-quantized"),
+    "int4": ("pack-quantized",),
+    "float4": ("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+}
 
 
 @dataclass(frozen=True)
-class Fp8:
-    # Those that the checkpoint states. Without any, a weight's scales must divide it evenly.
+class Quantization:
+    """What the tensors themselves do not show. The default is that of a checkpoint that states nothing."""
+
+    method: str | None = None
+    # The scheme that keeps its integer weights as they are, if it has any.
+    scheme: Literal["int4", "int8-block"] | None = None
+    # The blocks of its 8-bit weights. Without any, a weight's scales must divide it evenly.
     blocks: tuple[Block, ...] = ()
+    # The smallest group of its 4-bit integers.
+    group: int = 128
+    # Whether inputs are grouped by activation order, so that a module has a `g_idx`.
+    ordered: bool = False
+    # GPTQ's first format stores each zero point minus one.
+    offset_zeros: bool = False
 
 
-@dataclass(frozen=True)
-class Gptq:
-    # The first format stores each zero point less one.
-    offset_zeros: bool
-    # Whether inputs are grouped by activation order, so that a module cannot be read without its `g_idx`.
-    ordered: bool
-
-
-def quantization_of(contents: Contents) -> Fp8 | Gptq | None:
+def quantization_of(contents: Contents) -> Quantization:
     """Raises for a method, a variant or a key that is not read."""
     configs = (contents.config, contents.config.get("text_config") or {})
-    stated = [config.get(key) for config in configs for key in ("quantization_config", "compression_config")]
-    config = next(filter(None, stated), {})
+    keys = ("quantization_config", "compression_config", "quantization")
+    config = next(filter(None, (config.get(key) for config in configs for key in keys)), {})
     try:
         if GPTQ_CONFIG in contents.files and config.get("quant_method", "gptq") == "gptq":
             own = contents.read(GPTQ_CONFIG)
             config = own | {"quant_method": own.get("quant_method") or own.get("method") or "gptq"} | config
+        elif "quant_algo" in config or (_MODELOPT_CONFIG in contents.files and "quant_method" not in config):
+            config = contents.read(_MODELOPT_CONFIG) | config | {"quant_method": "modelopt"}
         if not config:
-            return None
+            return Quantization()
         method = config.get("quant_method") or "a method that config.json does not name"
         if method not in _METHODS:
             raise ValueError(f"it is quantized with {method}; {_ADVICE}")
-        return _METHODS[method](config)
+        return replace(_METHODS[method](config), method=method)
     except (AttributeError, TypeError):
         raise contents.refusal("the quantization_config in config.json is malformed") from None
     except ValueError as error:
@@ -85,59 +105,96 @@ def _account(config: dict[str, Any], known: str) -> None:
             )
 
 
-def _gptq(config: dict[str, Any]) -> Gptq:
+def _group(bits: Any, group: Any) -> int:
+    """Of 4-bit integers. -1 and None stand for a whole row, whose scale is repeated for every 128 inputs."""
+    if bits != 4 or group not in (*INT4_GROUPS, -1, None):
+        found = f"{bits} bits" if bits != 4 else f"groups of {group}"
+        raise ValueError(f"its weights have {found}, and {INT4_READ}; {_ADVICE}")
+    return group if group in INT4_GROUPS else 128
+
+
+def _gptq_or_awq(config: dict[str, Any]) -> Quantization:
     """Each tool has its own names, and leaves its defaults out."""
-    bits, group = config.get("bits"), config.get("group_size", GPTQ_GROUP)
-    stated = config.get("checkpoint_format") or config.get("format") or "gptq"
+    awq = config["quant_method"] == "awq"
+    formats = ("gemm",) if awq else ("gptq", "gptq_v2")
+    stated = (awq and config.get("version")) or config.get("checkpoint_format") or config.get("format") or formats[0]
     layout = "marlin" if config.get("is_marlin_format") else str(stated).lower()
     words = str(config.get("pack_dtype", "int32")).removeprefix("torch.")
     for unread, reason in (
-        (bits != 4, f"has {bits} bits; {GPTQ_READ}"),
-        (group != GPTQ_GROUP, f"has {'one group a row' if group == -1 else f'groups of {group}'}; {GPTQ_READ}"),
-        (layout not in ("gptq", "gptq_v2"), f"is in the {layout} format; only gptq and gptq_v2 are read"),
-        (words != "int32", f"is packed in {words}; only int32 is read"),
+        (layout not in formats, f"is in the {layout} format, and not in {' or '.join(formats)}"),
+        (config.get("backend") == "llm-awq", "is in llm-awq's format, and not in gemm"),
+        (words != "int32", f"is packed in {words}, and not in int32"),
         (config.get("rotation"), "needs its activations rotated, which is not implemented"),
         (config.get("adapter"), "needs an adapter, which is not implemented"),
     ):
         if unread:
-            raise ValueError(f"this GPTQ checkpoint {reason}")
-    _account(config, _GPTQ_KEYS)
-    return Gptq(layout == "gptq", ordered=bool(config.get("desc_act") and not config.get("static_groups")))
+            raise ValueError(f"this {config['quant_method'].upper()} checkpoint {reason}; {_ADVICE}")
+    _account(config, f"{_GPTQ_KEYS} zero_point do_fuse fuse_max_seq_len modules_to_fuse" if awq else _GPTQ_KEYS)
+    # `dynamic` gives some modules settings of their own.
+    every = [config | (own or {}) for own in ({}, *(config.get("dynamic") or {}).values())]
+    group = min(_group(each.get("bits"), each.get("group_size", 128)) for each in every)
+    ordered = not awq and bool(config.get("desc_act") and not config.get("static_groups"))
+    return Quantization(scheme="int4", group=group, ordered=ordered, offset_zeros=layout == "gptq")
 
 
-def _fp8(config: dict[str, Any]) -> Fp8:
+def _fp8(config: dict[str, Any]) -> Quantization:
     _account(config, _FP8_KEYS)
     for key, read in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
         if (config.get(key) or read) != read:
-            raise ValueError(f"its quantization has the {key} {config[key]}, and only {read} is read")
+            raise ValueError(f"its quantization has the {key} {config[key]}, and only {read} is read; {_ADVICE}")
     block = config.get("weight_block_size")
-    return Fp8((_block(block), *_UNBLOCKED) if block else ())
+    return Quantization(blocks=(_block(block), *_UNBLOCKED) if block else ())
 
 
-def _compressed_tensors(config: dict[str, Any]) -> Fp8:
+def _compressed_tensors(config: dict[str, Any]) -> Quantization:
     if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"its weights are stored as {sparse}; {_ADVICE}")
-    blocks: list[Block] = []
+    found = Quantization()
     for group in (config.get("config_groups") or {}).values():
         _account(group, _GROUP_KEYS)
         if not (weights := group.get("weights")):
             continue
         kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
-        layout = group.get("format") or config.get("format")
-        if kind != "float8" or layout not in _FP8_FORMATS:
+        layout, strategy = group.get("format") or config.get("format"), weights.get("strategy")
+        if kind != "int4" and weights.get("symmetric") is False:
+            kind = f"asymmetric {kind}"
+        if layout not in _COMPRESSED_FORMATS.get(kind, ()):
             raise ValueError(f"it is quantized with compressed-tensors, to {kind} as {layout}; {_ADVICE}")
         _account(weights, _WEIGHTS_KEYS)
-        match weights.get("strategy"):
-            case "block":
-                blocks.append(_block(weights.get("block_structure")))
-            case "group":
-                blocks.append(_block([1, weights.get("group_size")]))
-            case "tensor" | "channel" | None:
-                blocks += _UNBLOCKED
-            case strategy:
-                raise ValueError(f"its weights are quantized by the strategy {strategy}, which is not implemented")
+        ordered = weights.get("actorder") in (True, "group", "dynamic")
+        match kind, strategy:
+            case "int4", "group" | "channel":
+                size = min(found.group, _group(4, weights.get("group_size")))
+                found = replace(found, scheme="int4", group=size, ordered=found.ordered or ordered)
+            case "float4", "group" | "tensor_group":
+                pass
+            case "float8" | "int8", "block" | "group" | "tensor" | "channel" | None if not ordered:
+                stated = {"block": weights.get("block_structure"), "group": [1, weights.get("group_size")]}
+                blocks = (_block(stated[strategy]),) if strategy in stated else _UNBLOCKED
+                scheme = found.scheme or ("int8-block" if kind == "int8" else None)
+                found = replace(found, scheme=scheme, blocks=found.blocks + blocks)
+            case _:
+                how = f"the strategy {strategy}{' in activation order' * ordered}"
+                raise ValueError(f"its {kind} weights are quantized by {how}, which is not implemented; {_ADVICE}")
     _account(config, _COMPRESSED_KEYS)
-    return Fp8(tuple(blocks))
+    return found
+
+
+def _modelopt(config: dict[str, Any]) -> Quantization:
+    """hf_quant_config.json has the settings under `quantization`, and config.json beside the others."""
+    config = (config.get("quantization") or {}) | {key: config[key] for key in config.keys() - {"quantization"}}
+    mixed = config.get("quant_algo") == "MIXED_PRECISION"
+    for each in (config.get("quantized_layers") or {}).values() if mixed else [config]:
+        # Without an algorithm, only the KV cache was quantized.
+        if each.get("quant_algo") not in (*_MODELOPT_ALGORITHMS, None):
+            raise ValueError(f"it is quantized with ModelOpt's {each['quant_algo']}; {_ADVICE}")
+    _account(config, _MODELOPT_KEYS)
+    return Quantization()
+
+
+def _mxfp4(config: dict[str, Any]) -> Quantization:
+    _account(config, "quant_method modules_to_not_convert dequantize")
+    return Quantization()
 
 
 def _block(stated: Any) -> Block:
@@ -148,4 +205,11 @@ def _block(stated: Any) -> Block:
     raise ValueError(f"its quantization has the block size {stated}, which is not two positive numbers")
 
 
-_METHODS = {"gptq": _gptq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
+_METHODS = {
+    "gptq": _gptq_or_awq,
+    "awq": _gptq_or_awq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}

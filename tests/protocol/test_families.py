@@ -5,9 +5,9 @@ import json
 import pytest
 from duoscore.protocol.checkpoints.families import detect, is_reax_part_g
 from duoscore.protocol.checkpoints.folder import Contents
-from duoscore.protocol.checkpoints.quantization import Fp8, Gptq, quantization_of
+from duoscore.protocol.checkpoints.quantization import Quantization, quantization_of
 from duoscore.protocol.errors import StartupError
-from transformers import FineGrainedFP8Config, GPTQConfig
+from transformers import AwqConfig, FineGrainedFP8Config, GPTQConfig, Mxfp4Config
 
 D3 = {"decision_config.json": {"prompt": "d3"}, "readout.safetensors": {}}
 
@@ -97,8 +97,11 @@ def compressed(format="float-quantized", **weights):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (compressed("naive-quantized", type="int"), "to int8 as naive-quantized"),
-        (compressed("nvfp4-pack-quantized", num_bits=4), "to float4"),
+        (compressed("int-quantized", type="int", symmetric=False), "to asymmetric int8"),
+        (compressed("pack-quantized", type="int", num_bits=3), "to int3 as pack-quantized"),
+        (compressed("marlin-24", type="int", num_bits=4), "to int4 as marlin-24"),
+        (compressed("pack-quantized", type="int", strategy="group", actorder="group"), "in activation order"),
+        ({"quant_algo": "FP8", "smoothed": True}, "sets smoothed"),
         (compressed("mxfp8-quantized"), "as mxfp8-quantized"),
         (compressed(strategy="tensor_group"), "the strategy tensor_group"),
         (compressed(strategy="block", block_structure=[0, 128]), "block size"),
@@ -122,8 +125,16 @@ def test_a_quantization_key_that_is_not_read_is_refused_by_name(contents, config
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        (GPTQConfig(4, desc_act=True, dataset="c4", model_seqlen=2048), Gptq(offset_zeros=True, ordered=True)),
-        (FineGrainedFP8Config(weight_block_size=(64, 32)), Fp8(((64, 32), (None, None), (1, None)))),
+        (
+            GPTQConfig(4, desc_act=True, dataset="c4", model_seqlen=2048),
+            Quantization("gptq", "int4", ordered=True, offset_zeros=True),
+        ),
+        (AwqConfig(4, 64), Quantization("awq", "int4", group=64)),
+        (Mxfp4Config(["lm_head"]), Quantization("mxfp4")),
+        (
+            FineGrainedFP8Config(weight_block_size=(64, 32)),
+            Quantization("fp8", blocks=((64, 32), (None, None), (1, None))),
+        ),
     ],
 )
 def test_every_key_that_transformers_writes_is_known(contents, config, expected):

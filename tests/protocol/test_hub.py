@@ -176,7 +176,8 @@ def test_a_fingerprint_that_covers_a_consolidated_copy_still_matches(hub, tmp_pa
         ({"rl_agent_config.json": {}}, "is a Laya model"),
         ({"joint_config.json": {"version": 3}}, "is a pplx-decider of another protocol"),
         ({"adapter_config.json": {"peft_type": "IA3"}}, "peft_type IA3"),
-        ({"config.json": {"quantization_config": {"quant_method": "awq"}}}, "quantized with awq"),
+        ({"config.json": {"quantization_config": {"quant_method": "hqq"}}}, "quantized with hqq"),
+        ({"hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}}}, "ModelOpt's W4A8_AWQ"),
         ({"value_head.bin": b"pickle"}, r"nothing would read value_head\.bin"),
     ],
 )
@@ -187,6 +188,16 @@ def test_a_refusal_comes_before_either_models_weights(hub, files, cause):
         fetch(NAME, scorer="acme/second")
     with pytest.raises(StartupError, match=f"acme/second .*{cause}"):
         Worker("acme/second")
+    assert all(file.endswith(".json") for file in hub.downloads)
+
+
+def test_an_unsloth_adapter_names_the_unquantized_base_before_any_weights_are_downloaded(hub):
+    quantized = {"config.json": {"quantization_config": {"quant_method": "bitsandbytes"}}}
+    hub.publish("unsloth/Qwen3-4B-unsloth-bnb-4bit", MODEL | quantized)
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": "unsloth/Qwen3-4B-unsloth-bnb-4bit"}
+    hub.publish(NAME, {"adapter_config.json": adapter, "adapter_model.safetensors": b"factors"})
+    with pytest.raises(StartupError, match=f"--target unsloth/Qwen3-4B --target-adapter {NAME}$"):
+        fetch(NAME)
     assert all(file.endswith(".json") for file in hub.downloads)
 
 

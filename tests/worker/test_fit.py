@@ -1,7 +1,6 @@
 """`duoscore fit`, tested against what was measured on an H100 and against a worker that really loads."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -15,6 +14,12 @@ from typer.testing import CliRunner
 MIB, GIB = 2**20, 2**30
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIG = "--target random:gemma-4-31b --target-format knowline --scorer random:qwen3.5-27b --scorer-format d3"
+# By the state's tokens: a request's peak above the weights on an H100, from `duoscore bench --study memory`.
+MEASURED_MIB = {
+    "Gemma-4-31B": {1_000: 1_773, 4_000: 776, 16_000: 1_755, 32_000: 2_966, 128_000: 10_755},
+    "Qwen3.5-27B": {1_000: 2, 4_000: 828, 16_000: 1_537, 32_000: 2_854, 128_000: 11_031},
+    "Llama-3.1-8B": {1_000: 8, 4_000: 317, 16_000: 674, 128_000: 3_795},
+}
 
 
 def command(*arguments):
@@ -27,20 +32,8 @@ def fits(*arguments):
     return json.loads(done.stdout)
 
 
-def measured_peaks(column):
-    """From the table in docs/performance.md: bytes by the state's tokens."""
-    page = (Path(__file__).parents[2] / "docs" / "performance.md").read_text()
-    lines = page.partition("\n## Memory\n")[2].partition("\n## ")[0].splitlines()
-    rows = [[cell.strip().replace(",", "") for cell in line.split("|")[1:-1]] for line in lines]
-    place = next(row.index(column) for row in rows if row[:1] == ["State tokens"])
-    cells = {row[0]: re.fullmatch(r"\d+ / (\d+)", row[place]) for row in rows if row and row[0].isdigit()}
-    return {state: int(cell[1]) * MIB for state, cell in cells.items() if cell}
-
-
-def check_peaks(predicted, column, lengths):
-    measured = measured_peaks(column)
-    assert len(measured) == lengths
-    # The table is in whole MiB.
+def check_peaks(predicted, model):
+    measured = {str(state): size * MIB for state, size in MEASURED_MIB[model].items()}
     assert {state: predicted[state] for state in measured} == pytest.approx(measured, rel=0.05, abs=MIB)
 
 
@@ -48,8 +41,8 @@ def test_the_big_pair_is_within_5_percent_of_its_measured_weights_and_peaks():
     options = ["--tokenizer", TOKENIZER, "--scheme", "fp8", "--memory-limit", "76GiB"]
     (fit,) = fits(*BIG.split(), *options)
     assert sum(fit["weight_bytes"].values()) == pytest.approx(55.0 * GIB, rel=0.005)
-    check_peaks(fit["peak_bytes"]["K"], "Gemma-4-31B", lengths=5)
-    check_peaks(fit["peak_bytes"]["U"], "Qwen3.5-27B", lengths=5)
+    check_peaks(fit["peak_bytes"]["K"], "Gemma-4-31B")
+    check_peaks(fit["peak_bytes"]["U"], "Qwen3.5-27B")
     assert fit["longest_state"]["76.0 GiB"]["tokens"] >= 128_000
 
 
@@ -63,7 +56,7 @@ def test_a_mixture_counts_every_expert_in_the_schemes_that_run_them(checkpoints)
 def test_llama_is_within_5_percent_of_its_measured_peaks():
     model = ["--target", "random:llama-3.1-8b", "--target-format", "chat", "--tokenizer", TOKENIZER]
     (fit,) = fits(*model, "--scheme", "bf16", "--memory-limit", "24GiB")
-    check_peaks(fit["peak_bytes"]["K"], "Llama-3.1-8B", lengths=4)
+    check_peaks(fit["peak_bytes"]["K"], "Llama-3.1-8B")
 
 
 def test_the_longest_state_is_the_last_that_fits():

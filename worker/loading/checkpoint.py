@@ -1,7 +1,7 @@
 """A model's name, opened as far as its configuration. Its weights are not downloaded yet."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,8 +13,9 @@ from transformers import AutoConfig
 from ...protocol.checkpoints.digests import sampled
 from ...protocol.checkpoints.folder import ADAPTER_CONFIG, ADAPTER_FILE, KEV_HEAD, Contents, locate
 from ...protocol.checkpoints.parts import Parts
-from ...protocol.checkpoints.quantization import Fp8, Gptq, quantization_of
+from ...protocol.checkpoints.quantization import Quantization, quantization_of
 from ...protocol.settings import RANDOM, SchemeName
+from .lora import resize
 
 T = TypeVar("T")
 # transformers maps most architectures' names for the context length to the first. MPT has the second.
@@ -30,7 +31,7 @@ class Checkpoint:
     # The text model's configuration, and the whole checkpoint's. They differ if the checkpoint is multimodal.
     config: Any
     whole_config: Any
-    quantization: Fp8 | Gptq | None = None
+    quantization: Quantization = field(default_factory=Quantization)
 
     @classmethod
     def open(cls, name: str, tokenizer: str | None = None, adapter: str | None = None) -> "Checkpoint":
@@ -56,6 +57,8 @@ class Checkpoint:
         # A multimodal checkpoint may state this on the whole model alone.
         if getattr(whole, "tie_word_embeddings", False):
             text.tie_word_embeddings = True  # pyright: ignore[reportAttributeAccessIssue]
+        if parts.adapter:
+            resize(whole, parts.adapter)
         # A fine-tune may have changed the chat template. Kev's authors use the base's tokenizer in any case.
         tuned = None if parts.holder(KEV_HEAD) else parts.holder("tokenizer.json")
         return cls(name, parts, (tuned or contents).folder, text, whole, quantization)
@@ -72,7 +75,12 @@ class Checkpoint:
     @property
     def scheme(self) -> SchemeName | None:
         """The checkpoint's own default scheme, which goes before the device's."""
-        return "int4" if isinstance(self.quantization, Gptq) else None
+        # Experts cannot stay in 4 bits if each takes its inputs in an order of its own.
+        return None if self.quantization.ordered and self.has_experts else self.quantization.scheme
+
+    @property
+    def has_experts(self) -> bool:
+        return any(getattr(self.config, key, None) for key in ("num_experts", "num_local_experts"))
 
     @property
     def context(self) -> int | None:

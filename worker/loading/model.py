@@ -1,15 +1,16 @@
-"""The table of our architectures, and the choice between them and the stock backend."""
+"""Builds a checkpoint's model: on our backend if that implements it, and else on the stock backend."""
 
+import copy
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...protocol.checkpoints.folder import READOUT_FILE
-from ...protocol.checkpoints.quantization import Gptq
 from ...protocol.errors import StartupError
 from ..models import qwen3_5
 from ..models.architectures import ARCHITECTURES, unimplemented
@@ -18,14 +19,15 @@ from ..models.decoder import Decoder
 from ..models.padded import Padded
 from ..models.readout import Readout
 from ..models.stock import Stock
-from . import mtp
 from .checkpoint import Checkpoint
 from .readouts import READOUTS, Own, ReadoutName, load_pooled, pooled_modules
 from .schemes import Scheme
-from .sources import Random, Safetensors
+from .sources import Random, Safetensors, Source
 from .stock import load_module
 from .tensors import Tensors
 from .weights import Weights
+
+_MTP_FIRST_NORM = "mtp.pre_fc_norm_hidden.weight"
 
 
 def load(
@@ -48,17 +50,12 @@ def load(
             return build(checkpoint, scheme, device, head, drafts)
         except Unsupported as option:
             cause = f"uses {option}, so it runs on the stock backend"
-            raise mtp.refusal(checkpoint.name, cause, schemes=not scheme.experts) from None
+            raise _mtp_refusal(checkpoint.name, cause, schemes=not scheme.experts) from None
     if not (stock or runs_padded(checkpoint, readout)):
         try:
             return build(checkpoint, scheme, device, head)
         except Unsupported as option:
             logging.warning("%s uses %s, so it runs on the slower stock backend", checkpoint.name, option)
-    if isinstance(checkpoint.quantization, Gptq):
-        advice = "run its unquantized checkpoint with --scheme int4"
-        if not stock and not scheme.experts and is_ours(checkpoint):
-            advice += " or, if it has experts, name --scheme fp8, int8-block or bf16"
-        raise StartupError(f"{checkpoint.name} is stored in GPTQ, which the stock backend does not read; {advice}")
     if runs_padded(checkpoint, readout, stock=True):
         pooled = load_pooled(checkpoint, device) if readout == "pooled" else None
         module = load_module(checkpoint, scheme, device, "bare" if pooled else "classifier")
@@ -88,18 +85,41 @@ def build(
     device: torch.device,
     readout: Callable[[Own], Readout] | None,
     drafts: bool = False,
+    source: Source | None = None,
 ) -> Decoder:
+    """On our backend. A `source` takes the place of the checkpoint's own tensors."""
     config = checkpoint.config
     if option := unimplemented(config):
         raise Unsupported(option)
-    if isinstance(checkpoint.quantization, Gptq) and scheme.name == "int4":
-        # The modules that the checkpoint's author left unquantized are those that suffer most from quantization.
-        scheme = replace(scheme, linear=partial(scheme.linear, quantizes=False))
-    source = Safetensors(Tensors(checkpoint, bool(readout)), device) if checkpoint.parts else Random(device)
-    weights = Weights(source, scheme, device, readout)
+    if not source:
+        source = Safetensors(Tensors(checkpoint, bool(readout)), device) if checkpoint.parts else Random(device)
+    weights = Weights(source, scheme.for_checkpoint(checkpoint.quantization.scheme), device, readout)
     if drafts:
-        model = qwen3_5.build(config, weights, mtp.weights_of(checkpoint.name, config, weights))
+        model = qwen3_5.build(config, weights, _mtp_weights(checkpoint.name, config, weights))
     else:
         model = ARCHITECTURES[config.model_type].build(config, weights)
     source.finish()
     return model
+
+
+def _mtp_refusal(name: str, cause: str, schemes: bool = False) -> StartupError:
+    other = "name --scheme fp8, int8-block, int4 or bf16 if it has experts, or " * schemes
+    return StartupError(f"--drafter mtp: {name} {cause}; {other}name a small model as the drafter, or none")
+
+
+def _mtp_weights(name: str, config: Any, weights: Weights) -> Weights:
+    """The multi-token-prediction layer's tensors. They are under `mtp.`, beside the text model and not in it."""
+    if ARCHITECTURES[config.model_type] is not qwen3_5:
+        raise _mtp_refusal(name, f"is a {config.model_type}, and only Qwen3.5's multi-token-prediction layer is read")
+    if weights.readout:
+        raise _mtp_refusal(name, "has a readout of labels and no LM head, so it cannot generate")
+    source = copy.copy(weights.source)
+    if isinstance(source, Safetensors):
+        if not (key := next((key for key in source.tensors.files if key.endswith(_MTP_FIRST_NORM)), None)):
+            raise _mtp_refusal(name, "has no multi-token-prediction layer (`mtp.*`, which transformers does not save)")
+        source.prefix = key.removesuffix(_MTP_FIRST_NORM)
+    if (count := getattr(config, "mtp_num_hidden_layers", 1)) > 1:
+        raise _mtp_refusal(name, f"has {count} multi-token-prediction layers, and only a single one is read")
+    if getattr(config, "mtp_use_dedicated_embeddings", False):
+        raise _mtp_refusal(name, "has separate embeddings for multi-token prediction, which are not read")
+    return replace(weights, source=source) / "mtp"

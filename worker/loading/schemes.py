@@ -1,7 +1,7 @@
 """Schemes: the type of a model's activations, and the kind of its linear layers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -26,6 +26,10 @@ class Scheme:
     @property
     def quantized(self) -> bool:
         return self.weights != self.activations
+
+    def for_checkpoint(self, own: str | None) -> "Scheme":
+        """`own` is the checkpoint's scheme. Modules that its author kept out of int4 stay out: they suffer most."""
+        return replace(self, linear=partial(self.linear, quantizes=False)) if self.name == own == "int4" else self
 
 
 SCHEMES = {

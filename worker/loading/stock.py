@@ -68,15 +68,15 @@ def load_module(checkpoint: Checkpoint, scheme: Scheme, device: torch.device, ta
     if kind is None:
         wanted = "classifier" if task == "classifier" else "causal language model"
         raise ValueError(f"transformers has no {wanted} of the type {config.model_type}")
-    if checkpoint.parts:
-        module = _from_tensors(kind, config, Tensors(checkpoint, task != "lm"), scheme.activations)
+    if tensors := checkpoint.parts and Tensors(checkpoint, task != "lm"):
+        module = _from_tensors(kind, config, tensors, scheme.activations)
     else:
         with device:
             module = _RANDOM[task].from_config(config, dtype=scheme.activations).eval()
     if task == "bare":
         module = getattr(module, "language_model", module)
     if scheme.quantized:
-        _quantize(module, scheme, device)
+        _quantize(module, scheme.for_checkpoint(checkpoint.quantization.scheme), device, tensors)
     if has_unquantized_experts(module.modules(), scheme):
         logging.warning(
             "the experts of %s stay in bf16, since the stock backend converts only its other layers to %s",
@@ -123,12 +123,13 @@ def _from_tensors(kind: Any, config: Any, tensors: Tensors, dtype: torch.dtype) 
     return module
 
 
-def _quantize(model: Any, scheme: Scheme, device: torch.device) -> None:
+def _quantize(model: Any, scheme: Scheme, device: torch.device, tensors: Tensors | None) -> None:
     head = model.get_output_embeddings()
     for path in [path for path, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         module = model.get_submodule(path)
         if module is not head and _UNQUANTIZED.isdisjoint(path.split(".")):
             module.requires_grad_(False).to(device)
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            linear = scheme.linear([weight], weight.shape[1], [len(weight)], module.bias, device)
+            packed = tensors and scheme.name == "int4" and tensors.packed(f"{path}.weight", device)
+            linear = scheme.linear([packed or weight], weight.shape[1], [len(weight)], module.bias, device)
             model.set_submodule(path, Swapped(linear))

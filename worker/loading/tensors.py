@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ...patches.linear import StoredFp8, Weight, dense
+from ...patches.int4 import Packed
+from ...patches.linear import Weight, dense, shape_of
 from ...patches.quantized import FP8
-from ...protocol.checkpoints.quantization import Fp8, Gptq
 from .checkpoint import Checkpoint
-from .fp8 import SCALE_SUFFIXES, with_scales
-from .lora import Lora
+from .layouts import Stored, decode, plain_name
+from .lora import CLASSIFIER, EMBEDDING, Lora, path_of
 
-W = TypeVar("W", bound=Weight)
-
+LM_HEAD = "lm_head.weight"
+# Fixed scales for activations and the KV cache. The scheme decides how those are quantized.
+_ACTIVATION_SCALES = (
+    r"[._](input|output|activation)(_global)?_(scale|zero_point)$"
+    r"|\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$"
+)
 _SKIPPABLE = re.compile(
     # The towers for images and sound, what joins them to the text model, and layers that draft tokens.
     r"(^|[._])(visual|vision|audio|speech|image|video|multi_modal|mm_projector|connector|perceiver|mtp)[._]"
@@ -27,24 +30,22 @@ _SKIPPABLE = re.compile(
     r"|rotary_emb\.\w+$|\.(attn|attention)\.(bias|masked_bias|causal_mask)$|position_ids$|\._extra_state$"
     # An encoder's pooler, which some classification heads do not use.
     r"|(^|\.)pooler\.dense\."
-    # Fixed scales for activations and the KV cache. The scheme decides how those are quantized.
-    r"|\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"
+    rf"|{_ACTIVATION_SCALES}"
 )
 # A head, even if it is named after a tower.
 _HEAD = re.compile(r"\w*(score|classifier)\.\w+")
 # AutoGPTQ saves a bias for layers that have none, and compressed-tensors a zero point for symmetric weights.
 _SKIPPABLE_IF_ZERO = (".bias", ".weight_zero_point")
-_TIED = ("embed_tokens.weight", "wte.weight", "lm_head.weight")
+# The heads that predict tokens, in decoders and in BERT's family. A readout takes their place.
+_LM_HEADS = re.compile(
+    r"(^|\.)lm_head\.|^(cls\.seq_relationship|(cls\.|lm_|mask_)predictions|vocab_(transform|layer_norm|projector))\."
+    r"|^decoder\.(weight|bias)$"
+)
+_TRANSPOSED_EXPERTS = ("gpt_oss", "aria_text", "llama4_text")
 
 
 def is_skippable(key: str) -> bool:
     return bool(_SKIPPABLE.search(key) and not _HEAD.fullmatch(key))
-
-
-def refuse_integers(key: str, tensor: Tensor) -> None:
-    """Quantized codes must never be converted as though they were the weights."""
-    if key.endswith(".weight") and not tensor.is_floating_point():
-        raise ValueError(f"{key} is stored in {tensor.dtype}; use an unquantized, FP8 or GPTQ checkpoint")
 
 
 class Tensors:
@@ -52,23 +53,33 @@ class Tensors:
 
     def __init__(self, checkpoint: Checkpoint, readout: bool) -> None:
         assert checkpoint.parts
-        contents, adapter = checkpoint.parts.base, checkpoint.parts.adapter
+        contents, adapter, config = checkpoint.parts.base, checkpoint.parts.adapter, checkpoint.config
         self.quantization, self._readout = checkpoint.quantization, readout
-        self.lora = adapter and Lora(adapter)
-        if self.lora and isinstance(self.quantization, Gptq):
-            raise ValueError("an adapter cannot be merged into GPTQ weights; name its unquantized base")
         self.files: dict[str, Path] = {}
         for shard in contents.shards:
-            self.files |= dict.fromkeys(_keys(contents.folder / shard), contents.folder / shard)
+            self.files |= dict.fromkeys(keys_in(contents.folder / shard), contents.folder / shard)
+        # From the name that the model gives a tensor to the key under which its values are stored.
+        self.names = {plain_name(key): key for key in self.files}
         self.unread = set(self.files)
         self._open = lru_cache(1)(partial(safe_open, framework="pt"))
-        # transformers unties the two, or changes both, depending on how the adapter is loaded.
-        tied = getattr(checkpoint.config, "tie_word_embeddings", False) and not readout
-        if self.lora and tied and any(map(self.lora.changes, _TIED)):
-            raise ValueError(
-                f"the adapter {self.lora.name} changes an embedding or an LM head that are tied; "
-                "merge it with peft's merge_and_unload(), and name the merged folder"
-            )
+        self.lora = adapter and Lora(adapter, config.model_type in _TRANSPOSED_EXPERTS)
+        # A classification head that an adapter brings, where the base has none.
+        self._added = {
+            path: tensor
+            for path, tensor in (self.lora.whole.items() if self.lora else ())
+            if CLASSIFIER.fullmatch(path) and path not in self.names
+        }
+        self.names |= {path: path for path in self._added}
+        if self.lora and getattr(config, "tie_word_embeddings", False):
+            self._untie(self.lora)
+
+    def _untie(self, lora: Lora) -> None:
+        """If the adapter changes a tied embedding or head, both are read from the one matrix and merged apart."""
+        embedding = next((name for name in self.names if EMBEDDING.fullmatch(name) and not is_skippable(name)), None)
+        head = next((name for name in self.names if path_of(name) == LM_HEAD), LM_HEAD)
+        if embedding and (lora.changes(embedding) or lora.changes(head)):
+            lora.tie(embedding, head)
+            self.names.setdefault(head, self.names[embedding])
 
     def read(self, key: str) -> Tensor:
         if key not in self.files:
@@ -80,44 +91,59 @@ class Tensors:
             self._open.cache_clear()
         return tensor
 
-    def weight(self, key: str, shape: tuple[int, ...], device: torch.device, expert: int | None = None) -> Weight:
-        """A tensor of that shape, with its FP8 scales and its adapter's change; or of a stack, one `expert`'s slice."""
-        tensor = self.read(key)
-        if tensor.shape != shape:
-            raise ValueError(f"{key} has the shape {tuple(tensor.shape)}, where config.json means {shape}")
-        refuse_integers(key, tensor)
-        tensor = (tensor if expert is None else tensor[expert]).to(device)
-        return self.adapted(key, self.scaled(key, tensor, expert) if tensor.dtype == FP8 else tensor)
+    def weight(self, name: str, shape: tuple[int, ...], device: torch.device, expert: int | None = None) -> Weight:
+        """A tensor of that shape, as its layout and its adapter make it; or of a stack, one `expert`'s slice."""
+        key = self.names.get(name, name)
+        values = self._added[key] if key in self._added else self.read(key)
+        weight = self._decoded(name, values, device, expert)
+        found = (*values.shape[: expert is not None], *shape_of(weight))
+        if found != shape:
+            raise ValueError(f"{name} has the shape {found}, where config.json means {shape}")
+        return weight
 
-    def scaled(self, key: str, values: Tensor, expert: int | None = None) -> StoredFp8:
-        """An FP8 weight with its scales. With `expert`, `values` is that one's slice of a stack of experts."""
-        scales = self.read(next((key + end for end in SCALE_SUFFIXES if key + end in self.files), f"{key}_scale"))
-        stored = self.quantization if isinstance(self.quantization, Fp8) else Fp8()
-        return with_scales(key, values, (scales if expert is None else scales[expert]).to(values.device), stored)
+    def _decoded(self, name: str, values: Tensor, device: torch.device, expert: int | None = None) -> Weight:
+        def own(tensor: Tensor) -> Tensor:
+            """A stack may have one scale for all its experts, and one record of its shape."""
+            whole = expert is None or tensor.numel() == 1 or (tensor.dim() == 1 and not tensor.is_floating_point())
+            return (tensor if whole else tensor[expert]).to(device)
 
-    def adapted(self, key: str, weight: W) -> W | Tensor:
-        return self.lora.merged(key, dense(weight)) if self.lora and self.lora.changes(key) else weight
+        stored = Stored(name, own(values), self.quantization, self.files.__contains__, lambda key: own(self.read(key)))
+        weight = decode(stored)
+        return self.lora.merged(name, dense(weight), expert) if self.lora and self.lora.changes(name) else weight
+
+    def packed(self, path: str, device: torch.device) -> Packed | None:
+        """The weight that transformers' module calls `path`, if it is stored in 4-bit integers."""
+        name = self._packed_names.get(path_of(path))
+        weight = name and self._decoded(name, self.read(self.names[name]), device)
+        return weight if isinstance(weight, Packed) else None
+
+    @cached_property
+    def _packed_names(self) -> dict[str, str]:
+        return {path_of(name): name for name, key in self.names.items() if name != key}
 
     def account_for_adapter(self) -> None:
         if self.lora:
             self.lora.refuse_unused(path for path in self.lora.unused if not self._can_skip(path))
 
     def state_dict(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Every tensor, mapped from its file. FP8 weights are dequantized to `dtype`, and their scales left out."""
-        tensors = {key: tensor for path in set(self.files.values()) for key, tensor in load_file(path).items()}
-        for key, values in tensors.items():
-            refuse_integers(key, values)
-            if values.dtype == FP8 and values.dim() == 3:
-                experts = [dense(self.scaled(key, each, number)).to(dtype) for number, each in enumerate(values)]
-                tensors[key] = torch.stack(experts)
-            elif values.dtype == FP8 and not key.endswith("_zero_point"):
-                tensors[key] = dense(self.scaled(key, values)).to(dtype).contiguous()
-        for key in filter(self.lora.changes, tensors) if self.lora else ():
-            tensors[key] = self.adapted(key, tensors[key]).to(dtype)
+        """Every tensor, mapped from its file. Quantized and adapted weights become `dtype`, one at a time."""
+        stored = {key: tensor for path in set(self.files.values()) for key, tensor in load_file(path).items()}
+        stored |= self._added
+        tensors, host = {name: stored[key] for name, key in self.names.items()}, torch.device("cpu")
+        for name, values in tensors.items():
+            is_weight = name.endswith((".weight", "_proj"))
+            quantized = is_weight and (values.dtype == FP8 or not values.is_floating_point())
+            if quantized or (self.lora and self.lora.changes(name)):
+                is_stack = values.dim() > 2 and (quantized or ".experts." in path_of(name))
+                experts = range(len(values)) if is_stack else [None]
+                slices = [dense(self._decoded(name, values, host, expert)).to(dtype) for expert in experts]
+                tensors[name] = torch.stack(slices) if is_stack else slices[0].contiguous()
         self.account_for_adapter()
-        # transformers renames tensors and merges experts' by patterns, which zero points would match too.
-        self.account_for(key for key in tensors if key.endswith("_zero_point"))
-        return {key: tensor for key, tensor in tensors.items() if key in self.unread and "_zero_point" not in key}
+        self.account_for(key for key in self.unread if key.endswith("_zero_point"))
+        used = self.files.keys() - self.unread
+        # transformers renames tensors and merges experts' by patterns, which these would match too.
+        extra = re.compile(f"{_ACTIVATION_SCALES}|_zero_point$")
+        return {name: tensor for name, tensor in tensors.items() if name not in used and not extra.search(name)}
 
     def account_for(self, unused: Iterable[str]) -> None:
         """Raises unless the model gives the same answers without these tensors."""
@@ -130,12 +156,12 @@ class Tensors:
             )
 
     def _can_skip(self, key: str) -> bool:
-        if is_skippable(key) or (self._readout and "lm_head" in key.split(".")):
+        if is_skippable(key) or (self._readout and _LM_HEADS.search(key)):
             return True
         return key.endswith(_SKIPPABLE_IF_ZERO) and key in self.files and not self.read(key).float().any()
 
 
-def _keys(path: Path) -> list[str]:
+def keys_in(path: Path) -> list[str]:
     if not path.is_file():
         raise ValueError(f"{path.name} is missing")
     try:

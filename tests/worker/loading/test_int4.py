@@ -98,16 +98,15 @@ def test_a_partly_quantized_checkpoint_runs_as_int4_and_answers_like_its_dequant
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"bits": 8}, "has 8 bits"),
-        ({"group_size": 32}, "has groups of 32"),
-        ({"group_size": -1}, "has one group a row"),
+        ({"bits": 8}, "have 8 bits"),
+        ({"group_size": 256}, "have groups of 256"),
         ({"checkpoint_format": "marlin"}, "in the marlin format"),
         ({"is_marlin_format": True}, "in the marlin format"),
         ({"format": "bitblas"}, "in the bitblas format"),
         ({"pack_dtype": "int16"}, "packed in int16"),
         ({"rotation": "hadamard"}, "rotated"),
         ({"adapter": {"name": "lora"}}, "an adapter"),
-        ({"quant_method": "awq"}, "quantized with awq"),
+        ({"quant_method": "hqq"}, "quantized with hqq"),
     ],
 )
 def test_a_variant_that_is_not_read_is_refused_with_the_reason(published, fields, reason):
@@ -120,10 +119,10 @@ def test_a_variant_that_is_not_read_is_refused_with_the_reason(published, fields
 @pytest.mark.parametrize(
     ("part", "change", "reason"),
     [
-        ("qweight", lambda tensor: tensor.repeat(2, 1), "qweight has the shape .* only 4 bits"),
-        ("scales", lambda tensor: tensor.repeat(2, 1), "scales has the shape .* groups of 128"),
-        ("qzeros", torch.Tensor.long, "qzeros is packed in torch.int64"),
-        ("g_idx", torch.zeros_like, "g_idx does not put 128 inputs in each group"),
+        ("qweight", lambda tensor: tensor.repeat(2, 1), "weight is 64 x 320 with 64 x 2 scales; only 4 bits"),
+        ("scales", lambda tensor: tensor.repeat(2, 1), "qzeros has the shape"),
+        ("qzeros", torch.Tensor.long, "qzeros is stored in torch.int64"),
+        ("g_idx", torch.zeros_like, "weight does not put 128 inputs in each group"),
     ],
 )
 def test_a_module_that_differs_from_the_stated_variant_is_named(published, part, change, reason):
@@ -133,9 +132,15 @@ def test_a_module_that_differs_from_the_stated_variant_is_named(published, part,
         load(folder)
 
 
-def test_the_stock_backend_refuses_gptq():
-    with pytest.raises(StartupError, match="stored in GPTQ, which the stock backend does not read"):
-        load(PUBLISHED / "symmetric", stock=True)
+def test_experts_in_activation_order_default_to_another_scheme_and_refuse_int4(checkpoints, tmp_path):
+    folder = Path(shutil.copytree(checkpoints("qwen3_moe"), tmp_path / "gptq"))
+    modules = [name.removesuffix(".weight") for name in load_file(folder / "model.safetensors") if "experts" in name]
+    edit_tensors(folder, lambda tensors: [pack_randomly(tensors, module) for module in modules])
+    edit(folder, quantization_config=GPTQ | {"desc_act": True})
+    assert Checkpoint.open(str(folder)).scheme is None
+    load(folder, "bf16")
+    with pytest.raises(ValueError, match=r"experts have an activation order .* name --scheme fp8"):
+        load(folder)
 
 
 def test_rounding_errs_by_half_a_step_of_each_group_and_stays_packed():

@@ -172,11 +172,11 @@ BROKEN = [
     ("llama", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
     ("dynamic_rope", drop_tensor, "layers.1.mlp.up_proj.weight is missing"),
     ("llama", lambda folder: edit(folder / "config.json", intermediate_size=64), "where config.json means"),
-    ("llama", lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "awq"}), "with awq"),
+    ("llama", lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "hqq"}), "with hqq"),
     (
         "llama",
         lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 8}),
-        "GPTQ checkpoint has 8 bits",
+        "its weights have 8 bits",
     ),
     ("llama", lambda folder: (folder / "temperatures.json").write_text('{"score": 0}'), "temperatures.json: score"),
     (
