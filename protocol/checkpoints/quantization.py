@@ -108,7 +108,7 @@ def _account(config: dict[str, Any], known: str) -> None:
 def _group(bits: Any, group: Any) -> int:
     """Of 4-bit integers. -1 and None stand for a whole row, whose scale is repeated for every 128 inputs."""
     if bits != 4 or group not in (*INT4_GROUPS, -1, None):
-        found = f"{bits} bits" if bits != 4 else f"groups of {group}"
+        found = f"{bits!r} bits" if bits != 4 else f"groups of {group!r}"
         raise ValueError(f"its weights have {found}, and {INT4_READ}; {_ADVICE}")
     return group if group in INT4_GROUPS else 128
 
@@ -186,8 +186,8 @@ def _modelopt(config: dict[str, Any]) -> Quantization:
     mixed = config.get("quant_algo") == "MIXED_PRECISION"
     for each in (config.get("quantized_layers") or {}).values() if mixed else [config]:
         # Without an algorithm, only the KV cache was quantized.
-        if each.get("quant_algo") not in (*_MODELOPT_ALGORITHMS, None):
-            raise ValueError(f"it is quantized with ModelOpt's {each['quant_algo']}; {_ADVICE}")
+        if (algorithm := each.get("quant_algo")) and algorithm.upper() not in _MODELOPT_ALGORITHMS:
+            raise ValueError(f"it is quantized with ModelOpt's {algorithm}; {_ADVICE}")
     _account(config, _MODELOPT_KEYS)
     return Quantization()
 

@@ -73,7 +73,9 @@ def assert_gives_the_librarys_weights(folder, scheme, stock=False):
 
 
 @pytest.mark.parametrize("stock", [False, True])
-@pytest.mark.parametrize("name", ["awq-32", "awq-64", "modelopt-fp8", "modelopt-nvfp4", "../gptq/asymmetric-ordered"])
+@pytest.mark.parametrize(
+    "name", ["awq-32", "awq-64", "modelopt-fp8", "modelopt-fp8-blocks", "modelopt-nvfp4", "../gptq/asymmetric-ordered"]
+)
 def test_awq_modelopt_and_gptq_give_their_librarys_weights_bit_for_bit(name, stock):
     own = Checkpoint.open(str(PUBLISHED / name)).scheme
     assert own == (None if "modelopt" in name else "int4")

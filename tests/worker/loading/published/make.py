@@ -68,6 +68,8 @@ def make_modelopt(name, settings, **options):
             scales = dict(scale=scale, double_scale=tensors[f"{path}.weight_scale_2"], block_sizes={-1: 16})
         else:
             stored, scales = FP8QTensor(values.shape, torch.float32, values), dict(scale=scale)
+            if scale.dim() == 4:
+                scales = dict(scale=scale.squeeze(1, 3), block_sizes={-1: 128, -2: 128})
         weights[path] = stored.dequantize(**scales)
     finish(HERE / name, weights)
 
@@ -76,4 +78,6 @@ if __name__ == "__main__":
     make_awq("awq-32", 32)
     make_awq("awq-64", 64)
     make_modelopt("modelopt-fp8", mtq.FP8_DEFAULT_CFG)
+    blocks = mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG
+    make_modelopt("modelopt-fp8-blocks", blocks, intermediate_size=256, num_attention_heads=1, head_dim=128)
     make_modelopt("modelopt-nvfp4", mtq.NVFP4_DEFAULT_CFG)
