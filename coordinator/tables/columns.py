@@ -222,16 +222,15 @@ class Columns:
 
     def state_of(self, cells: Mapping[str, Any]) -> Any:
         """One column is the state itself, and several make an object."""
-        values = list(map(cells.__getitem__, self.state.values()))
-        if all(map(is_empty, values)):
-            if any(cells[name] for name in self.images):
-                return ""
-            raise InvalidRequest(
-                f"the state is empty: there is nothing in {listed([*self.state.values(), *self.images])}"
-            )
-        if len(values) > 1:
-            return dict(zip(self.state, values, strict=True))
-        return values[0] if isinstance(values[0], (str, dict, list)) else json.dumps(values[0])
+        if len(self.state) == 1:
+            (name,) = self.state.values()
+            if not is_empty(value := cells[name]):
+                return value if isinstance(value, (str, dict, list)) else json.dumps(value)
+        elif not all(map(is_empty, (state := {key: cells[name] for key, name in self.state.items()}).values())):
+            return state
+        if any(cells[name] for name in self.images):
+            return ""
+        raise InvalidRequest(f"the state is empty: there is nothing in {listed([*self.state.values(), *self.images])}")
 
     def options_of(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """Each option in its own type, since a table's `true` and `8` are text. An empty cell sets no option."""

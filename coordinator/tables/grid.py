@@ -54,10 +54,12 @@ class Grid:
         is_whole = self.names is None and not self.roles.state
         unnamed = [index for index, column in enumerate(header) if is_whole and not column]
         by_name = {folded(column): column for column in header}
+        # Only a row that begins like a column's name can repeat the header.
+        initials = {case(name[:1]) for name in header for case in (str.lower, str.upper)} if self.names is None else ()
         for number, cells in records:
             if isinstance(cells, DuoscoreError):
                 yield number, cells
-            elif self.names is None and (repeated := _as_header(cells, header, by_name)):
+            elif cells[0][:1] in initials and (repeated := _as_header(cells, header, by_name)):
                 self.note(f"Skipped line {number}, which repeats the header.")
                 header = repeated
             elif len(cells) != len(header) and (any(cells[len(header) :]) or any(header[len(cells) :])):

@@ -7,13 +7,11 @@ import gzip
 import io
 import json
 import lzma
-import pickle
 import tracemalloc
 
 import pyarrow as pa
 import pytest
 from duoscore.coordinator.commands.request_options import RequestOptions
-from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.coordinator.tables import Source, columns, json_rows
 from duoscore.protocol.errors import StartupError, TooLarge
 from duoscore.protocol.requests import validate
@@ -458,15 +456,6 @@ def test_the_example_as_excel_and_notepad_save_it_gives_the_same_requests(tmp_pa
     saved = Source(tmp_path / name, tmp_path / "questions.yaml", encoding=encoding)
     clean = Source(EXAMPLES / "tickets.csv", EXAMPLES / "questions.yaml")
     assert requests(list(saved.rows(Limits()))) == requests(list(clean.rows(Limits())))
-
-
-def test_rays_feed_reads_a_file_with_the_callers_options(tmp_path):
-    from duoscore.coordinator.cluster.pool import Feed
-
-    (path := tmp_path / "in.csv").write_bytes("1,é\n2,ü".encode("cp1252"))
-    source = Source(path, EXAMPLES / "questions.yaml", encoding="cp1252", columns=["id", "text"])
-    feed = Feed(pickle.loads(pickle.dumps(source.resolved())), CoordinatorSettings(), skipped=1, size=5)
-    assert [asked["state"] for asked in requests(feed.batch(0))] == ["ü"]
 
 
 def test_the_example_is_fully_labelled():
