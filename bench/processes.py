@@ -22,10 +22,9 @@ import zmq
 from ..protocol.cli.options import as_arguments
 from ..protocol.errors import StartupError
 from ..protocol.settings import Settings
-from .prose import Prose
 from .report import Row
 from .studies import Study
-from .workloads import FileWorkload
+from .workloads import FileWorkload, Prose
 
 _DUOSCORE = sys.executable, "-m", "duoscore.coordinator"
 _WARM_UP = 20

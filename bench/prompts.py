@@ -14,8 +14,7 @@ from ..worker.engine.prompt import Prompt
 from ..worker.formats.base import Format
 from ..worker.requests.scoring import prompts_of
 from ..worker.startup.load import open_model
-from .prose import Prose
-from .workloads import FileWorkload, Workload
+from .workloads import FileWorkload, Prose, Workload
 
 # The rows of a file that the baselines are timed on.
 _SAMPLE_ROWS = 256

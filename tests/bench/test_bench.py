@@ -13,10 +13,9 @@ from duoscore.bench import baselines, needle
 from duoscore.bench.__main__ import app
 from duoscore.bench.floor import Necessary, experts_ms, gemms_ms
 from duoscore.bench.prompts import Prompts, Sample
-from duoscore.bench.prose import Prose
 from duoscore.bench.routing import experts_reached
 from duoscore.bench.studies import Study
-from duoscore.bench.workloads import FILES, WORKLOADS
+from duoscore.bench.workloads import FILES, WORKLOADS, Prose
 from duoscore.protocol.settings import ModelSpec, Settings
 from duoscore.worker.engine.prompt import Prompt
 from duoscore.worker.loading.checkpoint import Checkpoint

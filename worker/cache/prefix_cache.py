@@ -2,7 +2,7 @@
 
 A state is the start of a prompt, up to its question. A snapshot holds the recurrent layers' values at one token.
 States share a prefix only within one scope: the same model, the same salt, and patches that round alike.
-`engine/work.py` takes step 1, `engine/binding.py` steps 2 to 5, and `engine/memory.py` and `trim` step 6.
+`engine/work.py` takes step 1, `engine/model_batch.py` steps 2 to 5, and `engine/memory.py` and `trim` step 6.
 
 The life of a cached prefix:
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...patches.kv_cache import Block
 from ...patches.layout import NO_TOKENS, ROOT, Segment, Shape
-from ..cache.radix import TOKEN, Node
+from ..cache.prefix_tree import TOKEN, Node
 from ..cache.spans import Kinds, Prefix, Span, extend
 from ..models.base import Marked, Reading, Reads
 from ..models.sampling import SamplingParams

@@ -9,8 +9,7 @@ import numpy as np
 from ...protocol.errors import InvalidRequest
 from ...protocol.replies import Route
 from ..cache.prefix_cache import Lease, Match, PrefixCache
-from ..cache.prefix_tree import Key
-from ..cache.radix import TOKEN, common_bytes
+from ..cache.prefix_tree import TOKEN, Key, common_bytes
 from ..models.base import Reading
 from ..models.sampling import SamplingParams
 from .planner import Sharing
