@@ -91,7 +91,7 @@ def gemms_ms(model: Model, sizes: Sequence[tuple[int, int]], idle_s: float = 0) 
 
     They run in turn with a pause of `idle_s` after each, as the requests did, since a card slows under steady load.
     """
-    runs = [_gemms(model, *size) for size in sizes]
+    runs = _gemms(model, sizes)
     if model.device.type == "cuda":
         pool = torch.cuda.graph_pool_handle()
         graphs = [_captured(calls, pool) for calls in runs]
@@ -122,16 +122,23 @@ def _whole_layers(model: Model) -> list[Linear]:
     return [part for part in model.parts() if isinstance(part, Linear) and part.share == 1]
 
 
-def _gemms(model: Model, tokens: int, reads: int) -> list[Callable[[], object]]:
+def _gemms(model: Model, sizes: Sequence[tuple[int, int]]) -> list[list[Callable[[], object]]]:
+    """The calls of each pass. All passes share their random inputs, or many requests would not fit in memory."""
     layers: list[Any] = _whole_layers(model)
     if not layers:  # Unquantized, the stock backend keeps transformers' own layers. GPT-2's are stored transposed.
         weights = [part.weight for part in model.parts() if isinstance(part, torch.nn.Linear)]
         weights += [part.weight.T for part in model.parts() if isinstance(part, Conv1D)]
         layers = [SimpleNamespace(weight=weight.detach()) for weight in weights if len(weight) != model.vocabulary]
-    narrow, align = _narrow(model), row_alignment(model.device)
-    sized = [((_inputs(layer), -(-(reads if layer in narrow else tokens) // align) * align), layer) for layer in layers]
-    matmuls = {size: _matmul(layer, size[1], model) for size, layer in dict(sized).items()}
-    return [partial(matmuls[size], layer) for size, layer in sized]
+    narrow, align, runs = _narrow(model), row_alignment(model.device), []
+    random, most = cache(partial(torch.randn, device=model.device, dtype=model.dtype)), max(map(max, sizes)) + align
+    for tokens, reads in sizes:
+        sized = [((_inputs(each), -(-(reads if each in narrow else tokens) // align) * align), each) for each in layers]
+        matmuls = {
+            (width, rows): _matmul(layer, random(most, width)[:rows], model, random)
+            for (width, rows), layer in dict(sized).items()
+        }
+        runs.append([partial(matmuls[size], layer) for size, layer in sized])
+    return runs
 
 
 def _captured(calls: Sequence[Callable[[], object]], pool: Any = None) -> torch.cuda.CUDAGraph:
@@ -177,17 +184,16 @@ def _inputs(layer: Linear) -> int:
     return layer.inputs if isinstance(layer, Int4Linear) else layer.weight.shape[1]
 
 
-def _matmul(like: Linear, rows: int, model: Model) -> Callable[[Linear], object]:
-    """torch's GEMM for layers of this one's scheme and input width, with its input ready."""
-    x = torch.randn(rows, _inputs(like), device=model.device, dtype=model.dtype)
+def _matmul(like: Linear, x: torch.Tensor, model: Model, random: Callable[..., Any]) -> Callable[[Linear], object]:
+    """torch's GEMM for layers of this one's scheme and input width, with the input `x` made ready."""
     if like.weight.dtype == torch.int8:
         if x.is_cpu and not torch.cpu._is_vnni_supported():  # There torch's integer GEMM is a plain loop.
             return lambda layer: layer.matmul(x)
         # On a GPU torch's integer GEMM takes no fewer than 17 rows.
-        x = (32 * x).to(torch.int8).repeat(2 if x.is_cuda and rows <= 16 else 1, 1)
+        x = (32 * x).to(torch.int8).repeat(2 if x.is_cuda and len(x) <= 16 else 1, 1)
         return lambda layer: torch.ops.aten._int_mm(x, layer.weight.T)
     if isinstance(like, Int4Linear):  # torch has no GEMM for these weights, so that in bf16 stands in.
-        weight = x.new_empty(max(part.rows for part in _whole_layers(model)), x.shape[1]).normal_()
+        weight = random(max(part.rows for part in _whole_layers(model)), x.shape[1])
         return lambda layer: multiply(x, weight[: layer.rows])
     if not isinstance(like, Fp8Linear):
         return lambda layer: multiply(x, layer.weight)
