@@ -12,7 +12,9 @@ from ..protocol.errors import (
 )
 from ..protocol.questions import Choice, Noul, Score
 from ..protocol.replies import Classified, Embedded, Generated, Partial, Reranked, Scored, Stats, Weighed
+from ..protocol.tags import Tags
 from .api.client import Client
+from .api.decide import Decided
 from .api.local import Coordinator
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Client",
     "Coordinator",
     "DeadlineExceeded",
+    "Decided",
     "DuoscoreError",
     "Embedded",
     "Generated",
@@ -34,6 +37,7 @@ __all__ = [
     "Scored",
     "StartupError",
     "Stats",
+    "Tags",
     "TooLarge",
     "Weighed",
     "WorkerLost",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -22,27 +22,53 @@ def omitted_if_null() -> Any:
     return Field(default=None, exclude_if=lambda value: value is None)
 
 
-class _Answer(BaseModel):
+class Chunk(BaseModel):
+    """The answer for the characters of a long text from `start` up to `end`."""
+
     model_config = ConfigDict(frozen=True)
 
+    start: int
+    end: int
+    noul: float | None = omitted_if_null()
+    probabilities: dict[str, float] | None = omitted_if_null()
 
-class NoulAnswer(_Answer):
+    @classmethod
+    def of(cls, start: int, end: int, given: "Answer") -> "Chunk":
+        if isinstance(given, NoulAnswer):
+            return cls(start=start, end=end, noul=given.noul)
+        return cls(start=start, end=end, probabilities=given.probabilities)
+
+    def answer_to(self, question: Question) -> "Answer":
+        return answer(question, list(self.probabilities.values()) if self.probabilities else [self.noul or 0])
+
+
+class BaseAnswer(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    if TYPE_CHECKING:
+        # A caller knows which type of question it asked, and a type checker does not.
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class NoulAnswer(BaseAnswer):
     type: Literal["noul"] = "noul"
     noul: float
     label_mass: float | None = omitted_if_null()
     decision: Decision | None = omitted_if_null()
+    chunks: list[Chunk] | None = omitted_if_null()
 
 
-class ChoiceAnswer(_Answer):
+class ChoiceAnswer(BaseAnswer):
     type: Literal["choice"] = "choice"
     choice: str
     confidence: float
     probabilities: dict[str, float]
     label_mass: float | None = omitted_if_null()
     decision: Decision | None = omitted_if_null()
+    chunks: list[Chunk] | None = omitted_if_null()
 
 
-class ScoreAnswer(_Answer):
+class ScoreAnswer(BaseAnswer):
     type: Literal["score"] = "score"
     score: float
     confidence: float
@@ -50,6 +76,7 @@ class ScoreAnswer(_Answer):
     probabilities: dict[str, float]
     label_mass: float | None = omitted_if_null()
     decision: Decision | None = omitted_if_null()
+    chunks: list[Chunk] | None = omitted_if_null()
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]

@@ -3,18 +3,22 @@
 The worker does this for what it has just computed, and a run for the answers that it finds in its store.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
 from .answer_options import answer_options
-from .answers import THRESHOLD, Answer, Confidence, mix, sureness
+from .answers import THRESHOLD, Answer, Chunk, Confidence, mix, sureness
 from .calibration import Calibration
 from .question_fit import Answerer
 from .requests import QuestionRequest
+from .tags import AnyAnswer, folded
 
 Role = Literal["K", "U"]
 # By question id.
 Answers = dict[str, Answer]
+# With the nouls of each tags question joined.
+FinalAnswers = dict[str, AnyAnswer]
 
 
 class Combiner:
@@ -33,11 +37,33 @@ class Combiner:
         threshold = next(each for each in (self._request.threshold, fitted, THRESHOLD) if each is not None)
         return [name for name, given in self._calibrated("U", drafted).items() if sureness(given) < threshold]
 
-    def final(self, kind: str, uncalibrated: Mapping[Role, Answers]) -> tuple[dict[str, Answers], list[str]]:
+    def final(self, kind: str, uncalibrated: Mapping[Role, Answers]) -> tuple[dict[str, FinalAnswers], list[str]]:
         """The answers of K, U and Duo, where the kind has them, and the calibration's warnings.
 
         In a cascade, K has answered the questions that U was unsure of, or all of them if U failed.
         """
+        answers, warnings = self._combined(kind, uncalibrated)
+        if self._request.chunk_tokens:
+            answers = self._with_chunks(kind, uncalibrated, answers)
+        return {name: folded(self._request.questions, own) for name, own in answers.items()}, warnings
+
+    def _with_chunks(self, kind: str, raw: Mapping[Role, Answers], whole: dict[str, Answers]) -> dict[str, Answers]:
+        """Each chunk's answers are calibrated and mixed as those of the whole text are."""
+        questions, chunks = self._request.questions, defaultdict[tuple[str, str], list[Chunk]](list)
+        for number, span in enumerate(next(given.chunks or [] for own in raw.values() for given in own.values())):
+            of_chunk: dict[Role, Answers] = {
+                role: {id: given.chunks[number].answer_to(questions[id]) for id, given in own.items() if given.chunks}
+                for role, own in raw.items()
+            }
+            for name, own in self._combined(kind, of_chunk)[0].items():
+                for id, given in own.items():
+                    chunks[name, id].append(Chunk.of(span.start, span.end, given))
+        return {
+            name: {id: given.model_copy(update={"chunks": chunks[name, id]}) for id, given in own.items()}
+            for name, own in whole.items()
+        }
+
+    def _combined(self, kind: str, uncalibrated: Mapping[Role, Answers]) -> tuple[dict[str, Answers], list[str]]:
         answers: dict[str, Answers] = {role: self._calibrated(role, given) for role, given in uncalibrated.items()}
         if kind == "cascade" and "U" in answers:
             return self._cascade(answers["U"], answers.get("K", {}))

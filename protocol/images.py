@@ -4,6 +4,7 @@
 templates see only text, and `worker/formats/images.py` turns each placeholder into the image's tokens.
 """
 
+import json
 import re
 import secrets
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Encoded(NamedTuple):
     # Where the request has it, for error messages.
     field: str
     base64: str
+    # Of an asset: what stood in the caller's text.
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,12 @@ class Images:
     files: list[Encoded]
     # The placeholders of the field `images`, which the format puts at the start of the user's turn.
     leading: str
+
+    def restored(self, line: bytes) -> bytes:
+        """A reply with the caller's names for our placeholders. One of ours could be sent back as an image."""
+        if _SECRET.encode() not in line:
+            return line
+        return PLACEHOLDER.sub(lambda found: json.dumps(self.files[int(found[1])].name)[1:-1], line.decode()).encode()
 
 
 def has_images(fields: dict[str, Any], chat_field: str = "state") -> bool:
@@ -134,7 +143,7 @@ class _Gatherer:
     def __init__(self, limits: Limits) -> None:
         self._limits, self.files = limits, list[Encoded]()
 
-    def add(self, source: Any, field: str, opens_turn: bool = False) -> str:
+    def add(self, source: Any, field: str, opens_turn: bool = False, name: str = "") -> str:
         """The placeholder of a new image."""
         limits = self._limits
         if len(self.files) == limits.max_images:
@@ -148,7 +157,7 @@ class _Gatherer:
             data = data.replace("\n", "").replace("\r", "")
         if (size := len(data.rstrip("=")) * 3 // 4) > limits.max_image_bytes:
             raise TooLarge(f"{size} bytes are over the limit of {limits.max_image_bytes} (--max-image-bytes)", field)
-        self.files.append(Encoded(field, data))
+        self.files.append(Encoded(field, data, name))
         return f"[{_SECRET}:{len(self.files) - 1}{'^' * opens_turn}]"
 
     def listed(self, images: Any, field: str) -> list[str]:
@@ -183,7 +192,8 @@ class _Gatherer:
 
         def walk(value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: walk(item) for key, item in value.items()}
+                # An error may quote a type or a role.
+                return {key: item if key in ("type", "role") else walk(item) for key, item in value.items()}
             if isinstance(value, list):
                 return list(map(walk, value))
             return pattern.sub(placed, value) if isinstance(value, str) else value
@@ -211,7 +221,7 @@ class _Gatherer:
             raise InvalidRequest("must be an object whose type is 'image'", "assets", name)
         if asset.get("part") is not None:
             raise InvalidRequest("only a multipart body over HTTP has parts; send data_base64", "assets", name)
-        return self.add(asset.get("data_base64"), f"assets.{name}")
+        return self.add(asset.get("data_base64"), f"assets.{name}", name=name)
 
 
 def _text(text: str) -> dict[str, Any]:

@@ -14,6 +14,8 @@ class Logprobs(BaseModel):
     logprobs: list[float | None]
     # The character of the reply's text at which the token starts.
     offsets: list[int]
+    # How many characters of a `prompt` come before that text.
+    start: int = 0
     # The likeliest tokens in its place, best first.
     top_ids: list[list[int]]
     top_logprobs: list[list[float]]

@@ -15,6 +15,8 @@ MAX_LEVELS = 10
 # Of a question's unknown fields, this many are compared with the known ones.
 _COMPARED_FIELDS = 32
 
+Options = Mapping[str, Any] | Sequence[str] | EnumType
+
 
 def json_type(value: object) -> str:
     """The JSON type of a value, as an error message names it."""
@@ -87,19 +89,15 @@ class Noul(_Question):
         return ["true", "false"]
 
 
-class Choice(_Question):
-    """One of several named options. `criteria` maps each name to its description, or lists the names."""
+class OptionsQuestion(_Question):
+    """`criteria` maps each option's name to its description or to null, or lists the names."""
 
-    type: Literal["choice"] = "choice"
     criteria: dict[str, Any] = Field(json_schema_extra={"minProperties": 1, "maxProperties": MAX_OPTIONS})
-
-    if TYPE_CHECKING:
-
-        def __init__(self, *, criteria: Mapping[str, Any] | Sequence[str] | EnumType, **fields: Any) -> None: ...
 
     @field_validator("criteria", mode="before")
     @classmethod
     def _check_options(cls, criteria: Any) -> Any:
+        kind = "choice" if issubclass(cls, Choice) else "question of tags"
         if isinstance(criteria, EnumType):
             criteria = list(members_of(criteria))
         if isinstance(criteria, list | tuple) and all(isinstance(name, str) for name in criteria):
@@ -107,14 +105,24 @@ class Choice(_Question):
             if len(criteria) < len(names):
                 raise ValueError("the list names an option twice")
         if not isinstance(criteria, dict):
-            raise ValueError(f"a choice needs an object of options or a list of their names, not {json_type(criteria)}")
+            raise ValueError(f"a {kind} needs an object of options or a list of their names, not {json_type(criteria)}")
         if not 1 <= len(criteria) <= MAX_OPTIONS:
-            raise ValueError(f"a choice needs 1 to {MAX_OPTIONS} options, not {len(criteria)}")
+            raise ValueError(f"a {kind} needs 1 to {MAX_OPTIONS} options, not {len(criteria)}")
         return criteria
 
     @property
     def options(self) -> list[str]:
         return list(self.criteria)
+
+
+class Choice(OptionsQuestion):
+    """One of several named options."""
+
+    type: Literal["choice"] = "choice"
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, criteria: Options, instructions: Any = None, type: str = "choice") -> None: ...
 
 
 class Score(_Question):

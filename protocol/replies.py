@@ -9,6 +9,13 @@ from .answers import Answer, omitted_if_null
 from .errors import ERRORS, DuoscoreError
 from .logprobs import Logprobs
 from .reax import EXCEPTIONS
+from .tags import AnyAnswer
+
+# For a field that only some kinds of request leave null, so that a type checker asks no caller to rule that out.
+if TYPE_CHECKING:
+    MaybeNone = Any
+else:
+    MaybeNone = None
 
 if TYPE_CHECKING:
     import numpy as np
@@ -107,13 +114,13 @@ class Usage(Record):
 class ModelAnswers(Record):
     """One model's answers."""
 
-    answers: dict[str, Answer]
+    answers: dict[str, AnyAnswer]
     usage: Usage
 
 
 class Mix(Record):
     model: str
-    answers: dict[str, Answer]
+    answers: dict[str, AnyAnswer]
 
 
 class Timings(Record):
@@ -162,9 +169,9 @@ class Optimization(Record):
 
 
 class Scored(Reply):
-    K: ModelAnswers | None
-    U: ModelAnswers | None
-    Duo: Mix | None
+    K: ModelAnswers | MaybeNone
+    U: ModelAnswers | MaybeNone
+    Duo: Mix | MaybeNone
     timings_ms: Timings
     peak_bytes: int | None
     peak_reserved_bytes: int | None

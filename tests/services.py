@@ -23,6 +23,22 @@ QUESTIONS = {
     "team": {"type": "choice", "instructions": "Who handles it?", "criteria": {"billing": "Money", "tech": None}},
     "anger": {"type": "score", "instructions": "How angry is it?", "criteria": ["calm", "cross", "furious"]},
 }
+# The same questions, as /v1/decisions takes them.
+DECISIONS = [
+    {"type": "predicate", "name": "urgent", "instructions": "Is it urgent?"},
+    {
+        "type": "choice",
+        "name": "team",
+        "instructions": [{"type": "input_text", "text": "Who handles it?"}],
+        "choices": [{"value": "billing", "description": "Money"}, {"value": "tech"}],
+    },
+    {
+        "type": "score",
+        "name": "anger",
+        "instructions": "How angry is it?",
+        "levels": [{"label": label} for label in ("calm", "cross", "furious")],
+    },
+]
 
 
 def request(id=None, do=None, **fields):
@@ -82,6 +98,10 @@ class Stage:
     def received(self):
         """The rerank and classify requests, as the worker got them."""
         return self._notes("received")
+
+    def options(self):
+        """While `note-options` is there: by id, each request's fields after validation."""
+        return dict(self._notes("options"))
 
     def finished(self):
         """The lengths of the generations that ran to their end."""

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ..protocol.cli.help import Command
 from ..protocol.cli.options import with_settings
 from ..protocol.errors import StartupError
 from ..protocol.replies import ErrorReply
@@ -17,7 +18,7 @@ from .transports.process import Output
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings
 def worker(
     settings: Settings,

@@ -12,7 +12,6 @@ from typing import Any, Self, TypeVar, overload
 
 from ...protocol.errors import DuoscoreError, WorkerLost
 from ...protocol.link.frames import OnPartial
-from ...protocol.questions import Question
 from ...protocol.replies import (
     Classified,
     Explained,
@@ -26,6 +25,7 @@ from ...protocol.replies import (
     Weighed,
 )
 from ...protocol.requests import State
+from ...protocol.tags import AnyQuestion
 from ..supervision.description import Description
 from .calls import (
     Continuations,
@@ -43,8 +43,9 @@ from .calls import (
     request_of,
     wait,
 )
+from .decide import Decided, M, decided, questions_of
 
-Questions = Mapping[str, Question | Mapping[str, Any]]
+Questions = Mapping[str, AnyQuestion | Mapping[str, Any]]
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 # A pandas or Polars `DataFrame`, or an Arrow `Table`.
 Frame = TypeVar("Frame")
@@ -109,6 +110,13 @@ class Scorer(ABC):
 
     async def ascore(self, state: State, questions: Questions, **options: Any) -> Scored:
         return await self._aask(Scored, request_of(options, state=state, questions=questions))
+
+    def decide(self, state: State, model: type[M], **options: Any) -> Decided[M]:
+        """Asks the fields of a pydantic model, and gives an instance of it with the probabilities."""
+        return decided(model, self.score(state, questions_of(model), **options))
+
+    async def adecide(self, state: State, model: type[M], **options: Any) -> Decided[M]:
+        return decided(model, await self.ascore(state, questions_of(model), **options))
 
     def explain(self, state: State, questions: Questions, **options: Any) -> Explained:
         """The prompts that the models would see."""

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from ...protocol.cli.help import HELP_OPTIONS, Command
 from ...protocol.cli.options import set_up_log, with_settings
 from ...protocol.cli.terminal import printable
 from ...protocol.errors import DuoscoreError, StartupError
@@ -22,6 +22,7 @@ from .request_options import RequestOptions, RowKind, with_request_options
 app = typer.Typer(
     help="Typed questions about a state, answered with probabilities by two models.",
     no_args_is_help=True,
+    context_settings=HELP_OPTIONS,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -44,7 +45,7 @@ def _before_a_command(
     pass
 
 
-class _RayCommand(TyperCommand):
+class _RayCommand(Command):
     """Lets `--ray` go without its address, which typer cannot declare."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -54,7 +55,7 @@ class _RayCommand(TyperCommand):
 
 
 _ADDRESS = re.compile(r"auto|local|.*:\d+|\w+://.*|\d+(\.\d+){3}")
-_RAY = "Many workers, on Ray"
+_RAY, _KIND = "Many workers, on Ray", "With --kind"
 _Ray = Annotated[
     str | None,
     typer.Option(metavar="[ADDRESS]", help="HOST:PORT, auto, or no address for this machine.", rich_help_panel=_RAY),
@@ -101,10 +102,12 @@ def score(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
     reuse: Reuse = None,
     instruction: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="With --kind rerank: what makes a document relevant.")
+        str | None,
+        typer.Option(metavar="TEXT", help="With --kind rerank: what makes a document relevant.", rich_help_panel=_KIND),
     ] = None,
     max_tokens_per_doc: Annotated[
-        int | None, typer.Option(min=1, help="Cut each text to classify or rerank to this many tokens.")
+        int | None,
+        typer.Option(min=1, help="Cut each text to classify or rerank to this many tokens.", rich_help_panel=_KIND),
     ] = None,
     image: Image = None,
     fill: Fill = None,
@@ -181,7 +184,7 @@ def serve(
         run(settings, Fronts(http if zmq else address, zmq, api_keys(api_key), curve_keys, insecure))
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings
 def probe(
     settings: CoordinatorSettings,
@@ -228,8 +231,8 @@ def _hand_over(name: str, module: str, summary: str) -> None:
         os.execv(sys.executable, [sys.executable, "-P", "-m", f"duoscore.{module}", *context.args])
 
 
-app.command("eval")(evaluation.evaluate)
-app.command()(evaluation.calibrate)
+app.command("eval", cls=Command)(evaluation.evaluate)
+app.command(cls=Command)(evaluation.calibrate)
 _hand_over("fit", "worker.fit", "Predict the GPU memory that models need, without downloading their weights.")
 _hand_over("worker", "worker", "Run the worker itself: JSON lines on stdin and stdout, or on --bind ENDPOINT.")
 _hand_over("bench", "bench", "Run the benchmark.")

@@ -1,6 +1,7 @@
 """Replies for a person at a terminal."""
 
 import json
+from heapq import nlargest
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -8,10 +9,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer, probabilities
+from ...protocol.answers import ChoiceAnswer, NoulAnswer, ScoreAnswer
 from ...protocol.cli.terminal import printable
 from ...protocol.link.frames import error_of, warnings_of
 from ...protocol.replies import Classified, Probed, Ready, Reranked, Scored
+from ...protocol.tags import AnyAnswer, TagsAnswer, evidence
 from ..supervision.model_lines import describe_models
 
 _COLOURS = {"K": "cyan", "U": "magenta", "Duo": "green"}
@@ -49,6 +51,8 @@ def show_reply(number: int, line: bytes, reply: bytes, width: int) -> Renderable
         return Group(title, *_classes(request, Classified.model_validate_json(reply), width), *warnings, "")
     scored = Scored.model_validate_json(reply)
     models = {name: model.answers for name, model in (("K", scored.K), ("U", scored.U), ("Duo", scored.Duo)) if model}
+    if not scored.U:  # Duo's answers are then K's.
+        models.pop("Duo", None)
     parts: list[RenderableType] = [
         title,
         plain(request["state"], "italic", _STATE_CHARACTERS),
@@ -62,7 +66,8 @@ def show_reply(number: int, line: bytes, reply: bytes, width: int) -> Renderable
         asked = plain(question.get("instructions") or "", "dim", _STATE_CHARACTERS)
         route = "" if scored.escalated is None else " (escalated to K)" if name in scored.escalated else " (U alone)"
         heading = Text.assemble(plain(name, "bold"), ": ", verdict, (route, "yellow"), "  ", asked)
-        parts.append(Padding(Group(heading, _bars(answers, width - 2)), (1, 0, 0, 2), expand=False))
+        shown = Group(heading, _bars(answers, width - 2), *_evidence(final, request["state"]))
+        parts.append(Padding(shown, (1, 0, 0, 2), expand=False))
     return Group(*parts, "")
 
 
@@ -90,32 +95,43 @@ def _best(shares: list[tuple[str, float]], width: int, colour: str) -> list[Text
     return rows + [Text(f"  and {len(shares) - len(rows)} more", "dim")] * (len(shares) > len(rows))
 
 
-def _verdict(answer: Answer) -> str:
+def _verdict(answer: AnyAnswer) -> str:
     if isinstance(answer, NoulAnswer):
         return "yes" if answer.noul >= 0.5 else "no"
+    if isinstance(answer, TagsAnswer):
+        return ", ".join(answer.tags) or "no tags"
     return answer.choice if isinstance(answer, ChoiceAnswer) else f"{answer.score:.2f} of {len(answer.legend) - 1}"
 
 
-def _options(answer: Answer) -> list[Text]:
-    if isinstance(answer, NoulAnswer):
-        return [Text("yes")]
-    if isinstance(answer, ChoiceAnswer):
-        return [plain(name) for name in answer.probabilities]
-    return [Text(f"{level} ") + plain(text) for level, text in answer.legend.items()]
+def _evidence(answer: AnyAnswer, state: str) -> list[Text]:
+    if not (span := evidence(answer)):
+        return []
+    return [
+        Text(f"characters {span[0]} to {span[1]}: ", "dim") + plain(state[slice(*span)], "italic", _STATE_CHARACTERS)
+    ]
 
 
-def _bars(answers: dict[str, Answer], width: int) -> Table:
-    """A row for each option and a column for each model. Of many options, the likeliest."""
-    last = list(answers.values())[-1]
-    options, shares = _options(last), {model: probabilities(answer) for model, answer in answers.items()}
-    shown = sorted(sorted(range(len(options)), key=probabilities(last).__getitem__, reverse=True)[:_MOST_OPTIONS])
-    cells = min(20, max(4, (width - 24) // 3 - 8))
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(width=min(32, max(8, width - 3 * (cells + 8))), no_wrap=True)
+def _shares(answer: AnyAnswer) -> dict[str, float]:
+    """By the text that names each option."""
+    if isinstance(answer, ScoreAnswer):
+        return {f"{level} {plain(answer.legend[level])}": share for level, share in answer.probabilities.items()}
+    return {"yes": answer.noul} if isinstance(answer, NoulAnswer) else answer.probabilities
+
+
+def _bars(answers: dict[str, AnyAnswer], width: int) -> Table:
+    """A row for each option, likeliest first, and a column for each model. A score's levels keep their order."""
+    shares, last = {model: _shares(answer) for model, answer in answers.items()}, list(answers.values())[-1]
+    options = _shares(last)
+    shown = list(options) if isinstance(last, ScoreAnswer) else nlargest(_MOST_OPTIONS, options, options.__getitem__)
+    cells = min(20, max(4, (width - 24) // len(answers) - 8))
+    table = Table(box=None, pad_edge=False, header_style="dim", show_header=len(answers) > 1)
+    table.add_column(width=min(32, max(8, width - len(answers) * (cells + 8))), no_wrap=True)
     for model in answers:
         table.add_column(model, no_wrap=True)
-    for index in shown:
-        table.add_row(options[index], *(_bar(shares[model][index], cells, _COLOURS[model]) for model in answers))
+    for option in shown:
+        # In a cascade, K has answered only some tags.
+        bars = (_bar(own[option], cells, _COLOURS[model]) if option in own else "" for model, own in shares.items())
+        table.add_row(plain(option), *bars)
     if len(options) > len(shown):
         table.add_row(Text(f"and {len(options) - len(shown)} more", "dim"))
     return table

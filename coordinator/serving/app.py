@@ -1,5 +1,7 @@
 """The HTTP app: the routes to the models from their table, and those about the service."""
 
+import asyncio
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +10,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...protocol.errors import StartupError
 from ...protocol.link.frames import error_of
 from ...protocol.replies import Ready, Record
+from ..supervision.description import describing
 from ..supervision.supervisor import Supervisor
 from .bodies import Bodies, Exchange
 from .callers import gated, unless_caller_leaves
@@ -27,12 +31,35 @@ class Health(Record):
     alive: bool = True
 
 
+class _Provenance:
+    """The digest of what the present worker has loaded. The files may have been replaced before a restart."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._pid = supervisor, 0
+        self.digest: str | None = None
+
+    async def update(self, worker: Ready) -> None:
+        if worker.pid != self._pid:
+            self._pid, self._hashing = worker.pid, asyncio.create_task(self._hash(worker))
+        if not self._hashing.done():
+            await asyncio.shield(self._hashing)
+
+    async def _hash(self, worker: Ready) -> None:
+        supervisor, self.digest = self._supervisor, None
+        again = supervisor.restarts and asyncio.to_thread(describing(supervisor.settings), worker)
+        try:
+            self.digest = (await (again or supervisor.describe())).provenance.digest
+        except (StartupError, OSError) as error:
+            logging.warning("responses lack x-duoscore-provenance: %s", error)
+
+
 def create_app(supervisor: Supervisor, metrics: Metrics, keys: Sequence[str]) -> ASGIApp:
     app, bodies = _described(supervisor, metrics, keys), Bodies(supervisor.settings)
+    provenance = _Provenance(supervisor)
 
     async def answer(route: Route, exchange: Exchange, send: Send) -> None:
         call = await exchange.parse(await exchange.receive(), route.body.read)
-        _worker(supervisor)
+        await provenance.update(_worker(supervisor))
         if isinstance(call.body, GenerationBody):
             return await Generations(call, exchange, supervisor.backlog, metrics, route.front).respond(send)
         reply = supervisor.backlog.submit(call.lines[0], call.steering, caller=exchange.caller)
@@ -56,7 +83,7 @@ def create_app(supervisor: Supervisor, metrics: Metrics, keys: Sequence[str]) ->
             return  # The caller has stopped reading, and the server hangs up.
         await response(scope, receive, send)
 
-    return gated(dispatch, metrics, keys, lambda: None)
+    return gated(dispatch, metrics, keys, lambda: provenance.digest)
 
 
 def _worker(supervisor: Supervisor) -> Ready:

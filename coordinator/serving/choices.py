@@ -69,7 +69,8 @@ class TextLogprobs(Record):
                 best.setdefault(texts[id], logprob)  # Of two ids with one text, the likelier stays.
             by_place.append(best or None)
         tokens = [texts[token] for token in given.token_ids]
-        return cls(tokens=tokens, token_logprobs=given.logprobs, top_logprobs=by_place, text_offset=given.offsets)
+        offsets = [given.start + offset for offset in given.offsets]
+        return cls(tokens=tokens, token_logprobs=given.logprobs, top_logprobs=by_place, text_offset=offsets)
 
 
 class Alternative(Record):

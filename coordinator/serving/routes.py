@@ -6,6 +6,7 @@ from typing import Any
 from ...protocol.replies import Explained, Weighed
 from .choices import Completion
 from .classify import ClassifyBody, ClassifyResponse
+from .decisions import Decisions, DecisionsBody
 from .embeddings import EmbeddingsBody, EmbeddingsResponse
 from .failures import OpenAIProblem, Problem, ProblemShape
 from .generation import ChatBody, CompletionsBody, LikelihoodBody
@@ -27,6 +28,7 @@ _RERANK = "Duo's ranking of documents by their relevance to a query, as Cohere's
 
 ROUTES = {
     "/v1/systemone": Route(SystemOneBody, SystemOneResponse, "http", "Answers questions about a state."),
+    "/v1/decisions": Route(DecisionsBody, Decisions, "http", "The same answers, as OpenAI's API gives them."),
     "/v1/explain": Route(ExplainBody, Explained, "http", "The prompts for a System One request. No model runs."),
     "/v1/chat/completions": Route(ChatBody, Completion, "chat", "K's reply to a chat, as OpenAI's API gives it."),
     "/v1/completions": Route(CompletionsBody, Completion, "completions", "K's continuation of each prompt."),

@@ -6,12 +6,13 @@ from typing import ClassVar
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
-from ...protocol.answers import Answer, omitted_if_null
+from ...protocol.answers import omitted_if_null
 from ...protocol.errors import DuoscoreError, InvalidRequest
 from ...protocol.images import is_assets
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
 from ...protocol.replies import ModelAnswers, Optimization, Record, Timings, Usage
 from ...protocol.requests import QuestionRequest, scores
+from ...protocol.tags import AnyAnswer
 from ..supervision.settings import CoordinatorSettings
 from .failures import Failure, Problem
 from .models import MODEL, unknown
@@ -24,7 +25,7 @@ class SystemOneResponse(Record):
     """Duo's answers, or the one model's under a single kind. The fields from `K` on come with `opinions`."""
 
     model: str = MODEL
-    answers: dict[str, Answer]
+    answers: dict[str, AnyAnswer]
     usage: Usage
     warnings: list[str] | None = omitted_if_null()
     K: ModelAnswers | None = omitted_if_null()

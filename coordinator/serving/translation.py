@@ -29,7 +29,6 @@ _HARMLESS = (
     "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls",
 )  # fmt: skip
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
-_REFERENCE = "#/components/schemas/{model}"
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Body(BaseModel):
     REQUEST: ClassVar[type[Request]]
     PROBLEM: ClassVar[ProblemShape] = OpenAIProblem
     EXAMPLE: ClassVar[Fields]
+    REFERENCE: ClassVar[str] = "#/components/schemas/{model}"
 
     model: str = Field(default=MODEL, description="A name that /v1/models lists, or any that starts with `jev-`.")
 
@@ -119,7 +119,7 @@ class Body(BaseModel):
         """The body's JSON schema, and the components that it refers to."""
         properties, required, components = {}, {}, {}
         for model in (cls.REQUEST, *([_Images] if cls.REQUEST.TAKES_IMAGES else []), cls):
-            schema = model.model_json_schema(ref_template=_REFERENCE)
+            schema = model.model_json_schema(ref_template=cls.REFERENCE)
             properties |= schema["properties"]
             required |= dict.fromkeys(schema.get("required", []))
             components |= schema.get("$defs", {})

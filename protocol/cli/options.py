@@ -14,11 +14,12 @@ from pydantic import ByteSize
 
 from ..errors import StartupError
 from ..settings import Limits, LogLevel, Settings
+from .help import HelpAll
 from .terminal import printable
 
 # The groups of `--help`, in order, and how their fields' names begin. Every other field is under "Supervision".
 _PANELS = {
-    "Options": ("log_level",),
+    "The log": ("log_level",),
     "A running service": ("server", "curve_keys"),
     "Models": (
         "target",
@@ -37,27 +38,29 @@ _PANELS = {
     "Limits": tuple(Limits.model_fields),
     "Supervision": ("",),
 }
+# Other commands accept these, so that one config file serves all, and do not list them.
+_OF_SERVE = ("served_model_name", "drain_timeout_s", "max_queue", "max_queue_bytes")
 
 
 def with_settings(command: Callable[..., Any], shown: Collection[str] | None = None) -> Callable[..., Any]:
     """Turns a command's `settings` parameter into `--config` and one option for each field of its class.
 
-    If `shown` is given, `--help` lists only those fields. The command starts with its log set up.
+    If `shown` is given, the help lists only those fields. The command starts with its log set up.
     """
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
     model: type[Settings] = inspect.signature(command).parameters["settings"].annotation
     config = typer.Option(
         metavar="FILE", is_eager=True, callback=_use_config, help="Options in YAML, by name. Flags override them."
     )
-    options = [_keyword("config", None, Annotated[Path | None, config])]
+    options = [_keyword("config", None, Annotated[Path | None, config]), _keyword("help_all", False, HelpAll)]
     for name, field in sorted(model.model_fields.items(), key=lambda item: list(_PANELS).index(_panel(item[0]))):
         kind = str | None if field.annotation == ByteSize | None else field.annotation
-        hidden = shown is not None and name not in shown
-        option = typer.Option(help=field.description, rich_help_panel=_panel(name), hidden=hidden)
+        hidden = name not in shown if shown else name in _OF_SERVE and command.__name__ != "serve"
+        option = typer.Option(help=field.description, rich_help_panel=None if shown else _panel(name), hidden=hidden)
         options.append(_keyword(name, field.default, Annotated[kind, option]))
 
     @functools.wraps(command)
-    def run(config: Path | None, **given: Any) -> Any:
+    def run(config: Path | None, help_all: bool, **given: Any) -> Any:
         with _exit_on_error():
             settings = model.of(**{name: given.pop(name) for name in model.model_fields})
             set_up_log(settings.log_level or "warning")

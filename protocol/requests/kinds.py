@@ -13,10 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, TooLarge
 from ..logprobs import MOST_ALTERNATIVES
 from ..questions import Question, json_type
 from ..size import Expansion, flattened_length
+from ..tags import AnyQuestion, Tags, plain_questions
 from .base import Integer, PromptedRequest, Request
 from .messages import Chat, length_of
 from .options import as_given, option, option_of
@@ -42,6 +43,7 @@ def _text_or_ids(value: Any) -> Any:
 Texts = Annotated[list[str], Field(fail_fast=True), BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
 TextOrIds = Annotated[str | list[int], BeforeValidator(_text_or_ids)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_QUESTIONS = TypeAdapter(dict[str, AnyQuestion])
 _CHAT, _CHATS = TypeAdapter(Chat), TypeAdapter(Annotated[list[Chat], Field(fail_fast=True)])
 
 
@@ -60,7 +62,16 @@ class QuestionRequest(PromptedRequest):
     uncalibrated: bool = option(
         "_uncalibrated", False, "Under a calibration, also give each model's answers from before it.", record=None
     )
+    chunk_tokens: Integer | None = option(
+        "_chunk_tokens",
+        None,
+        "Split a long text into chunks of this many tokens, and ask each one.",
+        record=as_given,
+        flag="--chunk-tokens",
+        ge=16,
+    )
     state: State
+    # With a noul for each tag in the place of a `tags` question.
     questions: dict[str, Question] = Field(json_schema_extra={"minProperties": 1})
 
     @property
@@ -87,12 +98,24 @@ class QuestionRequest(PromptedRequest):
             raise ValueError(f"a state is a string, an object or a list, not {json_type(state)}")
         return state
 
-    @field_validator("questions")
+    @field_validator("questions", mode="plain", json_schema_input_type=dict[str, AnyQuestion])
     @classmethod
-    def _check_something_is_asked(cls, questions: dict[str, Question]) -> dict[str, Question]:
-        if not questions:
+    def _as_plain_questions(cls, given: Any, info: ValidationInfo) -> dict[str, Question]:
+        if not (questions := _QUESTIONS.validate_python(given, context=info.context)):
             raise ValueError("missing or empty; a request needs at least one, by its id")
-        return questions
+        count = sum(len(each.criteria) if isinstance(each, Tags) else 1 for each in questions.values())
+        if count > (most := (info.context or {}).get("max_questions", count)):
+            raise TooLarge(f"{count} with their tags is over the limit of {most} (--max-questions)", "questions")
+        return plain_questions(questions)
+
+    @model_validator(mode="after")
+    def _check_there_is_one_text(self) -> Self:
+        if self.chunk_tokens and (self.images or not isinstance(self.state, str)):
+            what = (
+                "has images" if self.images else f"is {json_type(self.state)}; in a table, name one column with --state"
+            )
+            raise InvalidRequest(f"it splits one text, and this state {what}", "_chunk_tokens")
+        return self
 
 
 class LikelihoodRequest(Request):

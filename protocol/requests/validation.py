@@ -1,7 +1,7 @@
 """From a decoded line to a request, or to an error that names the field at fault."""
 
 import marshal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -51,7 +51,8 @@ def validate(fields: dict[str, Any], limits: Limits, closed: bool = False) -> Re
         fields, images = gather(fields, limits, model.CHAT)
     read = read_fields(model, fields, closed)
     try:
-        return model.model_validate(read | {"images": images} if images else read, context={"reax": for_reax})
+        context = {"reax": for_reax, "max_questions": limits.max_questions}
+        return model.model_validate(read | {"images": images} if images else read, context=context)
     except ValidationError as error:
         raise first_error(error, {ours: name for name, ours in model.SYNONYMS.items() if name in fields}) from None
 
@@ -65,17 +66,22 @@ def _check_counts(model: type[Request], fields: Mapping[str, Any], limits: Limit
             raise TooLarge(f"{len(items)} is over the limit of {limits.max_questions} (--max-questions)", name)
 
 
-def first_error(error: ValidationError, given_as: Mapping[str, str] = {}) -> InvalidRequest:
-    """pydantic's first error in our words. `given_as` has the names under which the caller sent fields."""
+def first_error(
+    error: ValidationError, given_as: Mapping[str, str] = {}, at: Sequence[str | int] = ()
+) -> InvalidRequest:
+    """pydantic's first error in our words.
+
+    `given_as` has the names under which the caller sent fields, and `at` is the path of what was validated.
+    """
     first = error.errors(include_url=False)[0]
-    path = list(first["loc"])
+    path = [*at, *first["loc"]]
     if path[:1] == ["questions"]:
         del path[2:3]  # pydantic puts the question's type here.
     match first["type"]:
         case "union_tag_invalid" | "union_tag_not_found":
             path.append("type")
-            given = first.get("ctx", {}).get("tag")
-            cause = "must be 'noul', 'choice' or 'score'" + (f", not {given!r:.80}" if given else "")
+            given, types = first.get("ctx", {}).get("tag"), first.get("ctx", {}).get("expected_tags")
+            cause = f"must be one of {types}, not {given!r:.80}" if types else "missing"
         case "dict_type" | "model_attributes_type" | "model_type":
             cause = f"must be an object, not {json_type(first['input'])}"
         case "missing" if path in (["state"], ["questions"]):
@@ -108,7 +114,7 @@ class Validator:
             key = marshal.dumps((shared, list(own)), 2)
         except ValueError:  # An object has a key twice, or is nested very deep.
             return validate(fields, self._limits)
-        if type(fields) is dict and (known := self._known.get(key)) and isinstance(own["state"], str | dict | list):
+        if type(fields) is dict and (known := self._known.get(key)) and _takes(known, own["state"]):
             lines.check(own, self._limits)
             return known.model_copy(update={"id": own.get("id"), "state": own["state"]})
         request = validate(fields, self._limits)
@@ -117,6 +123,11 @@ class Validator:
         if len(key) <= REPEATED_QUESTION_BYTES:
             self._known[key] = request.model_copy(update={"id": None, "state": ""})
         return request
+
+
+def _takes(request: Request, state: Any) -> bool:
+    """Whether a valid request is sure to stay so with this state."""
+    return isinstance(state, str) or (isinstance(state, dict | list) and not getattr(request, "chunk_tokens", None))
 
 
 def echoed_id(fields: dict[str, Any], limits: Limits) -> Any:

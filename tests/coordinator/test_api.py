@@ -222,7 +222,10 @@ def test_a_client_outlives_its_service_and_never_hangs_on_it(stage, tmp_path_fac
 
 def test_the_coordinator_loads_no_torch_and_help_loads_no_server():
     code = "import sys, duoscore.coordinator.{}; print(*{{'torch', 'transformers', 'fastapi'}} & set(sys.modules))"
-    loaded = [subprocess.check_output([sys.executable, "-c", code.format(name)]).strip() for name in ("cli", "serve")]
+    loaded = [
+        subprocess.check_output([sys.executable, "-c", code.format(name)]).strip()
+        for name in ("commands.cli", "serving.serve")
+    ]
     assert loaded == [b"", b"fastapi"]
     assert b"--bind" in run("worker", "--help").stdout
 

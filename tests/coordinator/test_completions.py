@@ -2,7 +2,7 @@
 
 import openai
 import pytest
-from duoscore.coordinator import Client
+from duoscore.coordinator import Client, InvalidRequest
 from harness import Oracle
 from services import QUESTIONS, client_of, serving
 
@@ -79,7 +79,7 @@ def test_echo_gives_each_prompts_logprobs_and_offsets(client, oracle, more, stre
             [item for part in parts if part.logprobs for item in getattr(part.logprobs, name)]
             for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         )
-        assert ids[: len(ids) - more] == oracle.tokenizer.encode(prompt, split_special_tokens=True)
+        assert ids[: len(ids) - more] == oracle.tokenizer.encode(prompt)
         assert (text, parts[-1].finish_reason) == (oracle.tokenizer.decode(ids), "length")
         assert (values[0], tops[0], len(tokens)) == (None, None, len(ids))
         if len(ids) > 1:
@@ -88,6 +88,26 @@ def test_echo_gives_each_prompts_logprobs_and_offsets(client, oracle, more, stre
             assert [max(top.values()) for top in tops[1:]] == pytest.approx(scores.amax(1).tolist(), abs=1e-4)
         for token, value, top, offset in zip(tokens[1:], values[1:], tops[1:], offsets[1:], strict=True):
             assert top[token] == value and (token.startswith("bytes:") or text.startswith(token, offset))
+
+
+def test_offsets_count_characters_from_the_start_of_the_prompt(client, oracle):
+    spans = oracle.tokenizer("ねこ a", return_offsets_mapping=True)["offset_mapping"]
+    echoed = complete(client, "ねこ a", max_tokens=0, echo=True, logprobs=0).choices[0].logprobs
+    assert echoed.text_offset == [start for start, _ in spans] and echoed.text_offset[:2] == [0, 0]
+    for prompt in ("ねこ a", oracle.tokenizer.encode("ねこ a")):
+        assert complete(client, prompt, max_tokens=1, logprobs=0).choices[0].logprobs.text_offset == [4]
+
+
+def test_a_prompt_that_the_client_made_with_the_chat_template_has_the_templates_tokens(served, client, oracle):
+    text = oracle.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, tokenize=False)
+    ids = oracle.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert complete(client, text, max_tokens=1, extra_body=IDS).choices[0].prompt_token_ids == ids
+    as_text = complete(client, "Is " + text, max_tokens=1, extra_body=IDS | {"_control_tokens": False})
+    assert as_text.choices[0].prompt_token_ids == oracle.tokenizer.encode("Is " + text, split_special_tokens=True)
+    with Client(served.endpoint) as duo:
+        for ask in (lambda: duo.generate(text), lambda: duo.loglikelihood(text, ["a"])):
+            with pytest.raises(InvalidRequest, match=r"starts with the control token <\|im_start\|>.*`messages`"):
+                ask()
 
 
 def test_token_ids_may_be_control_tokens_and_a_greedy_one_equals_the_top_logprob(client, oracle):

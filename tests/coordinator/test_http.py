@@ -122,12 +122,12 @@ def test_nothing_is_inflated_past_the_limit():
 def test_a_full_queue_is_429_with_retry_after(scripted):
     scripted.stage.set("hold")
     with connected(scripted.endpoint) as dealer:
-        for _ in range(3):
+        for _ in range(4):
             dealer.send(line(do="hold"))
-        eventually(lambda: scripted.metric("duoscore_queue_requests") == 3)
+        eventually(lambda: scripted.metric("duoscore_queue_requests") == 4)
         response = scripted.post()
         scripted.stage.clear("hold")
-        assert [receive(dealer)["status"] for _ in range(3)] == ["ok"] * 3
+        assert [receive(dealer)["status"] for _ in range(4)] == ["ok"] * 4
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     assert scripted.metric('duoscore_requests_total{front="http",outcome="overloaded"}') == 1
 

@@ -25,6 +25,7 @@ from duoscore.protocol import answers, replies, requests
 from duoscore.protocol.answer_options import answer_options
 from duoscore.protocol.errors import ERRORS, DuoscoreError, InvalidRequest, StartupError
 from duoscore.protocol.link import lines
+from duoscore.protocol.tags import folded
 
 
 def warnings_for(text):
@@ -102,6 +103,8 @@ class Service:
             fields = lines.decode(job.line, self.settings)
             id = requests.echoed_id(fields, self.settings)
             request = requests.validate(fields, self.settings)
+            if (self.folder / "note-options").exists():
+                self.note("options", [id, request.model_dump(by_alias=True, exclude={"images", "questions"})])
             if request.kind == "explain":
                 return job.reply(replies.Explained(id=id, K=replies.Prompts(prompts={}), U=None).line())
             self.note("started", id)
@@ -237,6 +240,9 @@ class Service:
             checked = {name: k.answers[name] for name in more["escalated"]}
             k = replies.ModelAnswers(answers=checked, usage=k.usage) if checked else None
             mixed = replies.Mix(model=model, answers=u.answers | checked)
+        k, u, mixed = (
+            x and x.model_copy(update={"answers": folded(request.questions, x.answers)}) for x in (k, u, mixed)
+        )
         return replies.Scored(id=request.id, K=k, U=u, Duo=mixed, **more)
 
     def figures(self, request):

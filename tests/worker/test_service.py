@@ -167,7 +167,11 @@ BAD = [
     ({"state": "s"}, "invalid_request", "questions: missing"),
     (one(NOUL, 5), "invalid_request", "state: a state is a string, an object or a list, not a number"),
     (one({"type": "noul"}), "invalid_request", "questions.q: a noul needs instructions"),
-    (one({"type": "Choice"}), "invalid_request", "questions.q.type: must be 'noul', 'choice' or 'score', not 'Choice'"),
+    (
+        one({"type": "Choice"}),
+        "invalid_request",
+        "questions.q.type: must be one of 'noul', 'choice', 'score', 'tags', not 'Choice'",
+    ),
     (one({"type": "choice", "criteria": "a"}), "invalid_request", "questions.q.criteria: a choice needs an object"),
     (one({"type": "score", "criteria": [0] * 11}), "invalid_request", "1 to 10 levels, not 11"),
     (one({"type": "choice", "instruction": "x", "criteria": {"a": 1}}), "invalid_request", "mean 'instructions'"),

@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 import templates
-from duoscore.protocol.settings import Limits
+from duoscore.protocol.link.lines import count_values
+from duoscore.protocol.size import flattened_length
 from duoscore.worker.formats.wording import flatten
-from duoscore.worker.requests.size import SizeCheck
 from harness import Worker
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,7 +84,7 @@ def work(workers, monkeypatch):
 
 
 OVER = f"the prompt is over the limit of {CONTEXT} tokens (the model's maximum context length"
-TEXT, VALUES = "the prompts would hold over 33554432 characters", "it has over 524288 JSON values"
+TEXT, VALUES = "the prompts would hold over 33554432 characters", "the line has over 524288 JSON values"
 FIRST = {"_prompt_order": "question-first"}
 REFUSED = {
     "options": ("untrained", lambda: scoring(questions={"q": choice(*LONG)}), f"questions: {OVER}"),
@@ -121,7 +121,11 @@ REFUSED = {
         lambda: scoring(questions=many(choice(x[:4000], "b") for x in LONG), _kind="single_u"),
         "questions: the prompt is over",
     ),
-    "newlines": ("untrained", lambda: scoring(nested("\n" * 2_000_000, 60)), f"state: {TEXT}; nest it less"),
+    "newlines": (
+        "untrained",
+        lambda: scoring(nested("\n" * 2_000_000, 60)),
+        f"state: {TEXT}; send less text, or nest it less",
+    ),
     "other line breaks": ("trained", lambda: scoring(nested("\u2028" * 500_000, 60)), f"state: {TEXT}"),
     "nested instructions": (
         "trained",
@@ -139,8 +143,8 @@ REFUSED = {
         lambda: scoring("s", many([NOUL] * 250), _system=LONG[0] * 9, _debias=True, **FIRST),
         f"_prompt_order: {TEXT}",
     ),
-    "300,000 turns": ("trained", lambda: scoring(chat(300_000)), f"state: {VALUES}"),
-    "numbers": ("trained", lambda: scoring([0] * 600_000), f"state: {VALUES}"),
+    "300,000 turns": ("trained", lambda: scoring(chat(300_000)), VALUES),
+    "numbers": ("trained", lambda: scoring([0] * 600_000), VALUES),
     "turns for a slow template": (
         "trained",
         lambda: scoring(chat(2049)),
@@ -241,5 +245,5 @@ WORDS = st.text("a \n\r\x1c\u2028", max_size=12)
 )
 def test_the_size_that_is_counted_bounds_the_flattened_text(value):
     assert flatten(value) == flatten_by_levels(value)
-    characters, values = SizeCheck(Limits())._size(value, "state")
+    characters, values = flattened_length(value), 1 + count_values(json.dumps(value).encode())
     assert len(flatten(value)) <= 1.5 * characters + 8 * values

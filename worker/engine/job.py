@@ -123,7 +123,7 @@ class Job:
         # Its generator refers to it, and the cycle would wait for a garbage collection.
         self.steps, self.work = None, ()
         if not self.cancelled:
-            self._reply(line)
+            self._reply(self.request.images.restored(line) if self.request.images else line)
 
     def stream(self, part: Partial) -> None:
         if self._partial and not self.cancelled:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import numpy as np
 
 from ...patches.layout import Tokens
-from ...protocol.answers import Confidence, answer
+from ...protocol.answers import Answer, Confidence, answer
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.questions import Choice, Question, Score
-from ...protocol.replies import DependsOn, ModelAnswers, Prompts, PromptView, Usage
+from ...protocol.replies import DependsOn, Prompts, PromptView, Usage
 from ...protocol.requests import REPEATED_QUESTION_BYTES, PromptedRequest, QuestionRequest, Request
 from ...protocol.settings import FormatName, ModelSpec, Settings
 from ..engine.prompt import Attention, Prompt
@@ -22,7 +22,7 @@ from ..loading.checkpoint import Checkpoint
 from ..loading.readouts import ReadoutName
 from ..models.base import Reading
 from ..text.controls import without_signs
-from ..text.tokenizer import PromptPrefix, Tokenizer
+from ..text.tokenizer import SPLIT_ADVICE, PromptPrefix, Tokenizer
 from ..text.turns import first_with_media, with_roles
 from .images import PromptImages
 from .wording import Wording
@@ -236,7 +236,9 @@ class Format(ABC):
             longest = max(map(len, prompt.labels)) if prompt.reads > len(prompt.labels) else 1
             if (tokens := prompt.tokens + longest - 1) > self.tokenizer.context:
                 return TooLarge(
-                    f"the prompt has {tokens} tokens, over {self.tokenizer.limit}", "questions", prompt.question
+                    f"the prompt has {tokens} tokens, over {self.tokenizer.limit}{SPLIT_ADVICE}",
+                    "questions",
+                    prompt.question,
                 )
         return None
 
@@ -272,8 +274,8 @@ class Format(ABC):
         asked: Sequence[EncodedPrompt],
         values: Sequence[np.ndarray],
         names: Sequence[str],
-    ) -> tuple[ModelAnswers, list[str]]:
-        """On the questions `names`, from each prompt's values; and warnings. A label's score sums its tokens'."""
+    ) -> tuple[dict[str, Answer], Usage, list[str]]:
+        """The answers to `names`, from each prompt's values; and warnings. A label's score sums its tokens'."""
         by_question: dict[str, list[Read]] = {name: [] for name in names}
         for each, own in zip(asked, values, strict=True):
             scores, labels = own[:, 0].tolist(), each.prompt.labels
@@ -287,7 +289,7 @@ class Format(ABC):
             p, mass = self._read(request, question, reads) if reads else ([1.0], None)
             answers[name] = answer(question, p, confidence=self.confidence, label_mass=mass)
         warnings = [*self.warnings(request, asked), *self._doubts(request, by_question)]
-        return ModelAnswers(answers=answers, usage=self._usage(asked)), warnings
+        return answers, self._usage(asked), warnings
 
     def warnings(self, request: QuestionRequest, asked: Sequence[EncodedPrompt]) -> Sequence[str]:
         """What the caller should know about how the request reached the model."""

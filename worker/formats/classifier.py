@@ -85,6 +85,8 @@ class Classifier(Ranker):
 
     def _encode_texts(self, request: ClassifyRequest) -> tuple[list[Tokens], list[bool]]:
         tokenizer, framing, inputs = self.tokenizer, self._framing, request.texts
+        for number, texts in enumerate(inputs):
+            tokenizer.refuse_rendered(texts[0], "input", number)
         if request.cuts:
             return framing.encode_cut(inputs, request.tokens_per_text, framing.default_prompt)
         for number, texts in enumerate(inputs):

@@ -119,8 +119,9 @@ def generate(
         checker.images, prompt = images.runs(tokens), images.plain(tokens)
     proposer = drafter and replace(checker, runner=drafter, alternatives=None)
     text = Detokenizer(tokenizer, ends, request.stop, bool(request.prompt), request.min_tokens)
-    echo = _echo(request, tokenizer, prompt)
-    recorder = None if request.logprobs is None else Recorder(tokenizer)
+    echo, recorder = _prompt_text(request, tokenizer) if request.echo else "", None
+    if request.logprobs is not None:
+        recorder = Recorder(tokenizer, 0 if request.echo else len(_prompt_text(request, tokenizer)))
     drafted = accepted = streamed = 0
     mtp_tokens = draft_tokens if speculates and target.model.has_mtp else 0
     # The MTP layer's drafts for the next round, after each pick of the last.
@@ -223,7 +224,8 @@ def _prompt(
     elif isinstance(request.prompt, list):
         field, tokens, warnings = "prompt", token_ids.checked(request.prompt, target.model.vocabulary, "prompt"), []
     else:
-        field, tokens, warnings = "prompt", tokenizer.encode_text(request.prompt or "", "prompt"), []
+        field, text, warnings = "prompt", request.prompt or "", []
+        tokens = tokenizer.encode_text(text, field, request.control_tokens, request.add_special_tokens is not False)
     if not len(tokens):
         raise InvalidRequest("it is empty, and the tokenizer has no token that starts a text", field)
     most = max(1, tokenizer.context - len(tokens)) if request.max_tokens is None else request.max_tokens
@@ -238,9 +240,7 @@ def _prompt(
     return tokens, most, warnings
 
 
-def _echo(request: GenerateRequest, tokenizer: Tokenizer, tokens: Tokens) -> str:
-    """What the reply's text starts with."""
-    if not request.echo:
-        return ""
-    prompt = request.prompt
-    return prompt if isinstance(prompt, str) else tokenizer.decoder.decode(tokens.tolist(), skip_special_tokens=False)
+def _prompt_text(request: GenerateRequest, tokenizer: Tokenizer) -> str:
+    """Empty for a chat."""
+    prompt = request.prompt or ""
+    return prompt if isinstance(prompt, str) else tokenizer.decoder.decode(prompt, skip_special_tokens=False)

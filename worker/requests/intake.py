@@ -20,13 +20,14 @@ from ..engine.job import Job
 from ..engine.runner import Runner
 from ..formats.base import EncodedPrompt
 from ..startup.start import Started
+from . import chunks
 from .classify import classify
 from .embed import embed
 from .generation import generate
 from .likelihood import loglikelihood
 from .probe import probe
 from .rerank import rerank
-from .scoring import Asks, Scoring, prompts_of
+from .scoring import Asks, Scoring
 from .warnings import reported
 
 # Past one of these, reading a request can take tens of milliseconds.
@@ -52,27 +53,26 @@ class Intake:
         has images, gets `NotQuick`.
         """
         results: dict[Job, Reply | Exception | None] = {}
-        asks: dict[Job, dict[Runner, list[EncodedPrompt] | Exception]] = {}
-        asking: dict[Runner, dict[Job, QuestionRequest]] = {runner: {} for runner in self._started.runners}
+        asks: dict[Job, Asks | None] = {}
         for job in jobs:
             try:
                 self._parse(job, quickly)
-                if isinstance(request := job.request, QuestionRequest):
-                    for runner in self._scoring.runners(self._kind(request)):
-                        asking[runner][job] = request
-                asks[job] = {}
+                asks[job] = self._asks(job.request, quickly) if isinstance(job.request, QuestionRequest) else None
             except Exception as error:
                 results[job] = error
-        for runner, own in asking.items():
-            for job, asked in zip(own, _ask(runner, list(own.values())), strict=True):
-                asks[job][runner] = asked
+        encoded: list[list[EncodedPrompt] | Exception] = []
+        for runner in self._started.runners:
+            wanted = [(own, each) for own in asks.values() if own and runner in own.encoded for each in own.requests]
+            for (own, _), asked in zip(wanted, _ask(runner, [request for _, request in wanted]), strict=True):
+                own.encoded[runner].append(asked)
+                encoded.append(asked)
         for job in asks:
             try:
                 results[job] = self._start(job, asks[job])
             except Exception as error:
                 results[job] = error
         # A traceback's frames hold the request's text, in a cycle that would wait for a garbage collection.
-        for each in (*results.values(), *(asked for own in asks.values() for asked in own.values())):
+        for each in (*results.values(), *encoded):
             if isinstance(each, DuoscoreError):
                 each.__traceback__ = each.__context__ = None
         return [results[job] for job in jobs]
@@ -92,21 +92,31 @@ class Intake:
         expansion = request.expansion()
         expansion.check(self._settings)
         # The reply to `explain` repeats the state for each question, up to a limit of its own.
-        characters = expansion.characters * (len(fields["questions"]) if request.kind == "explain" else 1)
+        characters = expansion.characters * (len(getattr(request, "questions", ())) if request.kind == "explain" else 1)
         if quickly and (request.images or characters > _QUICK_CHARACTERS or expansion.turns > _QUICK_TURNS):
             raise NotQuick
         job.patches = presets.resolve(request.opt)
         job.check()
 
+    def _asks(self, request: QuestionRequest, quickly: bool) -> Asks:
+        """Its prompts are still to be encoded."""
+        encoded = {runner: [] for runner in self._scoring.runners(self._kind(request))}
+        if not request.chunk_tokens:
+            return Asks([request], None, encoded)
+        if quickly and len(str(request.state)) > request.chunk_tokens:
+            raise NotQuick
+        spans = chunks.split(request, self._started.runners[0].format.tokenizer, self._settings)
+        return Asks(chunks.requests_for(request, spans), spans, encoded)
+
     def _kind(self, request: QuestionRequest) -> str:
         return request.kind or self._started.ready.default_kind
 
-    def _start(self, job: Job, asks: Asks) -> Reply | None:
+    def _start(self, job: Job, asks: Asks | None) -> Reply | None:
         settings, runners = self._settings, self._started.runners
         match request := job.request:
-            case QuestionRequest(kind="explain"):
+            case QuestionRequest(kind="explain") if asks:
                 return self._explain(request, asks)
-            case QuestionRequest():
+            case QuestionRequest() if asks:
                 steps = self._scoring.cascade if self._kind(request) == "cascade" else self._scoring.mixed
                 job.steps = steps(job, request, asks)
             case LikelihoodRequest():
@@ -127,9 +137,10 @@ class Intake:
         return job.advance()
 
     def _explain(self, request: QuestionRequest, asks: Asks) -> Explained:
+        """Of a text in chunks, it shows the first."""
         views, warnings = {}, []
-        for runner, asked in asks.items():
-            asked = prompts_of(asked)
+        for runner in asks.encoded:
+            asked = asks.prompts(runner)[0]
             # The reply repeats the state for each question.
             sizes = [(len(draft.head.text) + len(draft.tail)) * len(draft.questions) for draft, _ in asked]
             if sum(sizes) > 4 * self._settings.max_line_bytes:

@@ -15,9 +15,14 @@ from ..text.tokenizer import Tokenizer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+def _begins_character(byte: int) -> bool:
+    """In UTF-8, all further bytes of a character start with the bits 10."""
+    return byte & 0xC0 != 0x80
+
+
 class Recorder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, start: int) -> None:
+        self._tokenizer, self._start = tokenizer, start
         self._anchor_text = tokenizer.decoder.decode(tokenizer.anchor)
         self._bytes: dict[int, bytes] = {}
         self._ids, self._logprobs, self._offsets = list[int](), list[float | None](), list[int]()
@@ -29,10 +34,13 @@ class Recorder:
     def add_prompt(self, tokens: Tokens, text: str, values: np.ndarray) -> None:
         """`values` has a row for each token but the first."""
         ids = tokens.tolist()
-        starts = {token: sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(token)) for token in set(ids)}
-        widths = np.array([starts[token] for token in ids])
+        spelt = {token: self._bytes_of(token) for token in set(ids)}
+        # How many characters each token begins, and whether it starts inside an earlier one.
+        begun = {token: sum(map(_begins_character, own)) for token, own in spelt.items()}
+        inside = np.array([not all(map(_begins_character, spelt[token][:1])) for token in ids])
         # Counted from the end, since a tokenizer may put a token or a space before the text.
-        self._offsets += (len(text) - widths[::-1].cumsum()[::-1]).clip(0).tolist()
+        after = np.array([begun[token] for token in ids])[::-1].cumsum()[::-1]
+        self._offsets += (len(text) - after - inside).clip(0).tolist()
         self._ids += ids
         self._logprobs.append(None)
         self._top_ids.append([])
@@ -55,6 +63,7 @@ class Recorder:
             token_ids=ids,
             logprobs=self._logprobs[first:],
             offsets=self._offsets[first:],
+            start=self._start,
             top_ids=top_ids,
             top_logprobs=self._top_logprobs[first:],
             texts={token: spell(self._bytes_of(token)) for token in set(ids).union(*top_ids)},

@@ -201,8 +201,8 @@ def _ask(format: Format, request: RerankRequest, documents: Sequence[str]) -> li
     asking = request.asking(Noul(instructions=question))
 
     def relevance(asked: list[EncodedPrompt], values: Sequence[np.ndarray]) -> _Relevance:
-        opinion, _ = format.opinion(asking, asked, values, ["relevant"])
-        return _Relevance(probabilities(opinion.answers["relevant"])[0])
+        answers, _, _ = format.opinion(asking, asked, values, ["relevant"])
+        return _Relevance(probabilities(answers["relevant"])[0])
 
     states = [f"Query: {request.query}\n\nDocument: {document}" for document in documents]
     candidates = []

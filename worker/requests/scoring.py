@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from ...protocol import reax
 from ...protocol.answer_options import answer_options
@@ -9,16 +11,33 @@ from ...protocol.answers import Confidence
 from ...protocol.calibration import Calibration
 from ...protocol.combine import Answers, Combiner, Role
 from ...protocol.errors import InvalidRequest
-from ...protocol.replies import Mix, ModelAnswers, Reply, Scored, Timings
+from ...protocol.replies import Mix, ModelAnswers, Reply, Scored, Timings, Usage
 from ...protocol.requests import QuestionRequest
+from ...protocol.tags import asked_as
 from ..engine.job import Job, Steps
 from ..engine.runner import Runner
 from ..formats.base import EncodedPrompt
-from . import passes
+from . import chunks, passes
 from .warnings import reported
 
-# Each model's prompts for a request, or why its format cannot ask it.
-Asks = Mapping[Runner, list[EncodedPrompt] | Exception]
+
+class Asks(NamedTuple):
+    """What the models are asked for a request: the request itself, or one for each of its chunks."""
+
+    requests: Sequence[QuestionRequest]
+    spans: Sequence[chunks.Span] | None
+    # By model, for each of those: its prompts, or why the model's format cannot ask it.
+    encoded: dict[Runner, list[list[EncodedPrompt] | Exception]]
+
+    def prompts(self, runner: Runner) -> list[list[EncodedPrompt]]:
+        return list(map(prompts_of, self.encoded[runner]))
+
+
+class _Own(NamedTuple):
+    """One model's uncalibrated answers."""
+
+    answers: Answers
+    usage: Usage
 
 
 class Scoring:
@@ -35,52 +54,61 @@ class Scoring:
 
     def mixed(self, job: Job, request: QuestionRequest, asks: Asks) -> Steps[Reply]:
         combiner, warnings = Combiner(request, self._calibration, self._confidences), list[str]()
-        own = yield from self._answer(
-            job, request, {runner: prompts_of(asked) for runner, asked in asks.items()}, warnings
-        )
+        prompts = {runner: asks.prompts(runner) for runner in asks.encoded}
+        own = yield from self._answer(job, asks, prompts, list(request.questions), warnings)
         return self._reply(job, request, combiner, own, warnings)
 
     def cascade(self, job: Job, request: QuestionRequest, asks: Asks) -> Steps[Reply]:
         target, drafter = self._runners
         combiner, warnings = Combiner(request, self._calibration, self._confidences), list[str]()
         # From the whole request, on which a header, a second reading and a temperature depend.
-        asked = prompts_of(asks[target])
-        own, escalated = dict[Role, ModelAnswers](), list(request.questions)
+        asked = asks.prompts(target)
+        own, escalated = dict[Role, _Own](), list(request.questions)
         try:
-            own = yield from self._answer(job, request, {drafter: prompts_of(asks[drafter])}, warnings)
+            own = yield from self._answer(job, asks, {drafter: asks.prompts(drafter)}, escalated, warnings)
         except Exception as error:
             logging.warning("the drafter failed, so the target answers: %s", error)
         else:
             escalated = combiner.unsure(own["U"].answers)
         if names := set(escalated):
-            unsure = [each for each in asked if not names.isdisjoint(dict(each.draft.questions))]
-            own |= yield from self._answer(job, request, {target: unsure}, warnings, escalated)
-        return self._reply(job, request, combiner, own, warnings, escalated)
+            unsure = [[each for each in part if not names.isdisjoint(dict(each.draft.questions))] for part in asked]
+            own |= yield from self._answer(job, asks, {target: unsure}, escalated, warnings)
+        return self._reply(job, request, combiner, own, warnings, asked_as(request.questions, escalated))
 
     def _answer(
         self,
         job: Job,
-        request: QuestionRequest,
-        asks: Mapping[Runner, list[EncodedPrompt]],
+        asks: Asks,
+        prompts: Mapping[Runner, Sequence[list[EncodedPrompt]]],
+        names: Sequence[str],
         warnings: list[str],
-        names: Sequence[str] | None = None,
-    ) -> Steps[dict[Role, ModelAnswers]]:
-        """Each model's uncalibrated answers to the questions `names`, or to all. Adds each model's `warnings`."""
-        answers = dict[Role, ModelAnswers]()
-        by_model = yield from passes.run(
-            job, [(runner, runner.format.reading, [each.prompt for each in asked]) for runner, asked in asks.items()]
-        )
-        for (runner, asked), values in zip(asks.items(), by_model, strict=True):
-            answers[runner.role], own = runner.format.opinion(request, asked, values, names or list(request.questions))
-            warnings += [f"{runner.role}: {warning}" for warning in own]
-        return answers
+    ) -> Steps[dict[Role, _Own]]:
+        """Each model's answers to the questions `names`, from its prompts for each of `asks`. Adds to `warnings`."""
+        flat = {runner: [each.prompt for part in parts for each in part] for runner, parts in prompts.items()}
+        by_model = yield from passes.run(job, [(runner, runner.format.reading, own) for runner, own in flat.items()])
+        answered = dict[Role, _Own]()
+        for (runner, parts), values in zip(prompts.items(), map(iter, by_model), strict=True):
+            format = runner.format
+            opinions = [
+                format.opinion(request, part, list(islice(values, len(part))), names)
+                for request, part in zip(asks.requests, parts, strict=True)
+            ]
+            by_chunk, usages, doubts = zip(*opinions, strict=True)
+            warnings += dict.fromkeys(f"{runner.role}: {warning}" for own in doubts for warning in own)
+            if asks.spans is None:
+                answered[runner.role] = _Own(by_chunk[0], usages[0])
+            else:
+                usage = Usage(input_tokens=sum(each.input_tokens for each in usages), output_tokens=0)
+                answers = chunks.joined(asks.requests[0], asks.spans, by_chunk, format.confidence)
+                answered[runner.role] = _Own(answers, usage)
+        return answered
 
     def _reply(
         self,
         job: Job,
         request: QuestionRequest,
         combiner: Combiner,
-        own: dict[Role, ModelAnswers],
+        own: dict[Role, _Own],
         warnings: list[str],
         escalated: list[str] | None = None,
     ) -> Scored:

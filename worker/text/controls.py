@@ -62,6 +62,8 @@ class Controls:
                 added.append(token | {"content": self._aliases[text]})
         self.spec = spec | {"added_tokens": added, "model": self._without(controls, spec["model"])}
         self.special = [token["content"] for token in spec["added_tokens"] if token["special"]]
+        # Any control token as the checkpoint spells it, whether or not the template writes it.
+        self.spelt = re.compile("|".join(map(re.escape, controls - SIGNS.keys())) or "$^x")
         self.alias = re.compile(f"({self.prefix}\\d+>)")
         self._spellings = {alias: "" if text in SIGNS else text for text, alias in self._aliases.items()}
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "$^x")

@@ -24,6 +24,7 @@ _OVERLAP = 32
 _SLICE = 2**16
 # A head whose last word is longer than this is not encoded again for each tail.
 _SEAM = 256
+SPLIT_ADVICE = "; _chunk_tokens (--chunk-tokens) splits a long text"
 
 
 class PromptPrefix(NamedTuple):
@@ -61,7 +62,9 @@ class Tokenizer:
         self._plain = _with_aliases(self.decoder, spec := controls.spec)
         renumbered: dict[Any, int] = {self._plain.token_to_id(token["content"]): token["id"] for token in added}
         renumbered |= {self._plain.token_to_id(self.rename(sign)): id for sign, id in SIGNS.items() if signs}
-        self._ids = np.arange(max(self._plain.get_vocab_size(with_added_tokens=False), max(renumbered, default=0) + 1), dtype=np.int32)
+        self._ids = np.arange(
+            max(self._plain.get_vocab_size(with_added_tokens=False), max(renumbered, default=0) + 1), dtype=np.int32
+        )
         self._ids[list(renumbered)] = list(renumbered.values())
         self._pieces = Pieces(spec, self._ids, self._plain, controls, signs)
         # Stands for earlier text. SentencePiece adds a space to the start of a text, and drops it when decoding.
@@ -137,14 +140,29 @@ class Tokenizer:
                 own[text] = type
         return around, list(own.values())
 
-    def encode_text(self, text: str, field: str) -> Tokens:
-        """A whole document, after the token that the tokenizer starts one with. An empty one is that token alone."""
+    def encode_text(self, text: str, field: str, controls: bool = False, start: bool = True) -> Tokens:
+        """A whole document, after the token that the tokenizer starts one with. An empty one is that token alone.
+
+        With `controls`, a control token that the text spells is read as one, and a start token is not doubled.
+        """
         self.refuse_endless(text, field)
         stock = self._stock
-        start = [token for token in stock.encode("")[:1] if token == stock.bos_token_id]
-        if not (text or start):
-            start = [token for token in (stock.bos_token_id, stock.eos_token_id) if token is not None][:1]
-        return np.concatenate([np.array(start, np.int32), self.encode(text)])
+        if controls and self.template.controls.spelt.search(text):
+            tokens = np.array(stock.encode(text, add_special_tokens=False, verbose=False), np.int32)
+            start = start and tokens[0] != stock.bos_token_id
+        else:
+            self.refuse_rendered(text, field)
+            tokens = self.encode(text)
+        first = [token for token in stock.encode("")[:1] if start and token == stock.bos_token_id]
+        if not (text or first):
+            first = [token for token in (stock.bos_token_id, stock.eos_token_id) if token is not None][:1]
+        return np.concatenate([np.array(first, np.int32), tokens])
+
+    def refuse_rendered(self, text: str, *path: str | int) -> None:
+        """Raises for a text that has plainly been through a chat template, whose tokens we would spell out."""
+        if (found := self.template.controls.spelt.match(text)) and found[0] != self._stock.unk_token:
+            cause = f"it starts with the control token {found[0]}, which the model would read as characters"
+            raise InvalidRequest(f"{cause}; send the chat as `messages`, or send token ids", *path)
 
     def encode_alone(self, text: str) -> list[int]:
         """Text from the middle of a document, which no token joins to what is before it."""
@@ -253,7 +271,7 @@ class Tokenizer:
         head, tail = max(longest, key=lambda prompt: sum(map(len, prompt)))
         if self._is_over(head + tail):
             field = tail_field if tail and not self._is_over(head) else head_field
-            raise TooLarge(f"the prompt is over {self.limit}", field)
+            raise TooLarge(f"the prompt is over {self.limit}" + SPLIT_ADVICE * (field == "state"), field)
 
 
 def _with_aliases(backend: Any, spec: dict[str, Any]) -> tokenizers.Tokenizer:

@@ -1,0 +1,189 @@
+"""OpenAI's decisions: System One's questions under other names, in a list."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from ...protocol.errors import InvalidRequest, TooLarge
+from ...protocol.images import is_image_part
+from ...protocol.link import lines
+from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
+from ...protocol.replies import Record
+from ...protocol.requests import QuestionRequest
+from ...protocol.requests.validation import first_error
+from ..supervision.settings import CoordinatorSettings
+from .systemone import final_answers, need_scoring_kind
+from .translation import Body, Fields, adapt_messages
+
+
+class _Given(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class _Question(_Given):
+    name: str | None = None
+    instructions: Any
+
+
+class PredicateQuestion(_Question):
+    type: Literal["predicate"]
+
+
+class Value(_Given):
+    value: Any = Field(json_schema_extra={"type": ["string", "boolean"]})
+    description: str | None = None
+
+
+class ChoiceQuestion(_Question):
+    type: Literal["choice"]
+    choices: list[Value] = Field(min_length=1, max_length=MAX_OPTIONS, fail_fast=True)
+
+
+class Level(_Given):
+    label: str
+    description: str | None = None
+
+
+class ScoreQuestion(_Question):
+    type: Literal["score"]
+    levels: list[Level] = Field(min_length=1, max_length=MAX_LEVELS, fail_fast=True)
+
+
+DecisionQuestion = Annotated[PredicateQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")]
+_QUESTION = TypeAdapter[DecisionQuestion](DecisionQuestion)
+
+
+class Decisions(Record):
+    model: str
+    answers: list[dict[str, Any]]
+    usage: dict[str, Any]
+    warnings: list[str] = Field(default=[])
+
+
+class _Schema(BaseModel):
+    input: str | list[dict[str, Any]]
+    questions: list[DecisionQuestion] = Field(min_length=1)
+
+
+class DecisionsBody(Body):
+    REQUEST = QuestionRequest
+    EXAMPLE: ClassVar = {
+        "input": "I was charged twice.",
+        "questions": [{"type": "predicate", "name": "bill", "instructions": "Is it billing?"}],
+    }
+
+    # As JSON: each question's name, and its values or its labels.
+    _shown: bytes = b""
+
+    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+        need_scoring_kind(fields)
+        lines.check(fields, settings)
+        if "state" in fields:
+            raise InvalidRequest("this route calls it `input`", "state")
+        if not (isinstance(given := fields.get("questions"), list) and given):
+            raise InvalidRequest("must be a list of at least one question", "questions")
+        if len(given) > settings.max_questions:
+            raise TooLarge(f"{len(given)} is over the limit of {settings.max_questions} (--max-questions)", "questions")
+        questions, shown = {}, []
+        for number, each in enumerate(given):
+            name, question, options = _translated(each, number)
+            if (id := str(number) if name is None else name) in questions:
+                raise InvalidRequest("another question has this name", "questions", number, "name")
+            questions[id] = question
+            shown.append((name, options))
+        fields.update(state=_state(fields.pop("input", None)), questions=questions)
+        self._shown = to_json(shown)
+        return [fields]
+
+    def response(self, line: bytes) -> bytes:
+        final = final_answers(scored := from_json(line))
+        answers = [
+            _answer(*own, given) for own, given in zip(from_json(self._shown), final["answers"].values(), strict=True)
+        ]
+        routes = (scored["optimization"][name] for name in ("k_route", "u_route"))
+        cached, usage = sum(route["cached_tokens"] for route in routes if route), final["usage"]
+        usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]
+        usage["input_tokens_details"] = {"cached_tokens": cached, "cache_write_tokens": 0}
+        usage["output_tokens_details"] = {"reasoning_tokens": 0}
+        warnings = {"warnings": scored["warnings"]} if "warnings" in scored else {}
+        return to_json({"model": self.model, "answers": answers, "usage": usage, **warnings})
+
+    @classmethod
+    def openapi(cls) -> tuple[Fields, Fields]:
+        (schema, components), own = super().openapi(), _Schema.model_json_schema(ref_template=cls.REFERENCE)
+        del schema["properties"]["state"]
+        schema["properties"] |= own["properties"]
+        return schema | {"required": own["required"]}, components | own["$defs"]
+
+
+def _translated(given: Any, number: int) -> tuple[str | None, Fields, list[Any]]:
+    """A question's name, the same question as System One's, and its values or its labels."""
+    try:
+        question = _QUESTION.validate_python(given)
+    except ValidationError as error:
+        raise first_error(error, at=("questions", number)) from None
+    asked = {"instructions": _content(question.instructions, "questions", number, "instructions", images=False)}
+    if isinstance(question, PredicateQuestion):
+        return question.name, asked | {"type": "noul"}, []
+    if isinstance(question, ScoreQuestion):
+        levels = [f"{each.label}: {each.description}" if each.description else each.label for each in question.levels]
+        return question.name, asked | {"type": "score", "criteria": levels}, [each.label for each in question.levels]
+    values = [each.value for each in question.choices]
+    criteria = {x.value if isinstance(x.value, str) else str(x.value).lower(): x.description for x in question.choices}
+    if len(criteria) < len(values) or not all(isinstance(value, str | bool) for value in values):
+        raise InvalidRequest(
+            "each value must be a text or a boolean, and read differently", "questions", number, "choices"
+        )
+    return question.name, asked | {"type": "choice", "criteria": criteria}, values
+
+
+def _state(given: Any) -> Any:
+    """A text is the state. So is that of a lone user's message, and anything else is a chat."""
+    if isinstance(given, str):
+        return given
+    if not (isinstance(given, list) and given):
+        raise InvalidRequest("must be a text, or a list of at least one message", "input")
+    adapt_messages(given, "input")
+    turns = []
+    for number, message in enumerate(given):
+        if not (isinstance(message, dict) and message.get("type") in (None, "message") and "role" in message):
+            raise InvalidRequest("must be a message with a role; tools are not supported", "input", number)
+        turns.append({"role": message["role"], "content": _content(message.get("content"), "input", number, "content")})
+    is_lone_text = len(turns) == 1 and turns[0]["role"] == "user" and isinstance(turns[0]["content"], str)
+    return turns[0]["content"] if is_lone_text else turns
+
+
+def _content(content: Any, *path: str | int, images: bool = True) -> Any:
+    """One text; or if it has images, parts as those of chat completions."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InvalidRequest("must be a text or a list of parts", *path)
+    parts = []
+    for number, part in enumerate(content):
+        match part:
+            case {"type": "input_text" | "output_text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                parts.append({"type": "text", "text": text})
+            case {"type": "input_json", "data": value}:
+                parts.append({"type": "text", "text": to_json(value).decode()})
+            case _ if images and is_image_part(part):
+                parts.append(part)
+            case _:
+                raise InvalidRequest(f"must be a part of text, of JSON{' or of an image' * images}", *path, number)
+    return parts if any(map(is_image_part, parts)) else "\n".join(part["text"] for part in parts)
+
+
+def _answer(name: str | None, options: list[Any], given: Fields) -> Fields:
+    """It keeps our further fields, such as `decision` and `chunks`."""
+    if given["type"] == "noul":
+        return {"name": name, "probability": given.pop("noul"), **given, "type": "predicate"}
+    shares = list(zip(options, given["probabilities"].values(), strict=True))
+    if given["type"] == "choice":
+        given["choice"] = options[list(given["probabilities"]).index(given["choice"])]
+        given["probabilities"] = [{"value": value, "probability": share} for value, share in shares]
+    else:
+        del given["legend"]
+        given["probabilities"] = [{"value": n, "label": x, "probability": share} for n, (x, share) in enumerate(shares)]
+    return {"name": name, **given}
