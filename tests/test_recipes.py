@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -44,8 +45,20 @@ def replaced(_, printed):
     assert ready["ready"] and reply["Duo"]["model"] == "reax13"
 
 
+def reused(folder, _):
+    first, second = (pq.read_table(folder / f"week{week}.parquet")["refund"].to_pylist() for week in (1, 2))
+    assert (len(first), len(second), second[:8]) == (8, 12, first)
+
+
+def evidenced(folder, printed):
+    _, start, end = printed[0].split()
+    assert printed[1:] == ((folder / "LICENSE").read_text()[int(start) : int(end)] + "\n").splitlines()
+
+
 CHECKS = {
     "Triage a CSV": triaged,
+    "Score each week's file": reused,
+    "Find the evidence in a long document": evidenced,
     "Judge pairs": judged,
     "Rerank for retrieval": reranked,
     "Use a notebook": tabulated,
@@ -56,6 +69,7 @@ CHECKS = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_does_what_it_says(checkpoints, tmp_path, name):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copy(ROOT / "LICENSE", tmp_path)
     languages, blocks = zip(*re.findall(r"```(sh|python)\n(.*?)```", RECIPES[name], re.DOTALL), strict=True)
     script = re.sub(r"HuggingFaceTB/[\w.-]+", checkpoints("llama"), "".join(blocks))
     interpreter = ["bash", "-e"] if languages[0] == "sh" else [sys.executable]
