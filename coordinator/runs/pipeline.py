@@ -75,10 +75,13 @@ class _Lookup:
     request: Json
     plan: Plan
     keys: list[bytes]
-    found: Answers = field(default_factory=dict)
+    # Shared with the other requests of its batch.
+    found: Answers
     # What goes to the backend: the request itself, parts of it, or nothing; and the keys that this will answer.
     asks: Sequence[Json] = ()
     awaited: Sequence[bytes] = ()
+    # The keys that an earlier row is waiting for.
+    borrowed: Sequence[bytes] = ()
 
 
 _Entry = tuple[Job, list[_Lookup]]
@@ -98,7 +101,11 @@ class Pipeline:
         jobs, unread = _up_to_a_fault(jobs)
         with Window[_Entry](self._backend.submit, self._backend.window) as window:
             for batch in arrivals(jobs, busy=lambda: bool(window)) if live else batches(jobs, _size):
-                entries = self._look_up(batch)
+                entries, is_complete = self._look_up(batch)
+                if is_complete and not window:
+                    yield from _stored(entries)
+                    self._commit_now_and_then()
+                    continue
                 # All at once, so that `coming` and what was found are of the same moment.
                 lines = [self._missing(entry, coming) for entry in entries]
                 for entry, own in zip(entries, lines, strict=True):
@@ -116,17 +123,16 @@ class Pipeline:
     def find(self, jobs: Iterable[Job]) -> Iterator[tuple[Row, Json | None]]:
         """The same from the stores alone. A row that lacks an answer has no reply."""
         for batch in batches(jobs, _size):
-            for job, lookups in self._look_up(batch):
-                replies = [each.plan.reply(each.request, each.keys, each.found) for each in lookups]
-                yield job.row, job.join(*replies) if all(replies) else None
+            yield from _stored(self._look_up(batch)[0])
+            self._commit_now_and_then()
         self._commit()
 
-    def _look_up(self, jobs: Sequence[Job]) -> list[_Entry]:
-        """What is found in an earlier store is copied, so that the run's own stands alone."""
-        entries = [(job, [_Lookup(each, *self._planner.plan(each)) for each in job.requests]) for job in jobs]
+    def _look_up(self, jobs: Sequence[Job]) -> tuple[list[_Entry], bool]:
+        """Also says whether all was found. Answers of earlier stores are copied, so that this one stands alone."""
+        found: Answers = {}
+        entries = [(job, [_Lookup(each, *self._planner.plan(each), found) for each in job.requests]) for job in jobs]
         lookups = [lookup for _, own in entries for lookup in own]
         keys = [key for lookup in lookups for key in lookup.keys]
-        found: Answers = {}
         for store in self.earlier:
             found |= store.get([key for key in keys if key not in found])
         self.store.put(found)
@@ -134,16 +140,15 @@ class Pipeline:
         own = self.store.get([key for key in keys if key not in found])
         self.work.repeated += sum(map(own.__contains__, keys))
         found |= own
-        for lookup in lookups:
-            lookup.found = {key: found[key] for key in lookup.keys if key in found}
-        return entries
+        return entries, all(map(found.__contains__, keys)) and all(lookup.keys for lookup in lookups)
 
     def _missing(self, entry: _Entry, coming: set[bytes]) -> list[bytes]:
         """The lines that ask for the answers which are neither stored nor being computed for an earlier row."""
         job, lookups = entry
         for lookup in lookups:
-            if len(lookup.found) < len(lookup.keys) or not lookup.keys:
+            if not lookup.keys or not all(map(lookup.found.__contains__, lookup.keys)):
                 lookup.asks, lookup.awaited = lookup.plan.missing(lookup.request, lookup.keys, lookup.found, coming)
+                lookup.borrowed = [key for key in lookup.keys if key in coming]
                 coming.update(lookup.awaited)
         return [self._line(job.row, lookup, ask) for lookup in lookups for ask in lookup.asks]
 
@@ -160,8 +165,9 @@ class Pipeline:
             replies = iter(lines)
             own = [self._reply(job.row, each, [next(replies) for _ in each.asks], coming) for each in lookups]
             finished.append((job.row, job.join(*own)))
-        if self.work.computed > computed or time.monotonic() - self._committed > _COMMIT_COPIES_S:
+        if self.work.computed > computed:
             self._commit()
+        self._commit_now_and_then()
         return finished
 
     def _reply(self, row: Row, lookup: _Lookup, lines: list[bytes], coming: set[bytes]) -> Json:
@@ -175,11 +181,9 @@ class Pipeline:
                 return fresh[0]
             if failure := next((reply for reply in fresh if reply["status"] == "error"), None):
                 return failure
-        if reply := plan.reply(request, keys, found, fresh):
-            return reply
-        # An earlier row has asked for the rest, and has had its reply by now.
-        found |= (late := self.store.get([key for key in keys if key not in found]))
-        self.work.repeated += len(late)
+        # An earlier row may have asked for some of the answers, and has had its reply by now.
+        found |= self.store.get([key for key in lookup.borrowed if key not in found])
+        self.work.repeated += sum(map(found.__contains__, lookup.borrowed))
         return plan.reply(request, keys, found, fresh) or self._ask_alone(row, lookup)
 
     def _ask_alone(self, row: Row, lookup: _Lookup) -> Json:
@@ -209,9 +213,20 @@ class Pipeline:
             if route:
                 self.work.tokens[role] += route["computed_tokens"]
 
+    def _commit_now_and_then(self) -> None:
+        if time.monotonic() - self._committed > _COMMIT_COPIES_S:
+            self._commit()
+
     def _commit(self) -> None:
         self.store.commit()
         self._committed = time.monotonic()
+
+
+def _stored(entries: list[_Entry]) -> Iterator[tuple[Row, Any]]:
+    """Each row, with its reply if all its answers were found, and otherwise None."""
+    for job, lookups in entries:
+        replies = [each.plan.reply(each.request, each.keys, each.found) for each in lookups]
+        yield job.row, job.join(*replies) if all(replies) else None
 
 
 def _up_to_a_fault(jobs: Iterable[Job]) -> tuple[Iterator[Job], list[StartupError]]:

@@ -18,6 +18,7 @@ from ...protocol.answers import CONFIDENCES, Answer, Confidence, answer
 from ...protocol.combine import Combiner, Role
 from ...protocol.errors import DuoscoreError, InvalidRequest
 from ...protocol.provenance import ModelProvenance, Provenance
+from ...protocol.questions import Noul
 from ...protocol.replies import Optimization, Timings
 from ...protocol.requests import REPEATED_QUESTION_BYTES, QuestionRequest, validate
 from ...protocol.settings import Limits
@@ -29,8 +30,6 @@ Json = dict[str, Any]
 Missing = tuple[Sequence[Json], Sequence[bytes]]
 
 _QUESTION_BYTES = 8
-# The fields that tell one row of a table from the next. The others are validated and digested once for all rows.
-_OF_THE_ROW = ("id", "gold", "state", "images", "assets")
 # Their replies hold no text, and depend only on the request and the models.
 _STORED_WHOLE = ("rerank", "classify", "embed", "loglikelihood")
 _ROLES: dict[str, tuple[Role, ...]] = {"single_k": ("K",), "single_u": ("U",), "cascade": ("K", "U")}
@@ -73,7 +72,7 @@ class WholePlan(Plan):
         }
 
     def reply(self, request: Json, keys: list[bytes], found: Answers, fresh: Sequence[Json] = ()) -> Json | None:
-        if not found:
+        if keys[0] not in found:
             return None
         figures = {name: _NO_WORK[name] for name in ("timings_ms", "optimization")}
         return {"status": "ok", "id": request.get("id"), **from_json(found[keys[0]][1] or b""), **figures}
@@ -102,6 +101,9 @@ class QuestionPlan(Plan):
         self._trailer = ({"calibrated": True} if described.calibration else {}) | (
             {"options": options} if options else {}
         )
+        # One model's uncalibrated nouls are final as they are stored, which saves a quarter of a stored row's time.
+        is_alone = self._kind == "concurrent" and len(roles) == 1 and not described.calibration
+        self._is_plain = is_alone and all(type(question) is Noul for question in request.questions.values())
         self.extra_fields = {"_uncalibrated": True} if described.calibration else None
 
     def missing(self, request: Json, keys: list[bytes], found: Answers, coming: Container[bytes]) -> Missing:
@@ -149,20 +151,31 @@ class QuestionPlan(Plan):
             found, trailer = {key: found[key] for key in needed if key in found}, trailer | {"escalated": escalated}
         if not all(map(found.__contains__, needed)):
             return None
-        own, of_models = self._rebuilt(keys, found)
-        answers, of_calibration = self._combiner.final(self._kind, own)
+        answers, warnings = self._final(keys, found)
         reply: Json = {"status": "ok", "id": request.get("id"), "K": None, "U": None, "Duo": None}
-        for role in own:
-            usage = next((each[role]["usage"] for each in fresh if each[role]), _NO_USAGE) if fresh else _NO_USAGE
-            reply[role] = {"answers": _dumped(answers[role]), "usage": usage}
-        if duo := answers.get("Duo"):
-            is_k = duo is answers.get("K")
-            reply["Duo"] = {"model": self._name, "answers": dict(reply["K"]["answers"]) if is_k else _dumped(duo)}
+        for role, given in answers.items():
+            if role == "Duo":
+                reply[role] = {"model": self._name, "answers": given}
+            else:
+                usage = next((each[role]["usage"] for each in fresh if each[role]), _NO_USAGE) if fresh else _NO_USAGE
+                reply[role] = {"answers": given, "usage": usage}
         reply |= {name: fresh[0][name] for name in _NO_WORK} if fresh else _NO_WORK
         reply |= trailer
-        if of_calibration or of_models:
-            reply["warnings"] = list(dict.fromkeys(of_calibration + of_models))
+        if warnings:
+            reply["warnings"] = list(dict.fromkeys(warnings))
         return reply
+
+    def _final(self, keys: list[bytes], found: Answers) -> tuple[dict[str, Json], list[str]]:
+        """The answers of K, U and Duo as JSON, and their warnings."""
+        if not self._is_plain:
+            own, of_models = self._rebuilt(keys, found)
+            answers, of_calibration = self._combiner.final(self._kind, own)
+            return {role: _dumped(given) for role, given in answers.items()}, of_calibration + of_models
+        nouls, warnings = {}, []
+        for name, key in zip(self._questions, keys, strict=True):
+            p, details = _unpacked(found[key], warnings)
+            nouls[name] = {"type": "noul", "noul": p[0], **details}
+        return {"K": nouls, "Duo": nouls.copy()}, warnings
 
     def _unsure(self, keys: list[bytes], found: Answers) -> list[str]:
         return self._combiner.unsure(self._rebuilt(keys, found)[0].get("U", {}))
@@ -172,9 +185,7 @@ class QuestionPlan(Plan):
         answers, warnings = {}, []
         for (role, name), key in zip(self._slots, keys, strict=True):
             if stored := found.get(key):
-                details = from_json(stored[1]) if stored[1] else {}
-                warnings += details.pop("warnings", ())
-                p = array("d", stored[0]).tolist()
+                p, details = _unpacked(stored, warnings)
                 given = answer(self._questions[name], p, confidence=self._confidences[role], **details)
                 answers.setdefault(role, {})[name] = given
         return answers, warnings
@@ -195,8 +206,11 @@ class Planner:
         if self._all_models and request.get("_kind") in _STORED_WHOLE:
             content = {name: value for name, value in request.items() if name not in ("id", "gold")}
             return _WHOLE, [_digest(content, STATE_BYTES) + self._all_models]
+        # What is left is the same in most rows, and is validated and digested only once.
         shared = request.copy()
-        _, _, *shown = [shared.pop(name, None) for name in _OF_THE_ROW]
+        shared.pop("id", None)
+        shared.pop("gold", None)
+        shown = shared.pop("state", None), shared.pop("images", None), shared.pop("assets", None)
         # Unlike a dict's `==`, these bytes tell 1 from true, and one order of options from another.
         form = marshal.dumps(shared, 2)
         plan = self._remembered(form) if len(form) <= REPEATED_QUESTION_BYTES else self._plan_questions(form)
@@ -245,6 +259,13 @@ def _packed(given: Json, warnings: list[str]) -> Stored:
     details = {name: given[name] for name in ("label_mass",) if name in given}
     details |= {"warnings": warnings} if warnings else {}
     return array("d", p).tobytes(), to_json(details) if details else None
+
+
+def _unpacked(stored: Stored, warnings: list[str]) -> tuple[list[float], Json]:
+    """The probabilities and the other fields. Adds the answer's warnings to `warnings`."""
+    details = from_json(stored[1]) if stored[1] else {}
+    warnings += details.pop("warnings", ())
+    return array("d", stored[0]).tolist(), details
 
 
 def _warnings_for(role: Role, name: str, reply: Json) -> list[str]:

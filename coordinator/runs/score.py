@@ -1,5 +1,6 @@
 """`duoscore score`."""
 
+import gc
 import itertools
 import sys
 from collections import deque
@@ -42,6 +43,8 @@ def score_file(
     """Returns the exit status: 0, or 1 if any row failed. `stage` gives the reply to each of the run's rows."""
     if resume and not (out and source.is_file and not is_stream(out)):
         raise StartupError("--resume needs -o OUT, and regular files as the input and the output, not pipes")
+    # Collections would walk the rows in flight again and again, and find nothing.
+    gc.set_threshold(100_000)
     messages = screen = Console(stderr=True, highlight=False)
 
     def say(text: str, style: str = "") -> None:

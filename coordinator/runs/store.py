@@ -35,7 +35,7 @@ _SCHEMA = f"""
 # An exclusive lock keeps other runs out, and lets the log work without shared memory, which network disks lack.
 _FOR_WRITING = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
 _CACHE_KIB = 8192
-_KEYS_PER_QUERY = 512
+_KEYS_PER_STATEMENT = 256
 
 
 class Locked(StartupError):
@@ -85,18 +85,19 @@ class Store:
     def get(self, keys: Sequence[bytes]) -> Answers:
         found = {}
         with self._naming_faults():
-            for start in range(0, len(keys), _KEYS_PER_QUERY):
-                some = keys[start : start + _KEYS_PER_QUERY]
+            for some in _by_statement(keys):
                 rows = self._database.execute(f"SELECT * FROM answers WHERE key IN (?{',?' * (len(some) - 1)})", some)
-                found |= {key: (probabilities, details) for key, probabilities, details in rows}
+                found |= {row[0]: row[1:] for row in rows.fetchall()}
         return found
 
     def put(self, answers: Answers) -> None:
         """They last only once they are committed."""
-        if answers:
-            with self._naming_faults():
-                rows = [(key, *stored) for key, stored in answers.items()]
-                self._database.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?, ?)", rows)
+        with self._naming_faults():
+            for some in _by_statement(list(answers)):
+                values = [value for key in some for value in (key, *answers[key])]
+                self._database.execute(
+                    f"INSERT OR IGNORE INTO answers VALUES (?,?,?){',(?,?,?)' * (len(some) - 1)}", values
+                )
 
     def has_state_of(self, key: bytes) -> bool:
         """Whether it has any answer about the state in this key."""
@@ -162,6 +163,10 @@ class Store:
                     raise self._damaged() from None
             verb = "write" if self._writable else "read"
             raise StartupError(f"cannot {verb} {self.path or 'a temporary file'}: {error}") from None
+
+
+def _by_statement(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    return (keys[start : start + _KEYS_PER_STATEMENT] for start in range(0, len(keys), _KEYS_PER_STATEMENT))
 
 
 def manifest_of(results: Path, resuming: bool = False) -> Manifest | None:

@@ -51,9 +51,9 @@ class ResultTable:
         if _RANKING in cells:
             self._has_rankings |= [rank["index"] for rank in cells[_RANKING]] != [0]
         for column, value in cells.items():
-            if isinstance(value, dict | list) and column[2] is str:
-                cells[column] = value = _text(value)
-            if isinstance(value, str | list):
+            if type(value) in (str, dict, list):
+                if column[2] is str:
+                    cells[column] = value = _text(value)
                 self._characters += len(value)
         self._rows.append(cells)
         if len(self._rows) * len(cells) >= _GROUP_CELLS or self._characters >= _GROUP_CHARACTERS:
