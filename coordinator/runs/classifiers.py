@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...protocol.checkpoints.families import detect
 from ...protocol.checkpoints.folder import Contents
 from ...protocol.errors import StartupError
-from ...protocol.provenance import ModelProvenance
+from ...protocol.provenance import Provenance
 from ...protocol.settings import RANDOM, Settings
 from ..api.calls import NOT_SCORING
 from ..tables import Row, Source
@@ -25,9 +25,9 @@ def with_implied_kind(source: Source, settings: Settings) -> Source:
     return replace(source, options=source.options.with_kind("classify", settings))
 
 
-def check_model_reads(first: Row, source: Source, model: ModelProvenance) -> None:
+def check_model_reads(first: Row, source: Source, provenance: Provenance) -> None:
     """Stops a run in which the target would refuse every row."""
-    if model.format not in _KINDS or source.options.kind:
+    if (model := provenance.K).format not in _KINDS or source.options.kind:
         return
     if source.questions or not (first.error or (first.fields or {}).get("_kind") in (*NOT_SCORING, "single_u")):
         raise StartupError(

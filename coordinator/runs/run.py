@@ -4,7 +4,7 @@ import heapq
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
@@ -107,10 +107,12 @@ def running(
     reuse: Sequence[Path],
     messages: Console,
     facts: Facts | None = None,
+    check: Callable[[Provenance], None] = lambda _: None,
 ) -> Iterator[Run]:
     """Checks what it can before the models load, opens the output, and finishes it once the block has ended well.
 
     `rows` come from `reader`, and there is at least one. `facts` are the command's own options that `--resume` checks.
+    `check` may refuse the models before any file is changed.
     """
     source, resumed = reader.source, output.resumed
     first, rows = first_good(rows, most=_HEAD_ROWS if source.is_table else 1)
@@ -128,6 +130,7 @@ def running(
         earlier = [stores.enter_context(closing(Store(path, writable=False))) for path in paths.values()]
         known = {store.path: store.manifest.provenance for store in earlier}
         described = _describe(backend, output, known.values(), source, first)
+        check(described.provenance)
         manifest = Manifest(
             provenance=described.provenance, facts=facts, questions=reader.questions, guarded=source.guarded
         )

@@ -64,8 +64,8 @@ def score_file(
     reader = Reader(source, settings, output.resumed)
     first = next(rows := reader.rows(note=partial(say, style="dim")))
     rows, models = itertools.chain([first], rows), backend(settings, messages, source.options)
-    with running(settings, reader, rows, models, output, reuse, messages, facts) as run:
-        check_model_reads(first, source, run.manifest.provenance.K)
+    check = partial(check_model_reads, first, source)
+    with running(settings, reader, rows, models, output, reuse, messages, facts, check) as run:
         if output.count_done:
             say(f"Resuming after {output.count_done:,} rows.")
         bar = screen.is_terminal and not piped

@@ -70,7 +70,10 @@ def problems(path):
 
 @pytest.mark.parametrize("command", [["eval", "--save"], ["score", "-o"]])
 def test_results_that_were_cut_at_the_end_of_a_line_are_noticed(stage, command):
-    source, out = write(stage.folder / "in.jsonl", [request(n, gold=GOLD) for n in range(5)]), stage.folder / "out"
+    source, out = (
+        write(stage.folder / "in.jsonl", [request(n, state=str(n), gold=GOLD) for n in range(5)]),
+        stage.folder / "out",
+    )
     assert run(*command, out, source, *stage.arguments).returncode == 0 and problems(out)[0] == []
     whole = out.read_bytes()
     out.write_bytes(cut := b"".join(whole.splitlines(keepends=True)[:-2]))
@@ -134,5 +137,5 @@ def test_mistakes_show_before_the_models_load(stage, monkeypatch, gold, argument
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, duoscore.coordinator.cli; assert not {'numpy', 'scipy', 'jinja2'} & set(sys.modules)"
+    code = "import sys, duoscore.coordinator.commands.cli; assert not {'numpy', 'scipy', 'jinja2'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
