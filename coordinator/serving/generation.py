@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.logprobs import MOST_ALTERNATIVES
 from ...protocol.requests import GenerateRequest, LikelihoodRequest
-from ...protocol.requests.kinds import is_ids
+from ...protocol.requests.generation import is_ids
 from ..supervision.settings import CoordinatorSettings
 from .translation import Body, Fields, adapt_messages
 

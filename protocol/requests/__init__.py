@@ -1,21 +1,13 @@
 """Requests: one model for each kind, and `validate`, which turns a decoded line into one of them."""
 
+# ruff: noqa: F401
+
 from .base import PromptedRequest, Request
-from .kinds import (
-    FIELDS,
-    KINDS,
-    OPTIONS,
-    ClassifyRequest,
-    EmbedRequest,
-    GenerateRequest,
-    LikelihoodRequest,
-    ProbeRequest,
-    QuestionRequest,
-    RerankRequest,
-    State,
-    StatsRequest,
-)
+from .generation import GenerateRequest, LikelihoodRequest
+from .kinds import FIELDS, KINDS, OPTIONS, ProbeRequest
 from .messages import Message
+from .scoring import QuestionRequest, State
+from .texts import ClassifyRequest, EmbedRequest, RerankRequest
 from .validation import (
     REPEATED_QUESTION_BYTES,
     Validator,
@@ -26,29 +18,3 @@ from .validation import (
     unread_fields,
     validate,
 )
-
-__all__ = [
-    "FIELDS",
-    "KINDS",
-    "OPTIONS",
-    "REPEATED_QUESTION_BYTES",
-    "ClassifyRequest",
-    "EmbedRequest",
-    "GenerateRequest",
-    "LikelihoodRequest",
-    "Message",
-    "ProbeRequest",
-    "PromptedRequest",
-    "QuestionRequest",
-    "Request",
-    "RerankRequest",
-    "State",
-    "StatsRequest",
-    "Validator",
-    "echoed_id",
-    "model_of",
-    "salt_of",
-    "scores",
-    "unread_fields",
-    "validate",
-]

@@ -21,6 +21,10 @@ def _whole(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
 
 
+def as_list(texts: Any) -> Any:
+    return [texts] if isinstance(texts, str) else texts
+
+
 Integer = Annotated[int, BeforeValidator(_whole)]
 
 

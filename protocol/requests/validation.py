@@ -14,7 +14,9 @@ from ..questions import json_type
 from ..settings import Limits, Settings
 from .base import Request
 from .fields import read_fields
-from .kinds import FIELDS, KINDS, OPTIONS, QuestionRequest, holds_chats
+from .kinds import FIELDS, KINDS, OPTIONS
+from .scoring import QuestionRequest
+from .texts import holds_chats
 
 # A `Validator` remembers this many sets of questions, of up to this size each.
 _REPEATED_QUESTIONS, REPEATED_QUESTION_BYTES = 256, 2**16
