@@ -367,9 +367,14 @@ def wording(lead: str, question: Mapping[str, Any] | None) -> list[Text]:
     """A question's instructions, with its options below them."""
     if not question:
         return []
-    parts = (question.get(name) or "" for name in ("instructions", "criteria"))
-    instructions, criteria = (x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in parts)
-    return [Text(f"{lead}: {instructions}", "wording", criteria)]
+    criteria = question.get("criteria") or {}
+    named = criteria.items() if isinstance(criteria, dict) else ((each, None) for each in criteria)
+    listed = "; ".join(": ".join(_as_text(x) for x in pair if x is not None) for pair in named)
+    return [Text(f"{lead}: {_as_text(question.get('instructions') or '')}", "wording", listed)]
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def verdict(found: Verdict | None) -> Iterator[Section]:
