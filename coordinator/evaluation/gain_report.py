@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..tables.columns import listed
-from . import report
+from . import phrases
 from .compare import in_words
 from .document import Block, Section, Table, Text
 from .fit import Gain
-from .report import METRICS, SIGNED, TERMINAL_QUESTIONS, count, figure, rest
+from .phrases import METRICS, SIGNED, TERMINAL_QUESTIONS, count, figure, rest
 from .results import Role
 from .summary import Group
 from .thresholds import OperatingPoint
@@ -20,19 +20,19 @@ _MOST_OPTIONS = 48
 def blocks(gain: Gain, out: Path) -> Iterator[Block]:
     calibration, before, after, changes = gain.calibration, gain.before[0], gain.after[0], gain.after_less_before
     role, final = list(changes.items())[-1]
-    yield from (report.model(name, model) for name, model in (("K", calibration.K), ("U", calibration.U)) if model)
+    yield from (phrases.model(name, model) for name, model in (("K", calibration.K), ("U", calibration.U)) if model)
     if calibration.options:
-        yield Text(f"{report.options(calibration.options)} The calibration holds only for these.")
+        yield Text(f"{phrases.options(calibration.options)} The calibration holds only for these.")
     if calibration.U:
         yield Text(f"K's share of the mix is {calibration.weight:.2f}.")
-    table = report.by_model(
+    table = phrases.by_model(
         {
             name: {title: _arrow(before, after, name, key) for key, title in METRICS.items()}
             | {"Change in accuracy": figure(x.accuracy, SIGNED), "Change in log loss": figure(x.log_loss, SIGNED)}
             for name, x in changes.items()
         }
     )
-    lines = [report.size(before), table]
+    lines = [phrases.size(before), table]
     if worse := [name for name, change in changes.items() if change.log_loss.value > 0]:
         lines.append(Text(f"Log loss did not fall for {' and '.join(worse)}. More labels may help.", "doubt"))
     yield Section("overall", "Before and after", lines, f"on held-out requests, in {gain.folds} folds")
@@ -41,9 +41,9 @@ def blocks(gain: Gain, out: Path) -> Iterator[Block]:
         targets = {"precision": calibration.precision, "recall": calibration.recall}
         aim = " and ".join(f"{100 * share:g}% {name}" for name, share in targets.items() if share)
         yield Section("thresholds", f"Thresholds for {aim}, for {role}", list(_thresholds(gain, role)))
-    yield from report.verdict(gain.second_model)
+    yield from phrases.verdict(gain.second_model)
     if gain.cascade:
-        held_out = f"On held-out requests, each with its own fold's threshold, {report.escalation(gain.cascade)}"
+        held_out = f"On held-out requests, each with its own fold's threshold, {phrases.escalation(gain.cascade)}"
         yield Section("cascade", "As a cascade", [Text(f"The threshold is {calibration.threshold:.3g}. {held_out}")])
     yield Text("")
     if final.accuracy.value < 0 or final.log_loss.value > 0:
@@ -73,7 +73,7 @@ def _questions(gain: Gain, role: Role) -> Iterator[Text | Table]:
     for each in gain.by_question:
         name = each.after.name
         if (standing := each.after.details[role].standing) != "better":
-            notes[f"{report.STANDINGS[standing][0]} the commonest label, even when calibrated"].append(name)
+            notes[f"{phrases.STANDINGS[standing][0]} the commonest label, even when calibrated"].append(name)
         if (fit := gain.calibration.questions.get(name)) and not fit.digest:
             notes["Its fit applies to any question with this id, type and options"].append(name)
         if each.unfitted:
@@ -111,7 +111,8 @@ def _thresholds(gain: Gain, role: Role) -> Iterator[Text | Table]:
 
 
 def _why_not(point: OperatingPoint) -> str:
-    missing = {"more such answers": point.missing_answers, "more rows labelled yes": point.missing_yeses}
-    if needs := [f"{number:,} {things}" for things, number in missing.items() if number]:
+    needs = [count(point.missing_answers, "more such answer")] * bool(point.missing_answers)
+    needs += [f"{count(point.missing_yeses, 'more row')} labelled yes"] * bool(point.missing_yeses)
+    if needs:
         return f"it needs at least {' and '.join(needs)}"
     return f"even the surest of its {count(point.answers, 'answer')} are wrong too often"

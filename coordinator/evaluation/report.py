@@ -1,43 +1,27 @@
 """An evaluation in words, tables and charts. The terminal shows its main parts, and the page shows all of it."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...protocol.answer_options import AnswerOptions, differences, in_words
-from ...protocol.provenance import ModelProvenance
+from ...protocol.answer_options import AnswerOptions, differences
 from ..commands.request_options import naming_flags
-from . import charts
-from .cascade import Cascade, Point
+from . import charts, phrases
+from .cascade import Cascade
 from .charts import Chart
-from .compare import Comparison, QuestionDrift, Verdict
+from .compare import Comparison, QuestionDrift
 from .document import Block, Section, Table, Text
 from .intervals import Estimate
-from .metrics import CalibrationError, LabelScores
-from .questions import Standing
+from .metrics import LabelScores
+from .phrases import METRICS, SIGNED, TERMINAL_QUESTIONS, by_model, count, figure, rest, with_interval, wording
 from .results import Role
 from .run import Ints, Run
 from .summary import Evaluation, Group, QuestionGroup, cascade_figures, listed_questions, scores_of
 
-METRICS = {
-    "accuracy": "Accuracy",
-    "macro_f1": "Macro F1",
-    "log_loss": "Log loss",
-    "brier": "Brier",
-    "calibration_error": "Calibration error",
-}
-# How a question's accuracy compares with always giving its commonest label, and the style of that sentence.
-STANDINGS: dict[Standing, tuple[str, str]] = {
-    "better": ("Better than always answering", ""),
-    "unclear": ("Not clearly better than always answering", "doubt"),
-    "no better": ("No better than always answering", "bad"),
-}
-SIGNED = "+z.3f"
-# How many questions get a section of their own.
-TERMINAL_QUESTIONS, _PAGE_QUESTIONS = 12, 100
+# How many questions get a section of their own on the page.
+_PAGE_QUESTIONS = 100
 _MOST_EXAMPLES, _FEWEST_EXAMPLES = 20, 5
 _KEY = (
     "Lower is better for log loss, Brier and calibration error. Brier is the probabilities' squared error. "
@@ -49,10 +33,10 @@ def blocks(run: Run, evaluation: Evaluation, page: bool) -> Iterator[Block]:
     """With `page`, also the charts, the examples and the long tables."""
     role, groups = run.final, dict(zip(listed_questions(run), evaluation.by_question, strict=True))
     detailed = listed_questions(run, _PAGE_QUESTIONS if page else TERMINAL_QUESTIONS)
-    yield from (model(name, each) for name, each in evaluation.models.items())
+    yield from (phrases.model(name, each) for name, each in evaluation.models.items())
     yield from [Text("The answers are calibrated.", "dim")] * bool(evaluation.calibrated)
-    yield from [Text(options(evaluation.options), "dim")] * bool(evaluation.options)
-    yield size(evaluation.overall)
+    yield from [Text(phrases.options(evaluation.options), "dim")] * bool(evaluation.options)
+    yield phrases.size(evaluation.overall)
     if page:
         yield from _warnings(evaluation)
         yield _overview(groups, detailed, role)
@@ -68,7 +52,7 @@ def blocks(run: Run, evaluation: Evaluation, page: bool) -> Iterator[Block]:
         )
     overall = by_model({name: _metrics(evaluation.overall, name) for name in run.p})
     yield Section("overall", "All labels together", [overall, Text(_KEY, "dim")], "with 95% intervals")
-    yield from verdict(evaluation.second_model)
+    yield from phrases.verdict(evaluation.second_model)
     if evaluation.against:
         yield from _against(evaluation.against, evaluation.options, page)
     if page:
@@ -265,7 +249,7 @@ def _by_type(groups: Sequence[Group], page: bool) -> Section:
 
 def _cascade(evaluation: Evaluation, page: bool) -> Iterator[Section]:
     if figures := evaluation.cascade:
-        text = Text(f"At the threshold {figures.current.threshold:.3g}, {escalation(figures.current)}")
+        text = Text(f"At the threshold {figures.current.threshold:.3g}, {phrases.escalation(figures.current)}")
         rows = [
             [
                 f"{point.threshold:.4g}",
@@ -290,7 +274,7 @@ def _about(group: QuestionGroup) -> str:
 
 
 def _standing(group: QuestionGroup, role: Role) -> Text:
-    words, style = STANDINGS[group.details[role].standing]
+    words, style = phrases.STANDINGS[group.details[role].standing]
     return Text(f'{words} "{_option(group.type, group.commonest, 40)}"', style, f"which gives {group.baseline:.3f}")
 
 
@@ -310,87 +294,6 @@ def _own_figures(group: QuestionGroup, role: Role) -> dict[str, Estimate | None]
 def _option(type: str | None, name: str, most: int | None = None) -> str:
     shown = {"true": "yes", "false": "no"}[name] if type == "noul" else f"level {name}" if type == "score" else name
     return shown[:most]
-
-
-# The rest is shared with the report of `calibrate`.
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def rest(total: int, shown: int, things: str = "") -> list[Text]:
-    return [Text(f"and {total - shown:,} more{things and ' '}{things}, which --json lists", "dim")] * (total > shown)
-
-
-def figure(estimate: Estimate | None, format: str = ".3f") -> Text:
-    """A cell with the interval below the value."""
-    if not estimate:
-        return Text("n/a", "number")
-    interval = ""
-    if isinstance(estimate, CalibrationError):
-        interval = f"{estimate.if_perfect:{format}} if perfect"
-    elif estimate.low is not None and f"{estimate.low:{format}}" != f"{estimate.high:{format}}":
-        interval = f"{estimate.low:{format}} to {estimate.high:{format}}"
-    return Text(f"{estimate.value:{format}}", "number", interval)
-
-
-def with_interval(estimate: Estimate, format: str = ".3f") -> str:
-    cell = figure(estimate, format)
-    return f"{cell.text} ({cell.note})" if cell.note else cell.text
-
-
-def by_model(cells: Mapping[Role, Mapping[str, Estimate | Text | str | None]]) -> Table:
-    """A row for each model, from its cells by title."""
-    rows = [
-        [Text(role, role), *(x if isinstance(x, Text | str) else figure(x) for x in own.values())]
-        for role, own in cells.items()
-    ]
-    return Table(["", *next(iter(cells.values()))], rows, style="models")
-
-
-def model(role: str, named: ModelProvenance) -> Text:
-    how = ", ".join(filter(None, [named.format, named.scheme]))
-    return Text(f"{role} is {named.name}" + (f" ({how})." if how else "."), "dim")
-
-
-def options(recorded: AnswerOptions) -> str:
-    return f"Options: {naming_flags(', '.join(f'{name} {in_words(x)}' for name, x in recorded.items()))}."
-
-
-def size(group: Group) -> Text:
-    sample = f"{count(group.labels, 'label')} in {count(group.requests, 'request')}"
-    return Text(f"{sample}. Always giving each question its commonest label would have accuracy {group.baseline:.3f}.")
-
-
-def wording(lead: str, question: Mapping[str, Any] | None) -> list[Text]:
-    """A question's instructions, with its options below them."""
-    if not question:
-        return []
-    criteria = question.get("criteria") or {}
-    named = criteria.items() if isinstance(criteria, dict) else ((each, None) for each in criteria)
-    listed = "; ".join(": ".join(_as_text(x) for x in pair if x is not None) for pair in named)
-    return [Text(f"{lead}: {_as_text(question.get('instructions') or '')}", "wording", listed)]
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def verdict(found: Verdict | None) -> Iterator[Section]:
-    if found:
-        opening, stop, reasons = found.text.partition(". ")
-        lines = [Text(opening + stop.strip(), f"verdict {found.worth_it}"), *[Text(reasons)] * bool(reasons)]
-        yield Section("verdict", "Is the second model worth it?", lines)
-
-
-def escalation(point: Point) -> str:
-    cost = "" if point.cost is None else f", at about {point.cost:.2f} times its cost"
-    pays = " The cascade does not pay." if point.cost and point.cost >= 1 and point.accuracy_less_k.sign < 1 else ""
-    return (
-        f"{point.escalated:.1%} of the questions go on to K. Accuracy is {point.accuracy.value:.3f}, "
-        f"which is {with_interval(point.accuracy_less_k, SIGNED)} against K alone{cost}.{pays}"
-    )
 
 
 def omissions(run: Run) -> Iterator[Text]:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
+from scipy.optimize import minimize
 
 from ...protocol.question_fit import MOST_BIAS, Scaling
 from .results import Role
@@ -38,12 +38,8 @@ class _Sample(NamedTuple):
 def type_temperature(run: Run, role: Role, labels: Flags) -> float:
     """One temperature for all these labels, with no bias."""
     sample = _Sample.of(run, role, labels)
-
-    def loss(log_temperature: float) -> float:
-        temperatures = np.full(len(sample.sizes), math.exp(log_temperature))
-        return log_temperature**2 / 2 - log_tempered(sample.p, sample.sizes, temperatures)[sample.gold].sum()
-
-    return round(math.exp(minimize_scalar(loss, bounds=_LOG_TEMPERATURES).x), 4)
+    temperatures, _, _ = _solve(sample, np.zeros(sample.option.max() + 1, bool), 0, 0)
+    return round(float(temperatures[0]), 4)
 
 
 def question_scalings(run: Run, role: Role, labels: Flags) -> dict[int, Scaling]:

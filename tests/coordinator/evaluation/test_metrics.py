@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from duoscore.coordinator.evaluation import intervals, report
+from duoscore.coordinator.evaluation import intervals, phrases
 from duoscore.coordinator.evaluation.cascade import Cascade
 from duoscore.coordinator.evaluation.compare import compare
 from duoscore.coordinator.evaluation.metrics import LabelScores
@@ -166,10 +166,10 @@ def test_the_calibration_error_of_a_perfect_model_is_foreseen(count):
     trials = (random.random((300, count)) < sure).astype(float)
     errors = [LabelScores(same, same, same, hits, sure, sure, sure).metrics().calibration_error for hits in trials]
     assert np.mean([error.value for error in errors]) == pytest.approx(errors[0].if_perfect, rel=0.06)
-    assert report.figure(errors[0]).note.endswith("if perfect")
+    assert phrases.figure(errors[0]).note.endswith("if perfect")
 
 
 def test_an_interval_without_width_is_left_out():
     same, request = np.zeros(9), np.arange(9)
     assert intervals.mean(same, request).low is intervals.difference(same, request).low is None
-    assert report.with_interval(intervals.difference(same + 1, request)) == "1.000"
+    assert phrases.with_interval(intervals.difference(same + 1, request)) == "1.000"
