@@ -62,6 +62,8 @@ def with_settings(command: Callable[..., Any], shown: Collection[str] | None = N
     @functools.wraps(command)
     def run(config: Path | None, help_all: bool, **given: Any) -> Any:
         with _exit_on_error():
+            if sys.platform == "win32":
+                raise StartupError("duoscore needs Linux; on Windows, run it in WSL 2")
             settings = model.of(**{name: given.pop(name) for name in model.model_fields})
             set_up_log(settings.log_level or "warning")
             return command(settings=settings, **given)

@@ -115,6 +115,9 @@ def test_serve_offers_the_same_api_and_keeps_a_state_on_one_replica(stage, priva
         served = Served(process)
         with served.http, TypeSafeClient(base_url=served.url, api_key="local", timeout=PATIENCE_S) as client:
             assert served.post().status_code == 401
+            # The key comes first, so that a stranger's body is neither read nor unpacked.
+            assert served.post(state="x" * 200_000).status_code == 401
+            assert served.http.post("/rerank", content=b"a", headers={"content-encoding": "zstd"}).status_code == 401
             served.http.headers["authorization"] = "Bearer local"
             assert served.post(state=7).status_code == 422
             assert served.post(state="x" * 200_000).status_code == 413

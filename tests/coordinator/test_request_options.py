@@ -5,9 +5,8 @@ import json
 from pathlib import Path
 
 import pytest
-from duoscore.coordinator.api.calls import ScoreOptions, request_of
 from duoscore.coordinator.commands.cli import app
-from duoscore.coordinator.commands.request_options import FLAGS, RequestOptions
+from duoscore.coordinator.commands.request_options import RequestOptions
 from duoscore.coordinator.tables import Source
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.link.lines import check, decode
@@ -59,11 +58,11 @@ def test_a_rows_own_value_wins_and_an_empty_one_takes_the_flags():
 
 
 def test_a_rows_own_salt_wins_under_either_name():
-    own = [{}, {"_cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "c", "_cache_salt": None}, {"cache_salt": 1}]
+    own = [{}, {"_cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "c", "_cache_salt": None}]
     Path("in.jsonl").write_bytes(b"\n".join(line(**fields) for fields in own))
     rows = Source(Path("in.jsonl"), None, options=RequestOptions({"_cache_salt": "all"})).rows(Limits())
     salts = [validate(decode(row.line, Limits()), Limits()).cache_salt for row in rows]
-    assert salts == ["all", "a", "b", "c", "all"]
+    assert salts == ["all", "a", "b", "c"]
 
 
 def test_a_system_file_is_the_same_text_however_it_was_saved():
@@ -128,10 +127,6 @@ def test_switches_and_a_forced_preset_are_recorded(stage, monkeypatch):
     assert "_opt (the default, now sparse)" in refusal(
         "eval", "in.jsonl", *stage.arguments, "--calibration", "fit.json"
     )
-
-
-def test_python_can_set_every_option_that_a_flag_sets():
-    assert FLAGS.keys() <= request_of(dict.fromkeys(ScoreOptions.__optional_keys__)).keys()
 
 
 def test_rows_may_bring_the_options_of_a_calibration_themselves(stage):

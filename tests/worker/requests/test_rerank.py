@@ -136,6 +136,9 @@ def test_a_reward_model_computes_a_prompt_once_for_all_its_answers(tmp_path):
         reply = worker.score({"_kind": "classify", "messages": chats})
         alone = worker.score({"_kind": "classify", "messages": chats[0]})
         ranked = worker.score(RERANK, query=QUERY * 10)
+        rendered = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(chats[0], tokenize=False)
+        refusal = worker.ask({"_kind": "classify", "input": [f"Quoted: {rendered}", rendered]})
+    assert refusal["field"] == "input.1" and "`messages`" in refusal["error"]
     expected = [logits(chat).item() for chat in chats]
     rewards = [result["logits"][0] for result in reply["K"]["results"] + alone["K"]["results"]]
     assert rewards == pytest.approx([*expected, expected[0]], abs=1e-4)
