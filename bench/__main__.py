@@ -69,12 +69,15 @@ def bench(
     ] = None,
     lengths: Annotated[str | None, typer.Option(help="The studies' states, in tokens.")] = None,
     depths: Annotated[str, typer.Option(help="Where needle plants its facts, from 0 to 1.")] = "0.1,0.3,0.5,0.7,0.9",
+    rows: Annotated[Path | None, typer.Option(metavar="CSV", help="For the student study: `text` and `label`.")] = None,
+    student: Annotated[str | None, typer.Option(metavar="MODEL", help="That study's embedding model.")] = None,
+    agreement: Annotated[float | None, typer.Option(metavar="A", help="The agreement that it certifies.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the results here.")] = None,
     chart: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw them here, as PNG, SVG or PDF.")] = None,
     saved: Annotated[Path | None, typer.Option(metavar="JSON", help="Show these results, and run nothing.")] = None,
 ) -> None:
     """Times whole requests against the hardware's floor and against stock transformers."""
-    check_outputs({"--json": json, "--chart": chart}, [] if saved else files_of(settings), overwrite=True)
+    check_outputs({"--json": json, "--chart": chart}, [] if saved else [rows, *files_of(settings)], overwrite=True)
     check_outputs({"--chart": chart}, [saved], overwrite=True)
     if chart and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise StartupError(f"--chart {chart} must end in .png, .svg or .pdf")
@@ -103,7 +106,8 @@ def bench(
         assert isinstance(workload, Workload)
         sizes = _numbers("--lengths", lengths or str(workload.state), PositiveInt)
         places = _numbers("--depths", depths, Annotated[float, Field(ge=0, le=1)])
-        return _run_studies(Study(settings, workload, sizes, places, requests, baselines), study or "overhead", json)
+        given = Study(settings, workload, sizes, places, requests, baselines, seed, rows, student, agreement)
+        return _run_studies(given, study or "overhead", json)
     loaded = None if load == "none" else _named(load.strip().lower(), WORKLOADS, "workload")
     other, results = Peer(peer, peer_model, peer_way) if peer else None, {}
     from .stages import run
@@ -113,8 +117,8 @@ def bench(
     report.show(results)
     if chart:
         report.draw(results, chart)
-    rows = results["files" if files else "latencies"]
-    if peer and (without := [row["workload"] for row in rows if "peer" not in row]):
+    timed = results["files" if files else "latencies"]
+    if peer and (without := [row["workload"] for row in timed if "peer" not in row]):
         raise StartupError(f"the peer failed on {', '.join(without)}; the other results are complete")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..protocol.settings import Settings
@@ -21,6 +22,7 @@ STUDIES = {
     "needle": "needle",
     "rerank": "rerank",
     "images": "images",
+    "student": "student",
 }
 
 
@@ -35,6 +37,10 @@ class Study:
     # Only if it was given. `workload.requests` always has a number.
     requests: int | None = None
     baselines: bool = True
+    seed: int | None = None
+    rows: Path | None = None
+    student: str | None = None
+    agreement: float | None = None
 
     @cached_property
     def session(self) -> "Session":

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from . import migrate
 from .answer_options import AnswerOptions, differences
-from .answers import Answer, Confidence, Probabilities, answer, probabilities
+from .answers import Answer, Confidence, Probabilities, answer, omitted_if_null, probabilities
 from .errors import InvalidRequest, StartupError
 from .provenance import ModelProvenance
 from .question_fit import (
@@ -44,6 +44,8 @@ class Calibration(Strict):
     weight: float = Field(default=0.5, ge=0, le=1)
     # A cascade escalates the questions on which U, once calibrated, is less sure than this.
     threshold: float | None = Field(default=None, ge=0)
+    # If it is set, the threshold was certified for this agreement with K, and K answers any question not in `tempered`.
+    agreement: float | None = omitted_if_null()
     # Those of the requests that it was fitted on. Other requests must have the same, but for those in `unchecked`.
     options: AnswerOptions = Field(default_factory=dict)
     unchecked: tuple[str, ...] = ()

@@ -35,7 +35,13 @@ class Combiner:
         """The questions that a cascade passes on to K, given U's uncalibrated answers."""
         fitted = self._calibration and self._calibration.threshold
         threshold = next(each for each in (self._request.threshold, fitted, THRESHOLD) if each is not None)
-        return [name for name, given in self._calibrated("U", drafted).items() if sureness(given) < threshold]
+        # A certified threshold says nothing of a question that its sample lacked.
+        is_certified = self._calibration and self._calibration.agreement and self._request.threshold is None
+        return [
+            name
+            for name, given in self._calibrated("U", drafted).items()
+            if sureness(given) < threshold or (is_certified and name not in self._fits)
+        ]
 
     def final(self, kind: str, uncalibrated: Mapping[Role, Answers]) -> tuple[dict[str, FinalAnswers], list[str]]:
         """The answers of K, U and Duo, where the kind has them, and the calibration's warnings.

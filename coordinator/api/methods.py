@@ -229,6 +229,9 @@ class Scorer(ABC):
         fill: bool | None = None,
         swap: str | None = None,
         reuse: Paths = (),
+        agreement: float | None = None,
+        student: str | None = None,
+        seed: int | None = None,
         **options: Any,
     ) -> Frame:
         """Asks each row of a pandas, Polars or Arrow table, and returns a table of that type with a row for each.
@@ -237,7 +240,8 @@ class Scorer(ABC):
         """
         from ..runs.frames import score_frame
 
-        return score_frame(self, table, questions, state, keep, image, fill, swap, reuse, request_of(options))
+        shortcut = agreement, student, seed
+        return score_frame(self, table, questions, state, keep, image, fill, swap, reuse, shortcut, request_of(options))
 
     async def ascore_table(
         self,
@@ -250,14 +254,15 @@ class Scorer(ABC):
         fill: bool | None = None,
         swap: str | None = None,
         reuse: Paths = (),
+        agreement: float | None = None,
+        student: str | None = None,
+        seed: int | None = None,
         **options: Any,
     ) -> Frame:
         from ..runs.frames import score_frame
 
-        arguments, stop = (
-            (table, questions, state, keep, image, fill, swap, reuse, request_of(options)),
-            threading.Event(),
-        )
+        shortcut, stop = (agreement, student, seed), threading.Event()
+        arguments = table, questions, state, keep, image, fill, swap, reuse, shortcut, request_of(options)
         try:
             return await asyncio.to_thread(score_frame, self, *arguments, stop)
         finally:

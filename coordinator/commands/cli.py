@@ -101,6 +101,16 @@ def score(
     resume: Annotated[bool, typer.Option("--resume", help="Go on with that file where its run stopped.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
     reuse: Reuse = None,
+    agreement: Annotated[
+        float | None,
+        typer.Option(metavar="A", help="Let a cheap stage answer where it is sure, and certify this agreement: 0.98."),
+    ] = None,
+    student: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="With --agreement: an embedding model, as the cheap stage.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="With --agreement: fixes its random samples.", rich_help_panel="Agreement")
+    ] = None,
     instruction: Annotated[
         str | None,
         typer.Option(metavar="TEXT", help="With --kind rerank: what makes a document relevant.", rich_help_panel=_KIND),
@@ -122,10 +132,12 @@ def score(
     workers: _Workers = None,
 ) -> None:
     """Score a file of requests or a table: bars on a terminal, JSON lines otherwise. Exits with 1 if any row fails."""
+    from ..agreement.promise import Promise
     from ..runs.backends import backend_of
     from ..runs.score import score_file
     from ..tables import Source
 
+    promise = Promise.of(agreement, student, seed)
     if ray and settings.server:
         raise StartupError("--ray starts workers, and --server uses a running service; pass one")
     _prepare_ray(ray, workers)
@@ -141,7 +153,16 @@ def score(
     )
     out = None if str(out) == "-" else out
     raise typer.Exit(
-        score_file(settings, source, out, overwrite=overwrite, resume=resume, reuse=reuse or (), backend=backend)
+        score_file(
+            settings,
+            source,
+            out,
+            overwrite=overwrite,
+            resume=resume,
+            reuse=reuse or (),
+            backend=backend,
+            promise=promise,
+        )
     )
 
 

@@ -26,8 +26,9 @@ _STATE_CHARACTERS = 400
 
 
 class Collector:
-    def __init__(self, omissions: Omissions, keep_states: bool) -> None:
-        self._omissions, self._keep_states = omissions, keep_states
+    def __init__(self, omissions: Omissions, keep_states: bool, against_k: bool) -> None:
+        """With `against_k`, every answer counts as labelled. The caller compares with K's, and ignores `gold`."""
+        self._omissions, self._keep_states, self._against_k = omissions, keep_states, against_k
         # The first labelled result says which models the run has, and whether it is a cascade.
         self._roles: list[Role] = []
         self._cascade = self._decided = False
@@ -47,7 +48,10 @@ class Collector:
     def add(self, result: Result) -> None:
         if not (questions := result.questions()):
             return self._omissions.add(result.line, "the reply holds no answers")
-        labels, faults = gold.labels(result.gold, questions, self._numbering)
+        if self._against_k:
+            labels, faults = dict.fromkeys(questions, 0), []
+        else:
+            labels, faults = gold.labels(result.gold, questions, self._numbering)
         self._omissions.add(result.line, *faults)
         if not labels:
             self._omissions.unlabelled += not faults

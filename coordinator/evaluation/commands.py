@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -107,6 +108,10 @@ def calibrate(
         float | None,
         typer.Option(metavar="R", help="Accept a noul's no only where this share of the true yeses is kept: 0.95."),
     ] = None,
+    agreement: Annotated[
+        float | None,
+        typer.Option(metavar="A", help="Without labels: fit a cascade that has K's answer this often, such as 0.98."),
+    ] = None,
     match_by_id: Annotated[
         bool,
         typer.Option(
@@ -129,14 +134,17 @@ def calibrate(
         raise StartupError("calibrate starts from the models' own answers; leave out --calibration")
     if not tolerance >= 0:
         raise StartupError("--tolerance: must be a number from 0 to 1")
-    for flag, share in (("--precision", precision), ("--recall", recall)):
+    for flag, share in (("--precision", precision), ("--recall", recall), ("--agreement", agreement)):
         if share is not None and not 0 < share < 1:
             raise StartupError(f"{flag}: must be above 0 and below 1, such as 0.95")
+    if agreement and (precision or recall or json or match_by_id):
+        raise StartupError("--agreement uses no labels; leave out --precision, --recall, --match-by-id and --json")
     inputs = [file, questions, *options.files, *files_of(settings)]
     _check_outputs({"--out": out, "--json": json, "--save": save}, inputs, overwrite, resume)
 
-    from rich.console import Console
+    from rich.console import Console, Group
 
+    from ..commands.display import plain
     from . import fit, gain_report, origins, sources
     from .document import for_terminal
     from .report import omissions
@@ -147,15 +155,25 @@ def calibrate(
     source = sources.Input(
         file, questions, state or (), save, overwrite=overwrite, resume=resume, options=options, fill=fill, **layout
     )
-    run = sources.load(source, settings, messages)
-    targets = Targets(precision, recall) if precision or recall else None
-    gain = fit.calibrate(run, origins.uncalibrated(run, source.name), tolerance, targets, match_by_id)
-    _write(out, gain.calibration.model_dump_json(indent=2))
-    _write(json, gain.model_dump_json(indent=2))
+    run = sources.load(replace(source, against_k=bool(agreement)), settings, messages)
+    origin = origins.uncalibrated(run, source.name)
+    if agreement:
+        from ..agreement.service import certified
+
+        calibration, lines = certified(run, origin, agreement)
+        lines.append(f"To use it, serve the same models with --drafter and --calibration {out}.")
+        shown = Group(*map(plain, lines))
+    else:
+        gain = fit.calibrate(
+            run, origin, tolerance, Targets(precision, recall) if precision or recall else None, match_by_id
+        )
+        calibration, shown = gain.calibration, for_terminal(gain_report.blocks(gain, out))
+        _write(json, gain.model_dump_json(indent=2))
+    _write(out, calibration.model_dump_json(indent=2))
     if not _takes_stdout(out, json):
-        Console(highlight=False).print(for_terminal(gain_report.blocks(gain, out)))
+        Console(highlight=False).print(shown)
     messages.print(for_terminal(omissions(run)), soft_wrap=True)
-    raise typer.Exit(1 if gain.problems else 0)
+    raise typer.Exit(1 if run.omissions.problems else 0)
 
 
 def _takes_stdout(*paths: Path | None) -> bool:

@@ -57,6 +57,8 @@ class Result(Opinions):
     # By question id. The first release did not record them.
     question_digests: dict[str, str] = Field(default_factory=dict)
     escalated: list[str] | None = None
+    # Under `--agreement`, where only Duo has every answer.
+    cheap_stage: str | None = None
     calibrated: bool = False
     options: AnswerOptions = Field(default_factory=dict)
     warnings: list[str] | None = None
@@ -68,7 +70,7 @@ class Result(Opinions):
     def roles(self) -> list[Role]:
         """Those that have answered every question. With one model, Duo would only repeat it."""
         if self.escalated is not None:
-            return ["U", "Duo"] if self.U else ["Duo"]
+            return ["U", "Duo"] if self.U and not self.cheap_stage else ["Duo"]
         present: list[Role] = [role for role in ROLES if self.answers(role)]
         return ["K"] if present == ["K", "Duo"] else present
 

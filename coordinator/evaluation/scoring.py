@@ -15,7 +15,7 @@ from .results import Omissions
 Fields = dict[str, Any]
 
 
-def labelled(rows: Iterator[Row], limits: Limits, omissions: Omissions) -> Iterator[Row]:
+def labelled(rows: Iterator[Row], limits: Limits, omissions: Omissions, against_k: bool) -> Iterator[Row]:
     """The rows that have a usable label. The models never see the others, which may be nearly all."""
     validator = requests.Validator(limits)
     for row in rows:
@@ -30,7 +30,7 @@ def labelled(rows: Iterator[Row], limits: Limits, omissions: Omissions) -> Itera
             omissions.add(row.number, str(error))
             continue
         labels, faults = gold.labels(row.gold, request.questions)
-        if labels:
+        if labels or against_k:
             yield row
         elif faults:
             omissions.add(row.number, *faults)

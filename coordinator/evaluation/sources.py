@@ -49,6 +49,8 @@ class Input(Source):
     overwrite: bool = False
     resume: bool = False
     reuse: Sequence[Path] = ()
+    # For a comparison with K's answers, which needs no labels.
+    against_k: bool = False
 
     @property
     def name(self) -> str:
@@ -136,10 +138,10 @@ def _score(
     source: Input, reader: Reader, rows: Iterator[Row], output: Output, settings: CoordinatorSettings, messages: Console
 ) -> Run:
     omissions = Omissions()
-    rows = scoring.labelled(rows, settings, omissions)
+    rows = scoring.labelled(rows, settings, omissions, source.against_k)
     if not (first := next(rows, None)):
         raise _nothing(source, omissions)
-    rows, collector = itertools.chain([first], rows), Collector(omissions, source.keep_states)
+    rows, collector = itertools.chain([first], rows), Collector(omissions, source.keep_states, source.against_k)
     backend, facts = backend_of(settings, messages, source.options), {"--flips": "on" if source.flips else "off"}
 
     def expected() -> int | None:
@@ -163,7 +165,7 @@ def _score(
 def _read(source: Input, rows: Iterator[Row], names: list[str], messages: Console) -> Run:
     """`names` stand in where the results do not tell their models."""
     omissions, origin, joined, calibrated = Omissions(), None, None, False
-    collector = Collector(omissions, source.keep_states)
+    collector = Collector(omissions, source.keep_states, source.against_k)
     # The latest first line of a file of `--save`, and how many lines have followed it.
     first_line, found, number, questions = {}, 0, 0, {}
     for row in rows:

@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from rich.console import Console
 
 from ...protocol.calibration import check_state_columns
 from ...protocol.errors import InvalidRequest, StartupError
 from ...protocol.link.lines import decode
 from ...protocol.requests import validate
 from ...protocol.settings import Limits
+from ..agreement.promise import Promise
 from ..api.calls import NOT_SCORING, Fields, encode
 from ..api.methods import Paths, Scorer
 from ..tables.columns import Roles, find_columns, listed
@@ -48,6 +50,7 @@ def score_frame(
     fill: bool | None,
     swap: str | None,
     reuse: Paths,
+    shortcut: tuple[float | None, str | None, int | None],
     options: Fields,
     stop: threading.Event | None = None,
 ) -> Any:
@@ -64,20 +67,31 @@ def score_frame(
     note = partial(logging.getLogger("duoscore").info, "%s")
     table = Table("the table", _LIMITS, asked, shared, roles, note, swap=swapping, keeps_braces=fill is False)
     columns = _Converted(library, given)
-    rows = table.rows((index + 1, Cells(columns, index)) for index in range(len(frame)))
-    # The kept cells are copied from the table itself, in their own types. Nulls only hold their columns' places.
-    rows = (row._replace(kept=dict.fromkeys(kept)) for row in rows)
-    results = ResultTable(io.BytesIO())
+
+    def read() -> Iterator[Row]:
+        rows = table.rows((index + 1, Cells(columns, index)) for index in range(len(frame)))
+        # The kept cells are copied from the table itself, in their own types. Nulls only hold their columns' places.
+        return (row._replace(kept=dict.fromkeys(kept)) for row in rows)
+
+    results, agreement = ResultTable(io.BytesIO()), None
     try:
-        first, rows = first_good(rows)
-        with (
-            _pipeline(scorer, reuse, first) as pipeline,
-            closing(pipeline.answer(Job.of(x, _LIMITS) for x in rows)) as replies,
-        ):
-            for row, reply in replies:
+        first, rows = first_good(read())
+        with _pipeline(scorer, reuse, first) as pipeline, ExitStack() as to_close:
+            if promise := Promise.of(*shortcut):
+                from ..agreement.run import Agreement  # It imports scipy, which takes a second.
+
+                device = "cpu" if scorer.ready and not scorer.ready.gpu else None
+                agreement = Agreement(promise, read(), _LIMITS, device, Console(quiet=True))
+                to_close.callback(agreement.close)
+                replies = agreement.answer(pipeline, scorer.describe().provenance, rows)
+            else:
+                replies = pipeline.answer(Job.of(x, _LIMITS) for x in rows)
+            for row, reply in to_close.enter_context(closing(replies)):
                 if stop and stop.is_set():
                     raise CancelledError
                 results.add(result_of(row, reply))
+        for text in agreement.summary if agreement else ():
+            note(text)
         return _result(library, frame, results, [given[column] for column in kept.values()])
     except StartupError as error:
         raise InvalidRequest(str(error)) from None

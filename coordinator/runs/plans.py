@@ -34,7 +34,7 @@ _QUESTION_BYTES = 8
 _STORED_WHOLE = ("rerank", "classify", "embed", "loglikelihood")
 _ROLES: dict[str, tuple[Role, ...]] = {"single_k": ("K",), "single_u": ("U",), "cascade": ("K", "U")}
 # What a reply says of how it was computed, if nothing was.
-_NO_WORK: Json = {
+NO_WORK: Json = {
     "timings_ms": Timings(K=None, U=None, Duo=0).model_dump(),
     "peak_bytes": None,
     "peak_reserved_bytes": None,
@@ -67,14 +67,12 @@ class WholePlan(Plan):
     """For a request without questions, whose reply is stored under one key."""
 
     def answers(self, keys: list[bytes], reply: Json) -> Answers:
-        return {
-            keys[0]: (b"", to_json({name: x for name, x in reply.items() if name != "id" and name not in _NO_WORK}))
-        }
+        return {keys[0]: (b"", to_json({name: x for name, x in reply.items() if name != "id" and name not in NO_WORK}))}
 
     def reply(self, request: Json, keys: list[bytes], found: Answers, fresh: Sequence[Json] = ()) -> Json | None:
         if keys[0] not in found:
             return None
-        figures = {name: _NO_WORK[name] for name in ("timings_ms", "optimization")}
+        figures = {name: NO_WORK[name] for name in ("timings_ms", "optimization")}
         return {"status": "ok", "id": request.get("id"), **from_json(found[keys[0]][1] or b""), **figures}
 
 
@@ -159,7 +157,7 @@ class QuestionPlan(Plan):
             else:
                 usage = next((each[role]["usage"] for each in fresh if each[role]), _NO_USAGE) if fresh else _NO_USAGE
                 reply[role] = {"answers": given, "usage": usage}
-        reply |= {name: fresh[0][name] for name in _NO_WORK} if fresh else _NO_WORK
+        reply |= {name: fresh[0][name] for name in NO_WORK} if fresh else NO_WORK
         reply |= trailer
         if warnings:
             reply["warnings"] = list(dict.fromkeys(warnings))
