@@ -25,6 +25,8 @@ UNASKED, FAILED = -2, -1
 _COUNT_RISK = 0.2
 # The shares of the unanswered rows that a sample may take.
 RATES = np.geomspace(1e-4, 0.5, 160)
+# How many random rows a forecast usually needs.
+FEWEST_RANDOM = 256
 # A forecast is the mean of three scenarios, each with a quantile of the sample's luck and a factor on the error rate.
 # They lean to the bad side, since a sample that is too small costs far more than one that is too large.
 _LUCK, _ERROR_FACTORS = np.array([[0.03], [0.5], [0.5]]), np.array([[2], [1.3], [1]])
@@ -149,5 +151,5 @@ def _error_rates(margins: Floats, trials: Sequence[Trial], is_noul: bool, side: 
         p = special.expit(x @ weights)
         weights -= np.linalg.solve((x.T * (p * (1 - p))) @ x + 0.3 * np.eye(3), x.T @ (p - y) + 0.3 * weights)
     # Errors that are too rare to have shown among the random rows may still be anywhere.
-    floor = 0.5 / len(trials[0].answers)
+    floor = 0.5 / max(len(trials[0].answers), FEWEST_RANDOM)
     return special.expit(weights[0] + min(weights[1], 0) * margins) + floor

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .certify import FAILED, RATES, RISK, UNASKED, Flags, Floats, Guesses, Ints, Trial, certify, forecast
+from .certify import FAILED, FEWEST_RANDOM, RATES, RISK, UNASKED, Flags, Floats, Guesses, Ints, Trial, certify, forecast
 from .stages import MOST_EXAMPLES, Stage
 
-# The pilot takes this share of the file, within these sizes. It doubles until the stage pays or it has enough rows.
-_PILOT_SHARE, _PILOT_SIZES, _ENOUGH = 0.02, (256, 8192), 2000
+# The pilot takes this share of the file. It doubles until the stage pays or it has enough rows.
+_PILOT_SHARE, _LARGEST_PILOT, _ENOUGH = 0.02, 8192, 2000
 # A stage pays for a question if it is expected to answer this share of the rows that are left.
 _LEAST_SAVING = 0.1
 # A round adds this share to the rows that were asked before it. It picks them from a pool of random rows.
@@ -139,9 +139,9 @@ class Shortcut:
 
     def _pilot(self, random: np.random.Generator) -> tuple[Plan, list[Trial]]:
         """Tries the stage on a few random rows, before it reads all the others."""
-        size, asked = int(np.clip(_PILOT_SHARE * self._rows, *_PILOT_SIZES)), 0
         # A student that has learned from earlier runs needs these rows only for the forecast.
-        size //= 2 if sum(map(len, self._stage.examples)) >= size else 1
+        fewest = FEWEST_RANDOM // 2 if sum(map(len, self._stage.examples)) >= FEWEST_RANDOM else FEWEST_RANDOM
+        size, asked = int(np.clip(_PILOT_SHARE * self._rows, fewest, _LARGEST_PILOT)), 0
         while True:
             rows, before = self._draw(random, size), self._known.copy()
             trials = self._teach(rows, "pilot")
