@@ -28,6 +28,9 @@ from .warnings import cut_warning, reported
 _QUESTION = "Is the document relevant to the query?"
 # The fewest of a drafter's documents that the target scores, unless the request sets `shortlist`.
 _SHORTLIST = 10
+# Chunks are shorter than the context allows, since other text drowns an answer: ms-marco-MiniLM gives one that ends
+# a chunk of 500 tokens a logit of about -7, and one that ends a chunk of 128 about 3.
+_CHUNKS_PER_CONTEXT, _SHORTEST_CHUNK = 4, 128
 # What a chunk counts towards a request's size beside its own text and the query, in characters.
 _CHUNK_OVERHEAD = 256
 
@@ -149,7 +152,8 @@ def _candidates(format: Format, request: RerankRequest, settings: Settings) -> d
     if not request.cuts:
         short = [index for index, document in enumerate(documents) if not tokenizer.is_endless(document)]
         whole = _ask(format, request, [documents[index] for index in short])
-        done, most = {index: [each] for index, each in zip(short, whole, strict=True) if each}, max(1, most - step)
+        done = {index: [each] for index, each in zip(short, whole, strict=True) if each}
+        most = max(most // _CHUNKS_PER_CONTEXT, min(most - step, _SHORTEST_CHUNK), 1)
     while over := [index for index in range(len(documents)) if index not in done]:
         if most < 1:
             raise TooLarge(f"with the query, no part of it fits under {tokenizer.limit}", "documents", over[0])

@@ -97,7 +97,7 @@ def test_the_real_ms_marco_gives_its_logit_and_finds_an_answer_at_the_end_of_a_l
     ranks, oracle = {rank["index"]: rank for rank in reply["Duo"]["results"]}, CrossEncoder(name, device="cpu")
     assert list(ranks)[:2] == [0, 3] and "span" not in ranks[0] and "best chunk" in reply["warnings"][0]
     start, end = ranks[3]["span"].values()
-    assert end == len(documents[3])
+    assert end == len(documents[3]) and ranks[3]["logit"] > ranks[2]["logit"] + 5
     expected = oracle.predict([(query, documents[0]), (query, documents[3][start:])])
     assert [ranks[0]["logit"], ranks[3]["logit"]] == pytest.approx(expected.tolist(), abs=1e-4)
     lost = next(rank for rank in cut["Duo"]["results"] if rank["index"] == 3)
