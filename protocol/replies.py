@@ -274,6 +274,8 @@ class Classified(Reply):
 class Embedding(Record):
     # Numbers, or their little-endian float32 bytes in base64.
     embedding: str | list[float]
+    # How many the model read, with its prompt and special tokens.
+    tokens: int
     # True if the text was over the limit, and only its start was read.
     truncated: bool | None = omitted_if_null()
 

@@ -24,8 +24,8 @@ Chat = Sequence[Mapping[str, Any]]
 # A text to continue, its token ids, or a chat's messages.
 Prompt = str | Sequence[int] | Chat
 Continuations = Sequence[str] | Sequence[Sequence[int]]
-# What a classifier reads: one text or chat, or several.
-Inputs = str | Chat | Sequence[str | Chat]
+# What a classifier reads: one text, pair or chat, or several.
+Inputs = str | Fields | Sequence[str | Fields | Chat]
 
 
 NOT_SCORING = tuple(kind for kind in KINDS if not scores({"_kind": kind}))
@@ -62,9 +62,9 @@ def _prompt_field(name: str, prompt: Any) -> dict[str, Any]:
 
 
 def inputs_field(inputs: Any) -> dict[str, Any]:
-    """The field of a `classify` request: `messages` for a chat or a list of chats, and `input` for texts."""
+    """The field of a `classify` request: `messages` for a chat or a list of chats, and `input` for texts or pairs."""
     is_chat = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping | list | tuple)
-    return {"messages" if is_chat else "input": inputs}
+    return {"messages" if is_chat and "text" not in inputs[0] else "input": inputs}
 
 
 def encode(request: Fields) -> bytes:

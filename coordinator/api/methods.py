@@ -14,6 +14,7 @@ from ...protocol.errors import DuoscoreError, WorkerLost
 from ...protocol.link.frames import OnPartial
 from ...protocol.replies import (
     Classified,
+    Embedded,
     Explained,
     Generated,
     Partial,
@@ -145,6 +146,13 @@ class Scorer(ABC):
 
     async def aclassify(self, inputs: Inputs, **options: Any) -> Classified:
         return await self._aask(Classified, request_of(options, _kind="classify", **inputs_field(inputs)))
+
+    def embed(self, texts: str | Sequence[str], **options: Any) -> Embedded:
+        """An embedding model's vector for each text. `.K.vectors()` gives them as one array."""
+        return self._ask(Embedded, request_of(options, _kind="embed", input=texts))
+
+    async def aembed(self, texts: str | Sequence[str], **options: Any) -> Embedded:
+        return await self._aask(Embedded, request_of(options, _kind="embed", input=texts))
 
     def generate(self, prompt: Prompt, **options: Any) -> Generated:
         """K's continuation of a text or of token ids, or its reply to a list of messages."""

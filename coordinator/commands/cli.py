@@ -89,7 +89,7 @@ def score(
     ] = None,
     kind: Annotated[
         RowKind | None,
-        typer.Option(help="In place of questions: classify each row's text, or score its query and document."),
+        typer.Option(help="In place of questions: classify or embed each row's text, or score its query and document."),
     ] = None,
     state: Annotated[
         list[str] | None,
@@ -113,11 +113,11 @@ def score(
     ] = None,
     instruction: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="With --kind rerank: what makes a document relevant.", rich_help_panel=_KIND),
+        typer.Option(metavar="TEXT", help="To rerank, what is relevant; to embed, the prompt.", rich_help_panel=_KIND),
     ] = None,
     max_tokens_per_doc: Annotated[
         int | None,
-        typer.Option(min=1, help="Cut each text to classify or rerank to this many tokens.", rich_help_panel=_KIND),
+        typer.Option(min=1, help="With --kind: cut each text to this many tokens.", rich_help_panel=_KIND),
     ] = None,
     image: Image = None,
     fill: Fill = None,

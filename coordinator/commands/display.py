@@ -12,7 +12,7 @@ from rich.text import Text
 from ...protocol.answers import ChoiceAnswer, NoulAnswer, ScoreAnswer
 from ...protocol.cli.terminal import printable
 from ...protocol.link.frames import error_of, warnings_of
-from ...protocol.replies import Classified, Probed, Ready, Reranked, Scored
+from ...protocol.replies import Classified, Embedded, Probed, Ready, Reranked, Scored
 from ...protocol.tags import AnyAnswer, TagsAnswer, evidence
 from ..supervision.model_lines import describe_models
 
@@ -49,6 +49,10 @@ def show_reply(number: int, line: bytes, reply: bytes, width: int) -> Renderable
         return Group(title, *_ranking(request, Reranked.model_validate_json(reply), width), *warnings, "")
     if request.get("_kind") == "classify":
         return Group(title, *_classes(request, Classified.model_validate_json(reply), width), *warnings, "")
+    if request.get("_kind") == "embed":
+        vectors = Embedded.model_validate_json(reply).K.vectors()
+        starts = (f"  {len(vector)} numbers: {', '.join(f'{x:.3f}' for x in vector[:6])}, …" for vector in vectors)
+        return Group(title, *map(Text, starts), *warnings, "")
     scored = Scored.model_validate_json(reply)
     models = {name: model.answers for name, model in (("K", scored.K), ("U", scored.U), ("Duo", scored.Duo)) if model}
     if not scored.U:  # Duo's answers are then K's.
@@ -78,7 +82,7 @@ def _ranking(request: dict[str, Any], reply: Reranked, width: int) -> list[Rende
 
 def _classes(request: dict[str, Any], reply: Classified, width: int) -> list[RenderableType]:
     inputs = request["messages"] if request.get("input") in (None, []) else request["input"]
-    is_one = isinstance(inputs, str) or isinstance(inputs[0], dict)
+    is_one = isinstance(inputs, str | dict) or (isinstance(inputs[0], dict) and "role" in inputs[0])
     parts: list[RenderableType] = []
     for read, result in zip([inputs] if is_one else inputs, reply.K.results, strict=True):
         shares = sorted(zip(reply.K.labels, result.probs, strict=True), key=lambda share: -share[1])
@@ -138,7 +142,7 @@ def _bars(answers: dict[str, AnyAnswer], width: int) -> Table:
 
 
 def _bar(share: float, cells: int, colour: str) -> Text:
-    full, eighths = divmod(round(share * cells * 8), 8)
+    full, eighths = divmod(round(min(max(share, 0), 1) * cells * 8), 8)
     bar = "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
     return Text.assemble(f"{share:5.3f} ", (bar.ljust(cells), colour))
 

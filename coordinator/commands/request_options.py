@@ -23,12 +23,13 @@ from ...protocol.settings import Limits, Settings
 FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
 
 # What `score --kind` can do to each row, in place of asking it questions.
-RowKind = Literal["classify", "rerank"]
+RowKind = Literal["classify", "rerank", "embed"]
 # The flags that only `score` has, by the request's field.
 KIND_FLAGS = {"_kind": "--kind", "instruction": "--instruction", "max_tokens_per_doc": "--max-tokens-per-doc"}
 _SMALLEST: dict[RowKind | None, dict[str, Any]] = {
     None: {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}},
     "classify": {"input": "?"},
+    "embed": {"input": "?"},
     "rerank": {"query": "?", "documents": ["?"]},
 }
 
@@ -53,8 +54,8 @@ class RequestOptions:
     def with_kind(self, kind: RowKind | None, limits: Limits, **for_kind: Any) -> Self:
         """These options and the values of `KIND_FLAGS`."""
         given = {name: x for name, x in for_kind.items() if x is not None}
-        if "instruction" in given and kind != "rerank":
-            raise StartupError("--instruction needs --kind rerank")
+        if "instruction" in given and kind not in ("rerank", "embed"):
+            raise StartupError("--instruction needs --kind rerank or --kind embed")
         given = {"_kind": kind, **given} if kind else given
         return replace(self, fields={**self.fields, **given})._validated(limits) if given else self
 

@@ -21,6 +21,7 @@ from ..commands.request_options import NO_OPTIONS, RequestOptions
 from ..supervision.description import Description
 from ..supervision.isolation import fetch_models
 from ..supervision.settings import CoordinatorSettings, RunSettings
+from .merging import Merger
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class Backend:
         self._submit: Submit | None = None
         self._described: Description | None = None
         self._to_close = ExitStack()
+        self._merger = Merger(self._start_and_submit)
         self.loading_s = 0.0
 
     def describe(self, earlier: Sequence[Provenance] = ()) -> Description:
@@ -53,6 +55,9 @@ class Backend:
         return None
 
     def submit(self, line: bytes) -> Future[bytes]:
+        return self._merger.submit(line)
+
+    def _start_and_submit(self, line: bytes) -> Future[bytes]:
         if not self._submit:
             since = time.monotonic()
             submit, started = self._start()

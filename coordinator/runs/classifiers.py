@@ -1,7 +1,8 @@
-"""What `score` does when its target is a classifier or a reranker and no `--kind` is given."""
+"""What `score` does when its target answers no questions, and no `--kind` is given."""
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ...protocol.checkpoints.families import detect
 from ...protocol.checkpoints.folder import Contents
@@ -9,20 +10,31 @@ from ...protocol.errors import StartupError
 from ...protocol.provenance import Provenance
 from ...protocol.settings import RANDOM, Settings
 from ..api.calls import NOT_SCORING
+from ..commands.request_options import RowKind
 from ..tables import Row, Source
+from ..tables.result_tables import TABLE_SUFFIXES
 
 # The formats that answer no questions, and what to ask of them.
-_KINDS = {"classifier": "--kind classify or --kind rerank", "qwen3-reranker": "--kind rerank"}
+_KINDS = {
+    "classifier": "--kind classify or --kind rerank",
+    "cross-encoder": "--kind rerank or --kind classify",
+    "qwen3-reranker": "--kind rerank",
+    "embedding": "--kind embed",
+}
 
 
-def with_implied_kind(source: Source, settings: Settings) -> Source:
-    """Adds `--kind classify` for a table without questions, if that is all that the target can do with it.
+def with_implied_kind(source: Source, settings: Settings, out: Path | None) -> Source:
+    """Adds `--kind` for a table without questions, if the target can do only one thing with it.
 
     The first row is read to tell a table from a file of requests, so a pipe is left as it is.
     """
-    if source.is_table or not source.is_file or _holds_requests(source, settings) or not _has_classes(settings):
-        return source
-    return replace(source, options=source.options.with_kind("classify", settings))
+    options = source.options
+    if not source.is_table and source.is_file and not _holds_requests(source, settings):
+        options = options.with_kind(_only_kind(settings), settings)
+    if options.kind == "embed" and out and out.suffix.lower() in TABLE_SUFFIXES:
+        # A table's writer takes either encoding, and this one is several times faster.
+        options = options.with_kind(None, settings, encoding_format="base64")
+    return replace(source, options=options)
 
 
 def check_model_reads(first: Row, source: Source, provenance: Provenance) -> None:
@@ -43,11 +55,12 @@ def _holds_requests(source: Source, settings: Settings) -> bool:
     return False
 
 
-def _has_classes(settings: Settings) -> bool:
-    """Whether the target is a classifier with two or more labels. One with a single label may be a reranker."""
+def _only_kind(settings: Settings) -> RowKind | None:
+    """A classifier with a single label may be a reranker."""
     if not settings.target or settings.target.startswith(RANDOM):
-        return False
+        return None
     contents = Contents.of(settings.target)
     labels = contents.config.get("id2label")
     count = len(labels) if isinstance(labels, dict) else contents.config.get("num_labels")
-    return detect(contents, overridden=True) == "classifier" and count != 1
+    format = settings.target_format or detect(contents, overridden=False)
+    return "embed" if format == "embedding" else "classify" if format == "classifier" and count != 1 else None

@@ -54,7 +54,7 @@ def score_file(
     def say(text: str, style: str = "") -> None:
         messages.print(plain(text, style), soft_wrap=True)
 
-    source = with_implied_kind(source, settings)
+    source = with_implied_kind(source, settings, out)
     if out:
         inputs = [source.path, source.questions, *source.options.files, *files_of(settings)]
         output = output_for(out, inputs, overwrite, resume)

@@ -1,4 +1,4 @@
-"""Tables under `score --kind`: a text to classify in each row, or a query and a document to score for relevance."""
+"""Tables under `score --kind`: in each row a text to classify or embed, or a query and a document to score."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,8 @@ LABEL = "label"
 class KindTable(Table):
     # For each column that the model reads, the names that it may have without --state. The first that is there wins.
     DEFAULTS: tuple[tuple[str, ...], ...]
+    # How many of them it may read.
+    COUNTS: tuple[int, ...] = (1,)
     # How to name those columns with --state.
     ADVICE: str
     # The fields of this kind of request that a column may set.
@@ -42,10 +44,11 @@ class KindTable(Table):
     def _columns_of(self, names: Sequence[str], has_images: bool) -> Columns:
         present = set(map(folded, names))
         found = [name for choices in self.DEFAULTS if (name := next((x for x in choices if x in present), None))]
-        state = self._roles.state or (found if len(found) == len(self.DEFAULTS) else ())
+        is_usable = len(found) in self.COUNTS and not present.isdisjoint(self.DEFAULTS[0])
+        state = self._roles.state or (found if is_usable else ())
         columns = Columns.of(names, Roles([LABEL], state, options=self.OPTIONS), has_images)
         # The order of two columns is never guessed.
-        if len(columns.state) != len(self.DEFAULTS) or (len(columns.state) > 1 and not state):
+        if len(columns.state) not in self.COUNTS or (len(columns.state) > 1 and not state):
             raise InvalidRequest(f"{self.ADVICE}; the columns are {listed(names)}")
         return columns
 
@@ -69,16 +72,29 @@ def _value(column: str, cell: Any) -> str | list[Any]:
 
 
 class _Texts(KindTable):
-    DEFAULTS = (("text", "input", "messages"),)
-    ADVICE = "a classifier reads exactly one column, so name just one with --state COLUMN"
+    DEFAULTS = (("text", "input", "messages"), (folded("text_pair"),))
+    COUNTS = (1, 2)
+    ADVICE = "a classifier reads one column, or a pair, so name just those with --state COLUMN"
     OPTIONS = ("max_tokens_per_doc",)
 
     def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
-        return inputs_field(*self._values(columns, cells))
+        text, *pair = self._values(columns, cells)
+        return {"input": {"text": text, "text_pair": pair[0]}} if pair else inputs_field(text)
+
+
+class _Embedded(KindTable):
+    DEFAULTS = (("text", "input"),)
+    ADVICE = "an embedding model reads exactly one column, so name just one with --state COLUMN"
+    OPTIONS = ("max_tokens_per_doc", "prompt_name", "dimensions")
+
+    def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
+        (text,) = self._values(columns, cells)
+        return {"input": text}
 
 
 class _Pairs(KindTable):
     DEFAULTS = (("query", "question"), ("document", "documents", "passage", "text"))
+    COUNTS = (2,)
     ADVICE = "a reranker reads two columns, so name them with --state QUERY --state DOCUMENT, in that order"
     OPTIONS = ("instruction", "top_n", "max_tokens_per_doc", "shortlist")
 
@@ -87,4 +103,4 @@ class _Pairs(KindTable):
         return {"query": query, "documents": documents if isinstance(documents, list) else [documents]}
 
 
-TABLES: dict[RowKind, type[KindTable]] = {"classify": _Texts, "rerank": _Pairs}
+TABLES: dict[RowKind, type[KindTable]] = {"classify": _Texts, "rerank": _Pairs, "embed": _Embedded}

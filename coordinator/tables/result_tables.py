@@ -6,8 +6,12 @@ import itertools
 import json
 import marshal
 import re
-from collections.abc import Iterator
+from array import array
+from base64 import b64decode
+from collections.abc import Callable, Iterator
 from typing import IO, Any
+
+import orjson
 
 from ...protocol.errors import StartupError
 from .swap import ORDER_DECIDED
@@ -30,6 +34,8 @@ _KEPT = "--keep"
 _LINE, _ID = (_COPIED, "line", int, ""), (_COPIED, "id", str, "")
 _WARNINGS, _ERROR = (_WARNED, "warnings", str, ""), (_FAILED, "error", str, "")
 _LABEL, _LOGIT = (_ANSWERS, "label", str, ""), (_ANSWERS, "logit", float, "")
+# Its cells are the bytes of float32 numbers.
+_EMBEDDING = (_ANSWERS, "embedding", bytes, "")
 _RELEVANCE, _RANKING = (_ANSWERS, "relevance_score", float, ""), (_OTHER, "ranking", str, "")
 
 
@@ -51,7 +57,7 @@ class ResultTable:
         if _RANKING in cells:
             self._has_rankings |= [rank["index"] for rank in cells[_RANKING]] != [0]
         for column, value in cells.items():
-            if type(value) in (str, dict, list):
+            if type(value) in (str, dict, list, bytes):
                 if column[2] is str:
                     cells[column] = value = _text(value)
                 self._characters += len(value)
@@ -88,7 +94,7 @@ class ResultTable:
             held = dict(zip(self._columns, marshal.loads(self._spool.read(size)), strict=False))
             absent = [None] * len(held[_LINE])
             columns = ((held.get(column, absent), kind) for column, (_, kind) in layout.items())
-            yield [list(map(_text, values)) if kind is str else values for values, kind in columns]
+            yield [list(map(_READERS[kind], values)) if kind in _READERS else values for values, kind in columns]
 
     @property
     def kept(self) -> list[str]:
@@ -106,7 +112,13 @@ class ResultTable:
     def _schema(self) -> Any:
         import pyarrow as pa
 
-        arrow = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
+        arrow = {
+            int: pa.int64(),
+            float: pa.float64(),
+            str: pa.string(),
+            bool: pa.bool_(),
+            bytes: pa.list_(pa.float32()),
+        }
         return pa.schema([(name, arrow[kind]) for name, kind in self._layout().values()])
 
     def write(self, file: IO[bytes], suffix: str, questions: dict[str, Any]) -> None:
@@ -141,7 +153,7 @@ def is_results(names: list[str]) -> bool:
     """Whether these are the columns of a `ResultTable`, even after a spreadsheet has saved them again."""
     present = set(names)
     of_answers = (present & {f"{name}.confidence", f"{name}.decision", f"gold.{name}"} for name in names)
-    of_kinds = (name == "relevance_score" or name.startswith("label.p.") for name in names)
+    of_kinds = (name in ("relevance_score", "embedding") or name.startswith(("label.p.", "value.")) for name in names)
     return names[:1] == ["line"] and names[-1] == "error" and (any(of_answers) or any(of_kinds))
 
 
@@ -165,7 +177,10 @@ def _cells(result: dict[str, Any]) -> Iterator[tuple[_Column, Any]]:
             if question in (decided := result.get(ORDER_DECIDED, {})):
                 yield (_ANSWERS, f"{question}.{ORDER_DECIDED}", bool, question), decided[question]
     elif "labels" in model:
-        yield from _class_cells(model["labels"], model["results"])
+        yield from _class_cells(model["labels"], model["results"], "regression" in model)
+    elif len(results := model.get("results", ())) == 1 and "embedding" in results[0]:
+        vector = results[0]["embedding"]
+        yield _EMBEDDING, b64decode(vector) if isinstance(vector, str) else array("f", vector).tobytes()
     elif "results" in model and "Duo" in result:
         yield _RELEVANCE, model["results"][0]["relevance_score"]
         if "logit" in model["results"][0]:
@@ -194,14 +209,15 @@ def _answer_cells(answer: dict[str, Any]) -> Iterator[tuple[str, type, Any]]:
         yield from ((f".p.{option}", float, share) for option, share in answer["probabilities"].items())
 
 
-def _class_cells(labels: list[str], results: list[dict[str, Any]]) -> Iterator[tuple[_Column, Any]]:
+def _class_cells(labels: list[str], results: list[dict[str, Any]], regression: bool) -> Iterator[tuple[_Column, Any]]:
     if len(results) > 1:
         yield (_OTHER, "classes", str, ""), results
         return
-    yield _LABEL, results[0]["label"]
+    if not regression:
+        yield _LABEL, results[0]["label"]
     for place, (label, share) in enumerate(zip(labels, results[0]["probs"], strict=True)):
         # The place keeps two labels of one name in two columns.
-        yield (_ANSWERS, f"label.p.{label}", float, str(place)), share
+        yield (_ANSWERS, f"value.{label}" if regression else f"label.p.{label}", float, str(place)), share
     if len(labels) == 1:  # A reward model's reward.
         yield _LOGIT, results[0]["logits"][0]
 
@@ -223,6 +239,17 @@ def _text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _vector(packed: bytes | None) -> Any:
+    import numpy as np
+
+    return None if packed is None else np.frombuffer(packed, "<f4")
+
+
+_READERS: dict[type, Callable[[Any], Any]] = {str: _text, bytes: _vector}
+
+
 def _inert(cell: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
+    if hasattr(cell, "shape"):  # An embedding.
+        return orjson.dumps(cell, option=orjson.OPT_SERIALIZE_NUMPY).decode()
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

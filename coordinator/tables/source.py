@@ -38,7 +38,7 @@ from .swap import Swap
 
 Note = Callable[[str], object]
 
-_WHAT_TO_DO = "--questions FILE, or in `score` either --kind classify or --kind rerank"
+_WHAT_TO_DO = "--questions FILE, or in `score` --kind classify, rerank or embed"
 _ARRAY = re.compile(rb"\[\s*([{\]]|\Z)")
 _SAMPLE_BYTES = 2**21
 _PARQUET = b"PAR1\x15"
@@ -101,7 +101,7 @@ class Source:
         if (kind := self.options.kind) and self.questions:
             raise StartupError(f"--kind {kind} asks no questions; leave out either it or --questions")
         if "max_tokens_per_doc" in self.options.fields and self.questions:
-            raise StartupError("--max-tokens-per-doc cuts texts to classify or rerank, and cannot go with --questions")
+            raise StartupError("--max-tokens-per-doc cuts the texts of --kind, and cannot go with --questions")
         if (self.fill or self.swap is not None) and not self.questions:
             raise StartupError(f"{'--fill' if self.fill else '--swap'} needs --questions FILE")
         if self.images and not self.questions:

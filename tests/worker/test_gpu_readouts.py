@@ -8,10 +8,11 @@ import pytest
 import tiny
 import torch
 from duoscore.protocol.presets import EXACT
+from duoscore.protocol.replies import Embeddings
 from duoscore.worker.models.joint import JointHead, JointSizes
 from harness import QUESTIONS, Worker, shares
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 pytestmark = pytest.mark.gpu
 GPU = dict(device="cuda", scheme="bf16", graph_tokens=2048, batch_tokens=2048)
@@ -59,3 +60,18 @@ def test_a_classifier_reranks_on_both_backends(tmp_path, model_type):
         with Worker(tmp_path, **options) as worker:
             scores.append({each["index"]: each["relevance_score"] for each in worker.score(request)["K"]["results"]})
     assert scores[1] == pytest.approx(scores[0], abs=0.03)
+
+
+@pytest.mark.parametrize(("model_type", "mode"), [("qwen3", "lasttoken"), ("bert", "mean")])
+def test_both_backends_embed(tmp_path, model_type, mode):
+    tiny.save(AutoModel.from_config(AutoConfig.for_model(model_type, **tiny.BASE)), tmp_path)
+    folders = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in folders.items()]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(json.dumps({"embedding_dimension": 192, "pooling_mode": mode}))
+    request, vectors = {"_kind": "embed", "input": [each["state"] for each in REQUESTS]}, []
+    for options in ({}, GPU):
+        with Worker(tmp_path, **options) as worker:
+            vectors.append(Embeddings.model_validate(worker.score(request)["K"]).vectors())
+    assert vectors[1] == pytest.approx(vectors[0], abs=0.01)

@@ -34,8 +34,8 @@ class Embedder(TextsFormat):
         self._width = min(modules.width, modules.model.truncate_dim or modules.width)
         self._normalizes = any(isinstance(layer, Normalize) for layer in modules.layers.values())
 
-    def inputs(self, request: EmbedRequest) -> tuple[list[Prompt], list[bool]]:
-        """Prompts with a read for each text; and which texts were cut, as the library cuts them."""
+    def inputs(self, request: EmbedRequest) -> tuple[list[Prompt], list[int], list[bool]]:
+        """Prompts with a read for each text; each text's tokens; and which texts were cut, as the library cuts them."""
         framing = self._framing
         if (request.dimensions or 0) > self._width:
             raise InvalidRequest(f"the model's vectors have only {self._width}", "dimensions")
@@ -50,8 +50,9 @@ class Embedder(TextsFormat):
         if 0 in (lengths := list(map(len, texts))):
             raise InvalidRequest("it is empty, and the tokenizer adds no token to a text", "input", lengths.index(0))
         if not self._padded:
-            return [Prompt(str(number), own[:-1], own[-1:], [[0]]) for number, own in enumerate(texts)], cut
-        return _bundled(texts, lengths, 0 if self._pooling.include_prompt else framing.prompt_length(prompt)), cut
+            return [Prompt(str(number), own[:-1], own[-1:], [[0]]) for number, own in enumerate(texts)], lengths, cut
+        skipped = 0 if self._pooling.include_prompt else framing.prompt_length(prompt)
+        return _bundled(texts, lengths, skipped), lengths, cut
 
     def vectors(self, request: EmbedRequest, values: Sequence[np.ndarray]) -> np.ndarray:
         """`[texts, dimensions]`. A model's unit vectors stay unit vectors if the request shortens them."""

@@ -23,11 +23,14 @@ def embed(job: Job, request: EmbedRequest, runners: Sequence[Runner]) -> Steps[R
         raise InvalidRequest(
             f"embed needs a sentence-transformers embedding model, which {runner.name} is not", "_kind"
         )
-    prompts, cut = format.inputs(request)
+    prompts, lengths, cut = format.inputs(request)
     (values,) = yield from passes.run(job, [(runner, format.reading, prompts)])
     vectors = np.ascontiguousarray(format.vectors(request, values), "<f4")
     written = [b64encode(row).decode() for row in vectors] if request.encoding_format == "base64" else vectors.tolist()
-    results = [Embedding(embedding=vector, truncated=own or None) for vector, own in zip(written, cut, strict=True)]
+    results = [
+        Embedding(embedding=vector, tokens=tokens, truncated=own or None)
+        for vector, tokens, own in zip(written, lengths, cut, strict=True)
+    ]
     return Embedded(
         id=job.id,
         K=Embeddings(results=results, usage=usage_of(prompts)),

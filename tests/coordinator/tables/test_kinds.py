@@ -13,6 +13,7 @@ from duoscore.coordinator.commands.display import show_reply
 from duoscore.coordinator.commands.request_options import RequestOptions
 from duoscore.coordinator.runs.classifiers import with_implied_kind
 from duoscore.coordinator.tables import Source
+from duoscore.coordinator.tables.result_tables import ResultTable
 from duoscore.protocol.errors import StartupError
 from duoscore.protocol.settings import Settings
 from rich.console import Console
@@ -80,11 +81,24 @@ def test_a_reranker_reads_the_query_and_the_document_in_any_order(asked):
 
 
 @pytest.mark.parametrize(
-    ("kind", "state"), [("classify", []), ("classify", ["a", "b"]), ("rerank", []), ("rerank", ["a"])]
+    ("kind", "state"), [("classify", []), ("embed", ["a", "b"]), ("rerank", []), ("rerank", ["a"])]
 )
 def test_columns_are_never_guessed(asked, kind, state):
     with pytest.raises(StartupError, match=r"with --state .* 'a', 'b'"):
         asked(kind, b"a,b\nx,y\n", state=state)
+
+
+def test_a_classifier_reads_a_pair(asked):
+    expected = [{"input": {"text": "p", "text_pair": "h"}, "_kind": "classify"}]
+    assert asked("classify", b"text_pair,text\nh,p\n") == asked("classify", b"a,b\nh,p\n", state=["b", "a"]) == expected
+
+
+def test_a_regression_models_table_has_its_values():
+    result = {"label": "cost", "probs": [7.5, -2.0], "logits": [7.5, -2.0]}
+    model = {"labels": ["cost", "days"], "results": [result], "regression": True}
+    (results := ResultTable(io.BytesIO())).add({"status": "ok", "line": 2, "id": None, "K": model})
+    (group,) = results.arrow_groups()
+    assert group.to_pylist() == [{"line": 2, "value.cost": 7.5, "value.days": -2.0, "error": None}]
 
 
 def test_a_column_may_hold_lists(asked):
@@ -162,7 +176,7 @@ def test_a_model_that_would_refuse_every_row_stops_the_run(stage):
         (["--kind", "classify", "--questions", "q.json"], "leave out either"),
         (["--kind", "classify", "--instruction", "a"], "--instruction needs --kind rerank"),
         (["--max-tokens-per-doc", "9", "--questions", "q.json"], "cannot go with --questions"),
-        (["--kind", "classify", "--prompt-order", "question-first"], "--prompt-order: only questions"),
+        (["--kind", "classify", "--prompt-order", "question-first"], "--prompt-order: classify does not take it"),
     ],
 )
 def test_flags_that_do_not_fit_are_refused_before_the_models_load(stage, flags, message):
@@ -183,4 +197,9 @@ def test_only_a_classifier_with_several_labels_needs_no_kind(tmp_path, architect
     config = {"architectures": [architecture], "id2label": {n: f"LABEL_{n}" for n in range(labels)}}
     Path("config.json").write_text(json.dumps(config))
     Path("input").write_bytes(content)
-    assert with_implied_kind(Source(Path("input")), Settings(target=tmp_path)).options.kind == kind
+    assert with_implied_kind(Source(Path("input")), Settings(target=tmp_path), None).options.kind == kind
+
+
+def test_an_embedding_model_needs_no_kind():
+    settings = Settings(target="sentence-transformers/all-MiniLM-L6-v2")
+    assert with_implied_kind(Source(Path("in.csv")), settings, None).options.kind == "embed"
