@@ -60,7 +60,7 @@ class ResultTable:
             if type(value) in (str, dict, list, bytes):
                 if column[2] is str:
                     cells[column] = value = _text(value)
-                self._characters += len(value)
+                self._characters += len(value or "")
         self._rows.append(cells)
         if len(self._rows) * len(cells) >= _GROUP_CELLS or self._characters >= _GROUP_CHARACTERS:
             self._end_group()

@@ -36,11 +36,11 @@ class _Model(_Strict):
     model_type: Literal["SentenceTransformer", "CrossEncoder"] = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
-    truncate_dim: int | None = Field(None, gt=0)
+    truncate_dim: int | None = Field(default=None, gt=0)
     # A reply has both of these, as `relevance_score` and as `logit`.
     activation_fn: Annotated[Literal["Sigmoid", "Identity"] | None, _TorchName] = None
     # These change no vector and no score in fp32.
-    version: Any = Field(None, validation_alias=AliasChoices("__version__", "version"))
+    version: Any = Field(default=None, validation_alias=AliasChoices("__version__", "version"))
     similarity_fn_name: Any = None
     keep_in_fp32_modules: Any = None
     requirements: Any = None
@@ -64,7 +64,7 @@ class _Processing(_Strict):
 
 class Transformer(_Strict):
     transformer_task: Literal["feature-extraction", "sequence-classification", "text-generation"] = "feature-extraction"
-    max_seq_length: int | None = Field(None, gt=0)
+    max_seq_length: int | None = Field(default=None, gt=0)
     do_lower_case: bool = False
     # With "message", texts go through the chat template.
     modality_config: dict[Literal["text", "message"], _Modality] = {}
@@ -118,7 +118,7 @@ class Normalize(Layer):
 
 class LogitScore(_Strict):
     true_token_id: int = Field(ge=0)
-    false_token_id: int | None = Field(None, ge=0)
+    false_token_id: int | None = Field(default=None, ge=0)
     module_input_name: Literal["causal_logits"] = "causal_logits"
 
 

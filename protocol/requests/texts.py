@@ -58,7 +58,7 @@ class RerankRequest(TextsRequest, PromptedRequest):
 
     SYNONYMS: ClassVar = Request.SYNONYMS | {"texts": "documents", "instruct": "instruction", "top_k": "top_n"}
     NOT_OFFERED: ClassVar = TextsRequest.NOT_OFFERED | {
-        "rank_fields": (["text"], []), "max_chunks_per_doc": (1,), "relevant_spans": (), "max_tokens_per_query": (0,),
+        "rank_fields": (["text"], []), "relevant_spans": (), "max_tokens_per_query": (0,),
         "use_activation": (True,), "raw_scores": (False,), "add_special_tokens": (True,),
     }  # fmt: skip
     COUNTED = ("documents",)
@@ -68,6 +68,9 @@ class RerankRequest(TextsRequest, PromptedRequest):
     documents: Texts
     instruction: str | None = None
     top_n: Integer | None = Field(default=None, ge=0, description="How many results to return; 0: all.")
+    max_chunks_per_doc: Integer | None = Field(
+        default=None, ge=1, description="Score only this many chunks of a long document, each as long as fits."
+    )
     shortlist: Integer | None = Field(
         default=None, ge=1, description="How many of a drafter's best documents K scores."
     )

@@ -102,6 +102,7 @@ def _warnings(runner: Runner, request: RerankRequest, candidates: Mapping[int, S
     if request.instruction and isinstance(runner.format, Ranker) and not runner.format.instructed:
         warnings.insert(0, "instruction: this model takes none, so it has no effect")
     how = "its end was cut off" if request.cuts else "it has the score of its best chunk"
+    how += f" among the first {request.max_chunks_per_doc}" if request.max_chunks_per_doc and not request.cuts else ""
     return warnings + cut_warning("documents", [bool(each.span) for each in parts], how)
 
 
@@ -153,7 +154,8 @@ def _candidates(format: Format, request: RerankRequest, settings: Settings) -> d
         short = [index for index, document in enumerate(documents) if not tokenizer.is_endless(document)]
         whole = _ask(format, request, [documents[index] for index in short])
         done = {index: [each] for index, each in zip(short, whole, strict=True) if each}
-        most = max(most // _CHUNKS_PER_CONTEXT, min(most - step, _SHORTEST_CHUNK), 1)
+        size = most if request.max_chunks_per_doc else max(most // _CHUNKS_PER_CONTEXT, _SHORTEST_CHUNK)
+        most = max(1, min(size, most - step))
     while over := [index for index in range(len(documents)) if index not in done]:
         if most < 1:
             raise TooLarge(f"with the query, no part of it fits under {tokenizer.limit}", "documents", over[0])
@@ -180,7 +182,9 @@ def _spans(
     spans, characters = {index: [] for index in indexes}, 0
     advice = "each chunk of a long one repeats the query, so send fewer at a time, or set max_tokens_per_doc"
     for index in indexes:
-        for start, end in chunk_spans(format.tokenizer, request.documents[index], most):
+        for start, end in islice(
+            chunk_spans(format.tokenizer, request.documents[index], most), request.max_chunks_per_doc
+        ):
             spans[index].append((start, end))
             characters += end - start + request.repeated_characters + _CHUNK_OVERHEAD
             Expansion(characters, 0, "documents", advice).check(settings)

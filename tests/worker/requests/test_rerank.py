@@ -93,6 +93,8 @@ def test_a_cross_encoder_equals_transformers_and_says_when_it_cuts_a_document(tm
         assert "instruction" in worker.score(RERANK, instruction="Be strict")["warnings"][0]
         chunked = worker.score(RERANK, documents=["a", long])
         crowded = worker.ask(RERANK, query="a" + " " * 10**6, documents=[long * 5]) if model_type == "bert" else None
+        first = worker.score(RERANK, documents=[long], max_chunks_per_doc=1)
+        assert first["K"]["results"][0]["span"]["start"] == 0 and 200 < first["K"]["usage"]["input_tokens"] <= 256
         usage = worker.score(RERANK)["K"]["usage"]["input_tokens"]
         assert worker.ask(RERANK, query=long, max_tokens_per_doc=5)["error"].startswith("query:")
         cut = scores(worker.score(RERANK, documents=[long * 300], max_tokens_per_doc=4096)["K"])
