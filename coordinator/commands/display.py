@@ -68,7 +68,8 @@ def show_reply(number: int, line: bytes, reply: bytes, width: int) -> Renderable
         final = list(answers.values())[-1]
         verdict = plain(_verdict(final) + (f" ({final.decision})" if final.decision else ""), "bold green")
         asked = plain(question.get("instructions") or "", "dim", _STATE_CHARACTERS)
-        route = "" if scored.escalated is None else " (escalated to K)" if name in scored.escalated else " (U alone)"
+        cheap = " (U alone)" if scored.U else " (student)"
+        route = "" if scored.escalated is None else " (escalated to K)" if name in scored.escalated else cheap
         heading = Text.assemble(plain(name, "bold"), ": ", verdict, (route, "yellow"), "  ", asked)
         shown = Group(heading, _bars(answers, width - 2), *_evidence(final, request["state"]))
         parts.append(Padding(shown, (1, 0, 0, 2), expand=False))
