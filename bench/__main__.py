@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
+from ..protocol.cli.help import Command
 from ..protocol.cli.options import with_settings
 from ..protocol.cli.outputs import check_outputs, files_of
 from ..protocol.errors import StartupError
@@ -22,7 +23,7 @@ T = TypeVar("T")
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings
 def bench(
     settings: Settings,

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
-from rich.console import Console
 
 from ..coordinator.agreement.embedder import Embedder
 from ..coordinator.agreement.shortcut import File, Shortcut, side_by_side
@@ -31,7 +30,7 @@ def student(study: Study) -> Iterator[Row]:
         side_by_side([(False, len(answers))]),
         File(np.arange(len(texts)), lambda x, _: answers[labels[x]]),
     )
-    with closing(Embedder(study.student, study.settings.device, Console(stderr=True))) as embedder:
+    with closing(Embedder(study.student, study.settings.device)) as embedder:
         vectors = RowCache(len(texts), lambda rows: embedder.vectors(texts[row] for row in rows), "f2", None)
         vectors.fill(file.first)
     for seed in range(5) if study.seed is None else [study.seed]:

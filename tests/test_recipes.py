@@ -50,6 +50,10 @@ def reused(folder, _):
     assert (len(first), len(second), second[:8]) == (8, 12, first)
 
 
+def certified(folder, _):
+    assert [row["team.escalated"] for row in table(folder / "labels.csv")] == ["True"] * 12
+
+
 def evidenced(folder, printed):
     _, start, end = printed[0].split()
     assert printed[1:] == ((folder / "LICENSE").read_text()[int(start) : int(end)] + "\n").splitlines()
@@ -58,6 +62,7 @@ def evidenced(folder, printed):
 CHECKS = {
     "Triage a CSV": triaged,
     "Score each week's file": reused,
+    "Score a large file": certified,
     "Find the evidence in a long document": evidenced,
     "Judge pairs": judged,
     "Rerank for retrieval": reranked,

@@ -2,6 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,21 @@ _REQUESTS_IN_FLIGHT = 16
 
 
 class Embedder:
-    def __init__(self, name: str, device: str | None, messages: Console) -> None:
-        """Loads the model. It goes before the reference, which takes the device memory that it finds."""
-        self._worker = Local(CoordinatorSettings(target=name, device=device, cache_bytes=0), messages)
-        if self._worker.planned().provenance.K.format != "embedding":
+    def __init__(self, name: str, device: str | None) -> None:
+        """Checks the model's files, and then loads it in the background."""
+        self._worker = Local(CoordinatorSettings(target=name, device=device, cache_bytes=0), Console(quiet=True))
+        model = self._worker.planned().provenance.K
+        if model.format != "embedding":
             raise StartupError(
                 "--student takes a sentence-transformers embedding model, such as "
                 f"sentence-transformers/all-MiniLM-L6-v2, and {name} is not one"
             )
-        self.digest = self._worker.describe().provenance.K.digest
+        self.digest, self.thread = model.digest, ThreadPoolExecutor(1)
+        self._loaded = self.thread.submit(self._worker.describe)
 
     def vectors(self, states: Iterable[Any]) -> Iterator[Floats | None]:
         """None for a state that is too long for the model, or that it fails on."""
+        self._loaded.result()
         texts = (state if isinstance(state, str) else to_json(state).decode() for state in states)
         with Window[int](self._worker.submit, _REQUESTS_IN_FLIGHT) as window:
             for batch in batches(texts, len):
@@ -52,4 +56,5 @@ class Embedder:
         return [None if x.get("truncated") else np.frombuffer(b64decode(x["embedding"]), "<f4") for x in results]
 
     def close(self) -> None:
+        self.thread.shutdown()
         self._worker.close()

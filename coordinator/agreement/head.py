@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, optimize, special
 
-from .certify import Floats
+from .certify import Floats, Ints
 
 # With more examples than this, the kernel is taken only against this many of them (the Nyström method).
 _LANDMARKS = 2048
@@ -30,14 +30,14 @@ class Head:
 
 def fit(vectors: Floats, answers: Floats, spans: Sequence[slice], newest: int) -> tuple[Head, Floats]:
     """A head for unit `vectors`, and its leave-one-out probabilities for the `newest` examples, which come last."""
-    landmarks = vectors[_spread(len(vectors), _LANDMARKS)]
+    landmarks = vectors[spread(len(vectors), _LANDMARKS)]
     # 1 - the mean cosine, which suits the kernel to any embedding model.
     width = np.maximum(1 - np.square(vectors.mean(0)).sum(), np.float32(1e-2))
     identity = np.eye(len(landmarks), dtype=np.float32)
     root = linalg.cholesky(_kernel(landmarks, landmarks, width) + 1e-2 * identity, lower=True)
     features = linalg.solve_triangular(root, _kernel(vectors, landmarks, width).T, lower=True, overwrite_b=True)
     older = len(vectors) - newest
-    mean, held = answers.mean(0), np.r_[_spread(older, _MOST_HELD_OUT), older : len(vectors)]
+    mean, held = answers.mean(0), np.r_[spread(older, _MOST_HELD_OUT), older : len(vectors)]
     gram, moments, targets = features @ features.T, features @ (answers - mean), answers[held]
 
     fits = []
@@ -58,7 +58,8 @@ def fit(vectors: Floats, answers: Floats, spans: Sequence[slice], newest: int) -
     return Head(landmarks, width, weights, mean), _softmax(scores[len(held) - newest :], spans)
 
 
-def _spread(count: int, most: int) -> np.ndarray:
+def spread(count: int, most: int) -> Ints:
+    """At most `most` indices below `count`, evenly spaced."""
     return np.linspace(0, count - 1, min(count, most)).astype(int)
 
 

@@ -46,14 +46,14 @@ class Agreement:
         messages: Console,
         folder: Path | None = None,
     ) -> None:
-        """Reads all the rows, and then loads the student. `folder` is for temporary files."""
+        """Reads all the rows, and then starts to load the student. `folder` is for temporary files."""
         self._promise, self._limits, self._messages, self._folder = promise, limits, messages, folder
         since = time.monotonic()
         with ExitStack() as stack:
             self._spool = stack.enter_context(closing(Spool(rows, limits, bool(promise.student), folder)))
             self._embedder = None
             if promise.student:
-                self._embedder = stack.enter_context(closing(Embedder(promise.student, device, messages)))
+                self._embedder = stack.enter_context(closing(Embedder(promise.student, device)))
             self.close = stack.pop_all().close
         self._asked = self._spool.questions
         self._questions = side_by_side([(x.type == "noul", max(2, len(x.options))) for x in self._asked.values()])
@@ -87,7 +87,9 @@ class Agreement:
             self._spool.first,
             self._ask,
             answered=[] if saved or not (pipeline.earlier or pipeline.store.answer_bytes()) else self._stored(),
-            read_all=partial(self._cache.fill, self._distinct),
+            read_all=partial(
+                self._cache.fill, self._distinct, partial(self._shown, "Embedded" if embedder else "U answered")
+            ),
             save=partial(pipeline.store.set_note, note),
             saved=saved,
         )
@@ -126,7 +128,9 @@ class Agreement:
 
     def _job(self, row: Row, cheap: list[bool], guessed: list[float] | None) -> Job:
         """Asks the reference the questions that are not `cheap`. The student has `guessed` the others, or U answers."""
-        if not (row.fields and any(cheap)):
+        if not row.fields or row.fields.get("_kind") not in KINDS:
+            return Job.of(row, self._limits)
+        if not any(cheap):
             job = self._reference_job(row)
             return job._replace(join=lambda *replies: self._merged(job.join(*replies), None))
         names = asked_as(self._asked, (name for name, own in zip(self._asked, cheap, strict=True) if not own))
@@ -169,29 +173,30 @@ class Agreement:
 
     def _reference_job(self, row: Row) -> Job:
         job = Job.of(row, self._limits)
-        is_cascade = self._models.drafter or (row.fields or {}).get("_kind") == "cascade"
-        if is_cascade and row.fields and row.fields.get("_kind") in KINDS:
+        if self._models.drafter or job.requests[0].get("_kind") == "cascade":
             return _with_kind(job, "concurrent" if self._is_mixed else "single_k")
         return job
 
     def _ask(self, places: Ints, phase: str) -> Floats:
         found = np.empty((len(places), self._spans[-1].stop), np.float32)
         since, computed = time.monotonic(), self._pipeline.work.computed
+        # The student reads the pilot meanwhile, so that one which is given up has cost next to no time.
+        reading = self._embedder and phase == "pilot" and self._embedder.thread.submit(self._cache.fill, places)
         replies = self._pipeline.answer(map(self._reference_job, self._spool.rows(places)))
-        for index, (_, reply) in enumerate(self._shown(replies, f"{phase.capitalize()}: asked", len(places))):
+        for index, (_, reply) in enumerate(self._shown(f"{phase.capitalize()}: asked", replies, len(places))):
             found[index] = self._probabilities(reply)
         if len(places) and self._pipeline.work.computed - computed >= len(places) and not phase.startswith("round"):
             self._seconds_per_row = (time.monotonic() - since) / len(places)
+        if reading:
+            reading.result()
         return found
 
     def _ask_u(self, places: Ints) -> Iterator[Floats]:
         jobs = (_with_kind(Job.of(row, self._limits), "single_u") for row in self._spool.rows(places))
-        for _, reply in self._shown(self._pipeline.answer(jobs), "U has answered", len(places)):
-            yield self._probabilities(reply)
+        return (self._probabilities(reply) for _, reply in self._pipeline.answer(jobs))
 
     def _embed(self, embedder: Embedder, places: Ints) -> Iterator[Floats | None]:
-        states = (self._spool.requests(place)[0]["state"] for place in places.tolist())
-        return self._shown(embedder.vectors(states), "Embedded", len(places))
+        return embedder.vectors(self._spool.requests(place)[0]["state"] for place in places.tolist())
 
     def _probabilities(self, reply: Json) -> Floats:
         """Those of all questions, side by side. NaN for an error."""
@@ -211,7 +216,7 @@ class Agreement:
         replies = self._pipeline.find(map(self._reference_job, self._spool.rows(self._distinct)))
         return [place for place, (_, reply) in zip(self._distinct.tolist(), replies, strict=True) if reply]
 
-    def _shown(self, items: Iterable[Item], verb: str, total: int) -> Iterator[Item]:
+    def _shown(self, verb: str, items: Iterable[Item], total: int) -> Iterator[Item]:
         """The same items, with their progress and a line at the end."""
         since, messages = time.monotonic(), self._messages
         yield from with_progress(items, messages, messages.is_terminal, lambda: total, verb=verb)

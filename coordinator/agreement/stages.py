@@ -4,11 +4,12 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from .certify import Floats, Ints
-from .head import Head, fit
+from .head import Head, fit, spread
 
 # A student keeps only its newest examples, which bounds the time and memory of a fit.
 MOST_EXAMPLES = 2**15
@@ -27,10 +28,11 @@ class RowCache:
         self._tried, self._usable = np.zeros(rows, bool), np.zeros(rows, bool)
         self._values: Floats = np.zeros((rows, 1), dtype)
 
-    def fill(self, rows: Ints) -> None:
+    def fill(self, rows: Ints, shown: Callable[[Iterable[Any], int], Iterable[Any]] = lambda items, _: items) -> None:
+        """`shown` passes on the arrays, given their number, and may show their progress."""
         if not len(missing := np.unique(rows[~self._tried[rows]])):
             return
-        for row, values in zip(missing.tolist(), self._compute(missing), strict=True):
+        for row, values in zip(missing.tolist(), shown(self._compute(missing), len(missing)), strict=True):
             if values is not None:
                 if len(values) != self._values.shape[1]:
                     self._map(len(values))
@@ -82,11 +84,12 @@ class Student(Stage):
         return self._head.probabilities(_unit(vectors), self._spans)
 
     def learn(self, rows: Ints, answers: Floats) -> Floats:
-        held_out, new = np.full_like(answers, np.nan), np.hstack([self._read(rows), answers])
-        if len(usable := np.flatnonzero(~np.isnan(new).any(1))[-MOST_EXAMPLES:]):
+        held_out, taken = np.full_like(answers, np.nan), spread(len(rows), MOST_EXAMPLES)
+        new = np.hstack([self._read(rows[taken]), answers[taken]])
+        if (usable := ~np.isnan(new).any(1)).any():
             self.examples = [np.vstack([*self.examples, new[usable]], dtype=np.float32)[-MOST_EXAMPLES:]]
             vectors, answers = np.hsplit(self.examples[0], [-answers.shape[1]])
-            self._head, held_out[usable] = fit(_unit(vectors), answers, self._spans, len(usable))
+            self._head, held_out[taken[usable]] = fit(_unit(vectors), answers, self._spans, usable.sum())
         return held_out
 
     def save(self) -> dict[str, Floats]:
