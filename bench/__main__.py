@@ -155,7 +155,7 @@ def _named(name: str, known: Mapping[str, T], kind: str) -> T:
 
 def _numbers(option: str, text: str, kind: Any) -> list[Any]:
     try:
-        return TypeAdapter(list[kind]).validate_python(text.split(","))
+        return [TypeAdapter(kind).validate_python(number) for number in text.split(",")]
     except ValidationError as error:
         raise StartupError(f"{option}: {error.errors()[0]['input']!r}: {error.errors()[0]['msg']}") from None
 

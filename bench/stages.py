@@ -42,6 +42,7 @@ def run(
         return
     ours = {row["workload"]: 1e3 / row["rows/s"] if files else row["median_ms"] for row in rows}
     for row in rows if peer else ():
+        assert peer
         try:
             row["peer"] = timed = peer.measure(prompts, named[row["workload"]])
             timed["times_ours"] = timed["ms"] / ours[row["workload"]]

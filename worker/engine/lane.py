@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import chain, count
 from operator import attrgetter, itemgetter
 
+from ...protocol.link.callers import Caller
 from .batch import Batch
 from .job import Job
 
@@ -22,11 +23,13 @@ _END = object()
 class _Share:
     """The waiting jobs under one path: in `parts` by the path's next name or, at its end, in `jobs` by rank."""
 
-    def __init__(self, spent: float = 0.0) -> None:
+    def __init__(self, parent: "_Share | None" = None, name: Hashable = None) -> None:
+        """A new share starts level with the sibling that had the last turn."""
+        self.parent, self.name = parent, name
         self.parts: dict[Hashable, _Share] = {}
         self.jobs: list[Job] = []
         # The cost of the jobs that it has been given, and the same for the part that had the last turn.
-        self.spent, self.clock = spent, 0.0
+        self.spent, self.clock = parent.clock if parent else 0.0, 0.0
 
     def __iter__(self) -> Iterator[Job]:
         if len(self.parts) < 2:
@@ -44,6 +47,8 @@ class _Share:
 class FairQueue:
     def __init__(self) -> None:
         self._root, self._size, self._ranks = _Share(), 0, count(1)
+        # The share at the end of each waiting caller's path.
+        self._ends: dict[Caller, _Share] = {}
         # The jobs with a negative rank, which go before all others.
         self._front: list[Job] = []
 
@@ -56,7 +61,7 @@ class FairQueue:
 
     def add(self, job: Job, cost: float) -> None:
         """A job's later steps wait for the next job of its own connection, and not for all of them."""
-        jobs = self._path(job)[-1].jobs
+        jobs = self._end(job.client).jobs
         job.cost, job.rank = cost, jobs[0].rank + 1 if job.begun and jobs else next(self._ranks)
         self._insert(jobs, job)
 
@@ -64,34 +69,40 @@ class FairQueue:
         """Returns a job to the place that it had or, if it was given a negative rank, to the front."""
         if job.rank < 0:
             return self._insert(self._front, job)
-        for share in (path := self._path(job)):
+        share = self._end(job.client)
+        self._insert(share.jobs, job)
+        while share:
             share.spent -= job.cost
-        self._insert(path[-1].jobs, job)
+            share = share.parent
 
     def remove(self, job: Job, cost: float, in_turn: bool = True) -> None:
         """Charges the job's caller. Unless it is `in_turn`, the job was taken ahead of one that stays."""
         self._size -= 1
         if job in self._front:
             return self._front.remove(job)
-        path = self._path(job)
-        path[-1].jobs.remove(job)
-        for name, share, parent in zip((_END, *job.client[::-1]), path[::-1], path[-2::-1], strict=False):
+        share = self._ends[job.client]
+        share.jobs.remove(job)
+        if not share.jobs:
+            del self._ends[job.client]
+        while parent := share.parent:
             share.spent += cost
             if in_turn and share.spent > parent.clock:
                 parent.clock = share.spent
             if not (share.jobs or share.parts):
-                del parent.parts[name]
+                del parent.parts[share.name]
+            share = parent
 
     def _insert(self, jobs: list[Job], job: Job) -> None:
         insort(jobs, job, key=_RANK)
         self._size += 1
 
-    def _path(self, job: Job) -> list[_Share]:
-        """The shares that a job belongs to, from the root. A new one starts level with the last that had a turn."""
-        path = [share := self._root]
-        for name in (*job.client, _END):
-            path.append(share := share.parts.get(name) or share.parts.setdefault(name, _Share(share.clock)))
-        return path
+    def _end(self, caller: Caller) -> _Share:
+        if not (share := self._ends.get(caller)):
+            share = self._root
+            for name in (*caller, _END):
+                share = share.parts.get(name) or share.parts.setdefault(name, _Share(share, name))
+            self._ends[caller] = share
+        return share
 
 
 @dataclass(eq=False)

@@ -85,7 +85,7 @@ def pin_host_tier(settings: Settings, device: torch.device) -> Future[HostTier]:
     gpu, budget = device.type == "cuda", settings.host_cache_bytes
     if budget is None:
         budget = min(8 * _GIB, _host_bytes() // 8) if gpu else 0
-    thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device if gpu else None, initargs=(device,))
+    thread = ThreadPoolExecutor(1, initializer=lambda: gpu and torch.cuda.set_device(device))
     tier = thread.submit(HostTier, 0 if settings.cache_bytes == 0 else budget, device)
     thread.shutdown(wait=False)
     return tier
