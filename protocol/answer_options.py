@@ -15,9 +15,6 @@ from .requests.options import option_of
 # By name on the wire, such as `{"_debias": true, "_system": "sha256:9f86d081884c7d65"}`.
 AnswerOptions = dict[str, Any]
 
-# The first release had these options and did not record them, so its files do not tell their values.
-FIRST_RELEASE = ("_debias", "_opt", "_read_twice")
-
 
 @functools.cache
 def _recorded_fields(model: type[Request]) -> list[tuple[str, str, Any, Callable[[Any], Any]]]:

@@ -52,6 +52,11 @@ def _by_option(fit: Json) -> Json:
     return fit | {"accept": accept}
 
 
+def unrecorded_options(recorded: Json) -> tuple[str, ...]:
+    """Of replies that come without a header or a store. Those that record no option may be the first release's."""
+    return () if recorded else tuple(_UNRECORDED)
+
+
 def saved_header(fields: Json) -> Json:
     """The first line of a file of `eval --save`."""
     if fields.get("saved") != 1:

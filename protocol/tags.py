@@ -6,12 +6,13 @@ those, and `folded` joins their answers for the reply.
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
 from .answers import Answer, BaseAnswer, ChoiceAnswer, Chunk, Decision, NoulAnswer, ScoreAnswer, omitted_if_null
-from .errors import InvalidRequest, TooLarge
+from .errors import DuoscoreError, InvalidRequest, TooLarge
 from .questions import Choice, Noul, Options, OptionsQuestion, Question, Score
 
 # Each noul repeats its question's instructions. A request's may come to this many characters in all.
@@ -69,6 +70,18 @@ def plain_questions(questions: Mapping[str, AnyQuestion]) -> dict[str, Question]
     return plain
 
 
+def plain_wordings(asked: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """A request's questions as JSON, in the form in which a calibration meets them: plain, with options by name."""
+    wordings = {id: question for id, question in asked.items() if isinstance(question, dict)}
+    for id, question in list(wordings.items()):
+        if model := {"choice": Choice, "tags": Tags}.get(str(question.get("type"))):
+            with suppress(ValueError, DuoscoreError):
+                plain = plain_questions({id: model.model_validate(question)})
+                del wordings[id]
+                wordings |= {name: each.model_dump() for name, each in plain.items()}
+    return wordings
+
+
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
@@ -90,7 +103,7 @@ def folded(questions: Mapping[str, Question], answers: Mapping[str, Answer]) -> 
 
 
 def _of_nouls(nouls: Mapping[str, NoulAnswer]) -> TagsAnswer:
-    decisions = {given.decision for given in nouls.values()}
+    decisions: set[Decision | None] = {given.decision for given in nouls.values()}
     chunks = [
         Chunk(
             start=own[0].start, end=own[0].end, probabilities=dict(zip(nouls, (x.noul or 0 for x in own), strict=True))
@@ -118,11 +131,14 @@ def evidence(given: AnyAnswer) -> tuple[int, int] | None:
 
 
 def unfolded(answers: Mapping[str, AnyAnswer]) -> dict[str, Answer]:
-    """With a noul's answer for each tag, as `folded` was given them, apart from their chunks and decisions."""
+    """With a noul's answer for each tag, without chunks. Each has the decision of the whole answer."""
     plain = dict[str, Answer]()
     for id, given in answers.items():
         if isinstance(given, TagsAnswer):
-            plain |= {f"{id}.{tag}": NoulAnswer(noul=share) for tag, share in given.probabilities.items()}
+            plain |= {
+                f"{id}.{tag}": NoulAnswer(noul=share, decision=given.decision)
+                for tag, share in given.probabilities.items()
+            }
         else:
             plain[id] = given
     return plain

@@ -8,7 +8,7 @@ from ...protocol.errors import StartupError
 from ...protocol.provenance import Provenance
 from ..evaluation.cascade import Cascade
 from ..evaluation.fixed_sequence import fewest_trials, last_passing
-from ..evaluation.options import for_calibration
+from ..evaluation.origins import for_calibration
 from ..evaluation.run import Run
 from .certify import RISK
 from .summary import LOPSIDED, guarantee, recalls

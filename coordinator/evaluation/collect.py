@@ -15,10 +15,11 @@ from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
 from ...protocol.provenance import Provenance
 from ...protocol.question_fit import QuestionType, question_digest
 from ...protocol.questions import Question
+from ...protocol.tags import plain_wordings
 from ..runs.manifest import Warned
 from ..tables.rows import state_digest
 from . import gold
-from .options import merged
+from .origins import merged
 from .results import Omissions, Result, Role
 from .run import Case, Costs, Run, Wording
 
@@ -34,7 +35,7 @@ class Collector:
         self._cascade = self._decided = False
         self._confidence: answers.Confidence | None = None
         self._options: AnswerOptions = {}
-        self._warned, self._numbering = Warned(), gold.Numbering()
+        self._warned, self.numbering = Warned(), gold.Numbering()
         self._cases: list[Case] = []
         self._questions: dict[tuple[str, QuestionType], int] = {}
         self._classes: dict[tuple[int, str], int] = {}
@@ -51,7 +52,7 @@ class Collector:
         if self._against_k:
             labels, faults = dict.fromkeys(questions, 0), []
         else:
-            labels, faults = gold.labels(result.gold, questions, self._numbering)
+            labels, faults = gold.labels(result.gold, questions, self.numbering)
         self._omissions.add(result.line, *faults)
         if not labels:
             self._omissions.unlabelled += not faults
@@ -73,7 +74,7 @@ class Collector:
 
     def run(self, origin: Provenance | None, asked: Mapping[str, Any]) -> Run:
         """`asked` is `Manifest.questions`."""
-        self._numbering.check()
+        self.numbering.check()
         ints = {name: np.asarray(values) for name, values in self._ints.items()}
         floats = {name: np.asarray(values) for name, values in self._floats.items()}
         return Run(
@@ -97,7 +98,7 @@ class Collector:
             escalated=ints["escalated"] > 0 if self._cascade else None,
             accepted={role: ints[f"{role} accepted"] > 0 for role in self._roles if self._decided},
             confidence=self._confidence,
-            texts={question_digest(question): question for question in asked.values() if isinstance(question, dict)},
+            texts={question_digest(question): question for question in plain_wordings(asked).values()},
         )
 
     def _fault(self, result: Result, questions: dict[str, Question]) -> str | None:
@@ -122,7 +123,8 @@ class Collector:
         ints["wording"].append(self._wordings.setdefault(wording, len(self._wordings)))
         ints["size"].append(len(question.options))
         ints["gold"].append(len(ints["class"]) + index)
-        ints["escalated"].append(name in (result.escalated or ()))
+        # Of a question of tags, only K's answers tell which nouls were escalated.
+        ints["escalated"].append(name in (result.escalated or ()) or name in result.answers("K"))
         ints["class"].extend(classes.setdefault((number, option), len(classes)) for option in question.options)
         for role in self._roles:
             given = result.answers(role)[name]

@@ -17,7 +17,7 @@ from . import summary
 from .cascade import Cascade, Point
 from .compare import Verdict, judge
 from .metrics import Change, LabelScores
-from .options import for_calibration
+from .origins import for_calibration
 from .results import Problem, Role
 from .run import TYPES, Flags, Floats, Ints, Run, Wording
 from .scaling import question_scalings, type_temperature

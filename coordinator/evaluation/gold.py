@@ -39,14 +39,17 @@ class Numbering:
             elif int(typed) < len(names) and _counts(question):
                 self._seen[name, question.type].add(int(typed))
 
-    def check(self) -> None:
+    def in_doubt(self) -> list[str]:
         """Replies name a score's levels from 0, so a score is in doubt only if a label lies past its last level."""
-        for (name, type), seen in self._seen.items():
-            if 0 not in seen and (type == "choice" or (name, type) in self._past_the_end):
-                raise StartupError(
-                    f"the labels of {name!r} are numbers from {min(seen)}, so they may count the options from 0 or "
-                    "from 1; write the options' names, or count from 0 and include a row that is labelled 0"
-                )
+        unsettled = (key for key, seen in self._seen.items() if 0 not in seen)
+        return [name for name, type in unsettled if type == "choice" or (name, type) in self._past_the_end]
+
+    def check(self) -> None:
+        if names := self.in_doubt():
+            raise StartupError(
+                f"the labels of {listed(names, _MOST_LISTED)} are numbers without a 0, so they may count the options "
+                "from 0 or from 1; write the options' names, or count from 0 and include a row that is labelled 0"
+            )
 
 
 def labels(

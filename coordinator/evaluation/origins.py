@@ -1,4 +1,4 @@
-"""Which models gave saved results, and whether a calibration had a hand in them."""
+"""Which models and options gave a run's answers, and whether a calibration had a hand in them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -7,14 +7,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...protocol import migrate
-from ...protocol.answer_options import FIRST_RELEASE, differences
+from ...protocol.answer_options import AnswerOptions, differences
 from ...protocol.cli.outputs import store_path
 from ...protocol.errors import StartupError
 from ...protocol.provenance import ModelProvenance, Provenance
-from ..commands.request_options import naming_flags
+from ..commands.request_options import RequestOptions, naming_flags
 from ..runs.manifest import Manifest
 from ..runs.store import manifest_of
 from .run import Run
+
+# Stands for the value of an option in which a run's replies differ.
+MIXED = "mixed"
+# The rows of one fit may differ in these options.
+_MAY_BE_MIXED = ("_debias", "_opt", "_read_twice")
 
 
 def stated(fields: Mapping[str, Any], earlier: Provenance | None, where: str) -> Provenance:
@@ -52,8 +57,7 @@ def guessed(run: Run, joined: str | None, names: Sequence[str], calibrated: bool
     if len(names := told if len(told) == count else names) != count:
         return None
     k, *u = (ModelProvenance(name=name) for name in names)
-    # Replies that record no option at all may be the first release's.
-    unrecorded = () if run.options else FIRST_RELEASE
+    unrecorded = migrate.unrecorded_options(run.options)
     return Provenance(K=k, U=u[0] if u else None, calibrated=calibrated, options=run.options, unrecorded=unrecorded)
 
 
@@ -67,3 +71,32 @@ def uncalibrated(run: Run, name: str) -> Provenance:
         raise StartupError(f"{name} is calibrated already; use its requests, or results made without --calibration")
     # Results of `single_k` hold nothing of the U that was loaded.
     return run.origin if run.paired else run.origin.model_copy(update={"U": None})
+
+
+def merged(run: AnswerOptions, reply: AnswerOptions) -> AnswerOptions:
+    """A run's options, once one more reply has joined it."""
+    return {name: value if run.get(name) == reply.get(name) else MIXED for name, value in (run | reply).items()}
+
+
+def for_calibration(run: AnswerOptions, origin: Provenance) -> tuple[AnswerOptions, tuple[str, ...]]:
+    """The `options` and `unchecked` of a calibration that is fitted on a run."""
+    mixed = {name for name, value in run.items() if value == MIXED}
+    if refused := sorted(mixed.difference(_MAY_BE_MIXED)):
+        raise StartupError(
+            f"the rows differ in {' and '.join(refused)}, and a calibration holds for one value only; "
+            "split the file, and calibrate each part"
+        )
+    unchecked = mixed.union(origin.unrecorded)
+    return {name: value for name, value in run.items() if name not in unchecked}, tuple(sorted(unchecked))
+
+
+def check_flags(flags: RequestOptions, run: AnswerOptions, origin: Provenance | None, file: str) -> None:
+    """Refuses flags that did not give these saved replies. A flag that is left out asks for nothing."""
+    saved, wanted = origin.options if origin else run, flags.recorded()
+    ignoring = {name for name in saved if name not in flags.fields}
+    ignoring |= {name for name in flags.fields if run.get(name) == wanted.get(name)}
+    if changed := differences(saved, wanted, ignoring):
+        raise StartupError(
+            f"{file} holds results that were made with other options: {naming_flags(changed)}; "
+            "leave out those flags, or use the requests instead of the results"
+        )

@@ -1,13 +1,15 @@
 """Saved results: the rows of `duoscore score` and of `--save`, as far as an evaluation reads them."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...protocol.answer_options import AnswerOptions
 from ...protocol.answers import Answer, ChoiceAnswer, NoulAnswer
 from ...protocol.questions import Choice, Noul, Question, Score
+from ...protocol.tags import AnyAnswer, unfolded
 
 Role = Literal["K", "U", "Duo"]
 ROLES: tuple[Role, ...] = ("K", "U", "Duo")
@@ -18,8 +20,13 @@ class _Part(BaseModel):
 
 
 class Answers(_Part):
-    answers: dict[str, Answer]
+    answers: dict[str, Annotated[AnyAnswer, Field(discriminator="type")]]
     model: str | None = None
+
+    @cached_property
+    def plain(self) -> dict[str, Answer]:
+        """A question of tags is evaluated as its nouls."""
+        return unfolded(self.answers)
 
 
 class _Timings(_Part):
@@ -45,7 +52,7 @@ class Opinions(_Part):
 
     def answers(self, role: Role) -> dict[str, Answer]:
         given: Answers | None = getattr(self, role)
-        return given.answers if given else {}
+        return given.plain if given else {}
 
 
 class Result(Opinions):
@@ -54,7 +61,7 @@ class Result(Opinions):
     gold: Any = None
     state: Any = None
     state_digest: str | None = None
-    # By question id. The first release did not record them.
+    # By question id. Results need not have them.
     question_digests: dict[str, str] = Field(default_factory=dict)
     escalated: list[str] | None = None
     # Under `--agreement`, where only Duo has every answer.

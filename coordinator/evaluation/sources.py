@@ -30,7 +30,6 @@ from ..tables import Row, Source
 from ..tables.streams import name_of
 from . import origins, scoring
 from .collect import Collector
-from .options import check_flags
 from .results import Omissions, Result
 from .run import Run
 from .saving import output_for, shortfall
@@ -78,7 +77,7 @@ def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run
     reader.check()
     if source.flips and np.isnan(list(run.flipped.values())).all():
         raise StartupError(f"--flips: {source.name} holds no answers to reversed options; evaluate its requests")
-    check_flags(source.options, run.options, run.origin, source.name)
+    origins.check_flags(source.options, run.options, run.origin, source.name)
     if calibration:
         origin = origins.uncalibrated(run, source.name)
         calibration.check_models(origin.K, origin.U)
@@ -142,6 +141,8 @@ def _score(
     if not (first := next(rows, None)):
         raise _nothing(source, omissions)
     rows, collector = itertools.chain([first], rows), Collector(omissions, source.keep_states, source.against_k)
+    if source.is_file and not source.against_k:
+        scoring.check_numbering(reader.source, settings, collector.numbering)
     backend, facts = backend_of(settings, messages, source.options), {"--flips": "on" if source.flips else "off"}
 
     def expected() -> int | None:

@@ -18,6 +18,7 @@ from ...protocol.errors import StartupError
 from ...protocol.provenance import Provenance, differences
 from ...protocol.question_fit import question_digest
 from ...protocol.settings import Settings
+from ...protocol.tags import plain_wordings
 from ..commands.display import plain
 from ..supervision.description import Description
 from ..tables import Row, Source
@@ -90,7 +91,7 @@ def result_of(row: Row, reply: Json) -> Json:
     if row.fields and row.gold is not None and reply["status"] == "ok":
         reply |= {"gold": row.gold, "state_digest": row.state_digest}
         if isinstance(asked := row.fields.get("questions"), dict):
-            reply["question_digests"] = {name: question_digest(x) for name, x in asked.items() if isinstance(x, dict)}
+            reply["question_digests"] = {name: question_digest(x) for name, x in plain_wordings(asked).items()}
     if row.kept:
         reply["kept"] = row.kept
     reply["line"] = row.number

@@ -4,11 +4,16 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from duoscore.coordinator.evaluation import sources
 from duoscore.coordinator.supervision.settings import CoordinatorSettings
+from duoscore.coordinator.tables.questions import read_questions
+from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.question_fit import question_digest
+from duoscore.protocol.requests import validate
+from duoscore.protocol.settings import Limits
 from labelled import ASKED, ORIGIN, alone, results, write
 from rich.console import Console
 from services import QUESTIONS, line, request, run
@@ -60,6 +65,26 @@ def test_a_table_is_evaluated_and_so_are_the_results_of_score(stage):
     assert figures(done)["K"]["format"] == "chat"
     digests = {name: fit["digest"] for name, fit in figures(done)["questions"].items()}
     assert digests == {name: question_digest(vars(ASKED[name])) for name in ("urgent", "anger")}
+
+
+def test_tags_are_evaluated_and_calibrated_as_nouls(stage, monkeypatch):
+    monkeypatch.chdir(stage.folder)
+    Path("q.yaml").write_text("topics: {type: Tags, instructions: 'About?', criteria: [billing, late: Not there]}")
+    cells = ['"billing, late"', "Late", "none", ""]
+    rows = "".join(f"a{n},{cells[n % 4]},{'yes' * (n == 3)}\n" for n in range(20))
+    Path("in.csv").write_text("text,topics,gold.topics.late\n" + rows)
+    arguments = ["in.csv", "--questions", "q.yaml", *stage.arguments]
+    done = run("eval", *arguments, "--save", "saved.jsonl", "--json", "-")
+    billing, late = figures(done)["by_question"]
+    assert [(x["name"], x["labels"], x["baseline"]) for x in (billing, late)] == [
+        ("topics.billing", 15, 10 / 15),
+        ("topics.late", 16, 11 / 16),
+    ]
+    assert "Not there" in late["wording"]["instructions"] and b"State: 'text'." in done.stderr
+    assert run("calibrate", "saved.jsonl", "--precision", "0.5", "-o", "fit.json").returncode == 0
+    asked = validate({"state": "", "questions": read_questions(Path("q.yaml"), Limits())}, Limits()).questions
+    fits, warnings = Calibration.load("fit.json").fits(asked)
+    assert (list(fits), warnings) == (["topics.billing", "topics.late"], []) and fits["topics.late"].K.bias
 
 
 def problems(path):
@@ -123,6 +148,7 @@ def test_a_target_alone_is_evaluated_and_calibrated(tmp_path):
         (GOLD, ["--resume"], "--resume needs --save"),
         (GOLD, ["--save", "precious", "--resume"], "precious exists"),
         (GOLD, ["--save", "new", "--resume", "--json", "precious"], "precious exists"),
+        ({"team": 1}, [], "from 0 or from 1"),
         (None, [], "has no labels"),
         ({"team": "sales"}, [], 'on line 1: gold.team: "sales" is no option'),
     ],

@@ -64,5 +64,11 @@ def test_a_column_with_other_values_is_part_of_the_state(read, cells):
     assert [asked["state"]["other"] for asked in got] == cells
 
 
+def test_a_column_of_tags_looks_like_labels_too(read):
+    questions = {"topics": {"type": "tags", "criteria": ["billing", "late"]}}
+    with pytest.raises(StartupError, match="'about' begins with nothing but answers to 'topics'"):
+        read(b"id,text,about\n1,Hello,billing|late\n2,Bye,late", questions=questions)
+
+
 def test_the_only_column_is_the_state_whatever_it_is_called(read):
     assert requests(read(b"id,answer\n1,yes"))[0]["state"] == "yes"
