@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from ..protocol.cli.help import Command
 from ..protocol.cli.options import with_settings
 from ..protocol.cli.terminal import printable
 from ..protocol.errors import StartupError
@@ -47,7 +48,7 @@ class Fit:
     longest_state: dict[str, Longest]
 
 
-@app.command()
+@app.command(cls=Command)
 @functools.partial(with_settings, shown=_SHOWN)
 def fit(
     settings: Settings,
