@@ -114,6 +114,8 @@ class Service:
             if request.kind in ("rerank", "classify"):
                 self.note("received", fields)
             if request.kind == "generate":
+                if isinstance(request.prompt, list):
+                    raise InvalidRequest("no script answers token ids", "prompt")
                 self.note("generations", request.model_dump(by_alias=True, exclude={"images"}))
                 return threading.Thread(target=self.generate, args=[job, request], daemon=True).start()
             others = {"loglikelihood": self.weighed, "stats": self.stats}
@@ -121,6 +123,8 @@ class Service:
             reply = (others[request.kind](request) if request.kind in others else self.scored(request, model)).line()
         except DuoscoreError as error:
             reply = replies.ErrorReply.of(error, id).line()
+        except (TypeError, ValueError) as error:
+            reply = replies.ErrorReply.of(InvalidRequest(f"no script answers it: {error!s:.200}"), id).line()
         if script_of(fields) == "be overtaken":
             threading.Thread(target=lambda: (self.wait_while("hold"), job.reply(reply)), daemon=True).start()
         else:
