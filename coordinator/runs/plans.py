@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from ...protocol import reax
 from ...protocol.answer_options import answer_options
-from ...protocol.answers import CONFIDENCES, Answer, Confidence, answer
+from ...protocol.answers import CONFIDENCES, Answer, Chunk, Confidence, answer
 from ...protocol.combine import Combiner, Role
 from ...protocol.errors import DuoscoreError, InvalidRequest
 from ...protocol.provenance import ModelProvenance, Provenance
@@ -22,6 +22,7 @@ from ...protocol.questions import Noul
 from ...protocol.replies import Optimization, Timings
 from ...protocol.requests import REPEATED_QUESTION_BYTES, QuestionRequest, validate
 from ...protocol.settings import Limits
+from ...protocol.tags import AnyAnswer, TagNoul, asked_as
 from ..supervision.description import Description
 from .store import STATE_BYTES, Answers, Stored
 
@@ -83,8 +84,9 @@ class QuestionPlan(Plan):
         provenance = described.provenance
         self._kind = request.kind or ("cascade" if provenance.drafter else "concurrent")
         roles = _ROLES.get(self._kind, tuple(provenance.models))
-        if self._kind == "explain" or not provenance.models.keys() >= set(roles):
-            raise InvalidRequest(f"{self._kind} gives no answers with these models")
+        if self._kind == "explain" or request.uncalibrated or not provenance.models.keys() >= set(roles):
+            raise InvalidRequest("its reply cannot be built from stored answers")
+        # With a noul for each tag.
         self._questions = request.questions
         self._models: dict[Role, ModelProvenance] = {role: provenance.models[role] for role in roles}
         self._confidences: dict[Role, Confidence | None] = {
@@ -96,13 +98,13 @@ class QuestionPlan(Plan):
         self._slots: list[tuple[Role, str]] = [(role, name) for role in roles for name in request.questions]
         options = answer_options(request)
         self.endings = _endings(request, options, provenance, roles)
-        self._trailer = ({"calibrated": True} if described.calibration else {}) | (
-            {"options": options} if options else {}
-        )
+        said = {"calibrated": bool(described.calibration), "options": options}
+        self._trailer = {name: value for name, value in said.items() if value}
         # One model's uncalibrated nouls are final as they are stored, which saves a quarter of a stored row's time.
         is_alone = self._kind == "concurrent" and len(roles) == 1 and not described.calibration
         self._is_plain = is_alone and all(type(question) is Noul for question in request.questions.values())
-        self.extra_fields = {"_uncalibrated": True} if described.calibration else None
+        has_tags = any(isinstance(question, TagNoul) for question in request.questions.values())
+        self.extra_fields = {"_uncalibrated": True} if described.calibration or has_tags else None
 
     def missing(self, request: Json, keys: list[bytes], found: Answers, coming: Container[bytes]) -> Missing:
         key_of: dict[tuple[str, str], bytes] = dict(zip(self._slots, keys, strict=True))
@@ -126,7 +128,7 @@ class QuestionPlan(Plan):
                     names = list(self._questions)
                 if kind == self._kind and len(names) == len(self._questions):
                     return [request], [key for key in keys if key not in coming]
-                questions = {name: request["questions"][name] for name in names}
+                questions = {name: self._questions[name].model_dump() for name in names}
                 requests.append(request | {"_kind": kind, "questions": questions})
                 awaited += [key_of[role, name] for role in roles for name in names]
         return requests, awaited
@@ -146,7 +148,8 @@ class QuestionPlan(Plan):
             escalated = self._unsure(keys, found)
             slots = zip(self._slots, keys, strict=True)
             needed = [key for (role, name), key in slots if role == "U" or name in escalated]
-            found, trailer = {key: found[key] for key in needed if key in found}, trailer | {"escalated": escalated}
+            found = {key: found[key] for key in needed if key in found}
+            trailer = trailer | {"escalated": asked_as(self._questions, escalated)}
         if not all(map(found.__contains__, needed)):
             return None
         answers, warnings = self._final(keys, found)
@@ -184,7 +187,10 @@ class QuestionPlan(Plan):
         for (role, name), key in zip(self._slots, keys, strict=True):
             if stored := found.get(key):
                 p, details = _unpacked(stored, warnings)
-                given = answer(self._questions[name], p, confidence=self._confidences[role], **details)
+                confidence, mass = self._confidences[role], details.get("label_mass")
+                given = answer(self._questions[name], p, confidence=confidence, label_mass=mass)
+                if chunks := details.get("chunks"):
+                    given = given.model_copy(update={"chunks": list(map(Chunk.model_validate, chunks))})
                 answers.setdefault(role, {})[name] = given
         return answers, warnings
 
@@ -245,6 +251,8 @@ def _endings(request: QuestionRequest, options: Json, provenance: Provenance, ro
         # A model's answers serve it in either role. One that has both roles at once needs two keys.
         is_twin = role == "U" and model.digest == provenance.K.digest
         shared = [model.digest, is_twin, sorted(options.items()), request.cache_salt]
+        if request.chunk_tokens:  # K's tokenizer finds the chunks, for U too.
+            shared.append((provenance.K.files or {}).get("tokenizer"))
         for name, wording in wordings.items():
             context = {"question": None, "id": name}.get(model.depends_on or "", [name, everything])
             endings.append(_digest([*shared, wording, context]))
@@ -254,7 +262,7 @@ def _endings(request: QuestionRequest, options: Json, provenance: Provenance, ro
 def _packed(given: Json, warnings: list[str]) -> Stored:
     """An answer's probabilities as doubles, and as JSON whatever else cannot be derived from them."""
     p = [given["noul"], 1 - given["noul"]] if given["type"] == "noul" else given["probabilities"].values()
-    details = {name: given[name] for name in ("label_mass",) if name in given}
+    details = {name: given[name] for name in ("label_mass", "chunks") if name in given}
     details |= {"warnings": warnings} if warnings else {}
     return array("d", p).tobytes(), to_json(details) if details else None
 
@@ -275,5 +283,5 @@ def _warnings_for(role: Role, name: str, reply: Json) -> list[str]:
     ]
 
 
-def _dumped(answers: dict[str, Answer]) -> Json:
+def _dumped(answers: dict[str, AnyAnswer]) -> Json:
     return {name: given.__pydantic_serializer__.to_python(given) for name, given in answers.items()}

@@ -244,6 +244,8 @@ class Service:
             checked = {name: k.answers[name] for name in more["escalated"]}
             k = replies.ModelAnswers(answers=checked, usage=k.usage) if checked else None
             mixed = replies.Mix(model=model, answers=u.answers | checked)
+        if request.uncalibrated:
+            more["uncalibrated"] = {role: x.answers for role, x in (("K", k), ("U", u)) if x}
         k, u, mixed = (
             x and x.model_copy(update={"answers": folded(request.questions, x.answers)}) for x in (k, u, mixed)
         )

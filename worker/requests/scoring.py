@@ -129,7 +129,7 @@ class Scoring:
             peak_reserved_bytes=job.report.peaks[1] or None,
             optimization=job.report.optimization(job.request.opt, job.patches),
             calibrated=True if self._calibration else None,
-            uncalibrated=uncalibrated if self._calibration and request.uncalibrated else None,
+            uncalibrated=uncalibrated if request.uncalibrated else None,
             options=answer_options(job.request) or None,
             escalated=escalated,
             warnings=reported(of_calibration + warnings),

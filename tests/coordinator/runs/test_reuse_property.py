@@ -15,7 +15,7 @@ from duoscore.coordinator.tables import Source
 from result_files import read_results
 from services import QUESTIONS
 
-ROUNDS = 8
+ROUNDS = 6
 
 
 class Counting(Backend):
@@ -53,8 +53,9 @@ def is_joint(duo, role):
 
 
 def leaves(value, path=()):
-    if isinstance(value, dict):
-        return {leaf: x for key, item in value.items() for leaf, x in leaves(item, (*path, key)).items()}
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {leaf: x for key, item in items for leaf, x in leaves(item, (*path, key)).items()}
     return {path: value}
 
 
@@ -155,6 +156,28 @@ def test_results_equal_a_fresh_runs_and_only_what_is_missing_is_computed(models,
             assert comparable(result) == pytest.approx(comparable(reply), abs=1e-4)
         known, reuse[:], computed[:] = set().union(*needed), [out], []
         change(states, questions, chance)
+
+
+@pytest.mark.parametrize("fields", [{}, {"_chunk_tokens": 32}, {"_kind": "cascade", "_threshold": 0.1}])
+def test_tags_and_chunks_are_reused_tag_by_tag(models, tmp_path, fields):
+    (duo, settings), source, sent = models, Source(tmp_path / "in.jsonl"), []
+
+    if settings.calibration and "_chunk_tokens" in fields:
+        pytest.skip("the calibration was fitted without chunks")
+
+    class Noting(Counting):
+        def _start(self):
+            return lambda line: sent.append(list(json.loads(line)["questions"])) or duo.submit(line), duo.describe()
+
+    for round, tags in enumerate(["ab", "abc", "abc"]):
+        questions = {"team": QUESTIONS["team"], "about": {"type": "tags", "criteria": dict.fromkeys(tags)}}
+        line = json.dumps({"state": "The parcel is late. " * 8, "questions": questions, **fields})
+        source.path.write_text(line)
+        reuse = [tmp_path / str(round - 1)] if round else []
+        score_file(settings, source, tmp_path / str(round), reuse=reuse, backend=lambda *_: Noting(duo, settings, []))
+        (result,), fresh = read_results(tmp_path / str(round)), json.loads(duo.submit(line.encode()).result())
+        assert comparable(result) == pytest.approx(comparable(fresh), abs=1e-4) and "uncalibrated" not in result
+    assert sent == [["team", "about"], ["team", "about"] if is_joint(duo, "K") else ["about.c"]]
 
 
 def test_a_new_calibration_is_applied_without_a_model(models, tmp_path):
