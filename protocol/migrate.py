@@ -57,6 +57,12 @@ def unrecorded_options(recorded: Json) -> tuple[str, ...]:
     return () if recorded else tuple(_UNRECORDED)
 
 
+def fetch_what_was_sampled(model: HubModel, recorded: str | None) -> None:
+    """A calibration's fingerprint also covers copies of the weights that are not read, if they had been downloaded."""
+    if recorded not in (None, fingerprint(model.name)):
+        model.download(["*.safetensors"])
+
+
 def saved_header(fields: Json) -> Json:
     """The first line of a file of `eval --save`."""
     if fields.get("saved") != 1:

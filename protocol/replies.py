@@ -178,7 +178,7 @@ class Scored(Reply):
     optimization: Optimization
     # True where the answers follow a calibration file.
     calibrated: bool | None = omitted_if_null()
-    # Under a calibration, if `_uncalibrated` asked for them: K's and U's answers from before it.
+    # If `_uncalibrated` asked for them: K's and U's answers before any calibration, with a noul for each tag.
     uncalibrated: dict[Literal["K", "U"], dict[str, Answer]] | None = omitted_if_null()
     # Those of the request's options that change answers and do not have their default (see `answer_options`).
     options: dict[str, Any] | None = omitted_if_null()

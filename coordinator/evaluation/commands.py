@@ -49,7 +49,9 @@ def evaluate(
     sheet: Sheet = None,
 ) -> None:
     """Measure each question's answers against labels. Exits with 1 if any row or label cannot be used."""
-    inputs = [file, questions, against, *options.files, *files_of(settings)]
+    from ..runs.store import only_read
+
+    inputs = [file, questions, against, *options.files, *files_of(settings), *only_read(reuse or (), save)]
     _check_outputs({"--json": json, "--report": report, "--save": save}, inputs, overwrite, resume)
 
     from rich.console import Console

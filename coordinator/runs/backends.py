@@ -129,9 +129,8 @@ class Service(Backend):
 
     def check(self, error: DuoscoreError) -> None:
         if isinstance(error, WorkerLost):
-            self._ask_service(
-                self._client.describe
-            )  # It raises if the service is gone, and not if one row is at fault.
+            # This raises if the service is gone, and not if one row has cost it a worker.
+            self._ask_service(self._client.describe)
 
     def _start(self) -> tuple[Submit, Description]:
         endpoint, keys = self._settings.server or "", self._settings.curve_keys

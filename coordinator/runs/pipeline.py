@@ -36,6 +36,8 @@ Json = dict[str, Any]
 
 # Copies from other stores cost little to make again, and a commit for every few would take most of a run's time.
 _COMMIT_COPIES_S = 5
+# Replies that come one by one are left to gather for this long, so that they share a commit.
+_GATHER_S = 0.01
 
 
 class Job(NamedTuple):
@@ -159,6 +161,8 @@ class Pipeline:
 
     def _finish(self, window: Window[_Entry], coming: set[bytes]) -> list[tuple[Row, Json]]:
         """Waits for the oldest job, and finishes it with those behind it that are ready too."""
+        if len(window) > 1 and not window.ready:
+            time.sleep(_GATHER_S)
         finished, computed = [], self.work.computed
         while not finished or window.ready:
             (job, lookups), lines = window.take()

@@ -107,6 +107,8 @@ class QuestionPlan(Plan):
         self.extra_fields = {"_uncalibrated": True} if described.calibration or has_tags else None
 
     def missing(self, request: Json, keys: list[bytes], found: Answers, coming: Container[bytes]) -> Missing:
+        if not any(key in found or key in coming for key in keys):
+            return [request], keys
         key_of: dict[tuple[str, str], bytes] = dict(zip(self._slots, keys, strict=True))
         lacking: dict[str, list[str]] = {role: [] for role in self._models}
         for (role, name), key in key_of.items():

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from ...protocol.errors import StartupError
 from ...protocol.settings import Limits
 from ..tables.rows import Row
@@ -17,7 +19,7 @@ from ..tables.streams import is_stdin, name_of
 from .manifest import Manifest
 
 # A file of requests may have other ids in every row.
-_MOST_WORDINGS = 1024
+_MOST_WORDING_BYTES = 2**20
 
 
 class Reader:
@@ -26,6 +28,7 @@ class Reader:
         self._limits, self._versions = limits, _versions_of(_files_of(source.path))
         # See `Manifest.questions`.
         self.questions: dict[str, Any] = {}
+        self._room = _MOST_WORDING_BYTES
         # Of the latest pass: how many rows it has read, the last one's number, and that number at the last `check`.
         self.count = self._last = self._checked = 0
 
@@ -46,8 +49,11 @@ class Reader:
         asked = self.source.asked(self._limits) if self.source.fill and self.source.is_file else fields.get("questions")
         if isinstance(asked, dict) and (self.source.is_file or not self.source.fill):
             for name, question in asked.items():
-                if name in self.questions or len(self.questions) < _MOST_WORDINGS:
-                    self.questions[name] = question if self.questions.get(name, question) == question else None
+                if name in self.questions:
+                    self.questions[name] = question if self.questions[name] == question else None
+                elif self._room > 0:
+                    self.questions[name] = question
+                    self._room -= len(to_json([name, question]))
 
     @functools.cached_property
     def total(self) -> int | None:

@@ -28,6 +28,7 @@ from .outputs import Output, Stream, output_for
 from .progress import with_progress
 from .reader import Reader
 from .run import Answered, Run, running
+from .store import only_read
 
 
 def score_file(
@@ -56,7 +57,7 @@ def score_file(
 
     source = with_implied_kind(source, settings, out)
     if out:
-        inputs = [source.path, source.questions, *source.options.files, *files_of(settings)]
+        inputs = [source.path, source.questions, *source.options.files, *files_of(settings), *only_read(reuse, out)]
         output = output_for(out, inputs, overwrite, resume)
     elif sys.stdout.isatty():
         screen = Console(file=sys.__stdout__, highlight=False)

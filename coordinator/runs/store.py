@@ -5,7 +5,7 @@ It holds no text of a row. While a run writes it, and after a kill, SQLite keeps
 
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -191,6 +191,12 @@ def stores_of(named: Path) -> list[Path]:
     if not found:
         raise StartupError(f"--reuse: there is no {named}.run; name the results of `score -o` or of `eval --save`")
     return list(map(store_path, found))
+
+
+def only_read(reuse: Iterable[Path], out: Path | None) -> list[Path]:
+    """The files of `--reuse` that no output may replace: all but those of the run that `out` itself replaces."""
+    others = [named for named in reuse if named.name and not (out and named.resolve() == out.resolve())]
+    return [*others, *map(store_path, others)]
 
 
 def move_store(source: Path, target: Path) -> None:

@@ -3,8 +3,8 @@
 import os
 import re
 
+from ...protocol import migrate
 from ...protocol.calibration import Calibration
-from ...protocol.checkpoints.digests import fingerprint
 from ...protocol.checkpoints.folder import locate
 from ...protocol.checkpoints.parts import Parts
 from ...protocol.checkpoints.quantization import quantization_of
@@ -36,19 +36,11 @@ def fetch_models(settings: Settings) -> None:
             locate(spec.tokenizer, weights=False)
     for parts in (parts for parts in models if any(layer.hub for layer in parts.layers)):
         parts.need_weights()
-        base = parts.base
-        if (
-            base.hub
-            and settings.calibration
-            and _fitted_on_other_files(Calibration.load(settings.calibration), base.name)
-        ):
-            base.hub.download(["*.safetensors"])
-
-
-def _fitted_on_other_files(calibration: Calibration, name: str) -> bool:
-    """A fingerprint covers the copies of the weights that are not read, if they were there when it was taken."""
-    fitted = [model for model in (calibration.K, calibration.U) if model and model.name == name and not model.files]
-    return any(model.fingerprint not in (None, fingerprint(name)) for model in fitted)
+        if parts.base.hub and settings.calibration:
+            calibration = Calibration.load(settings.calibration)
+            for fitted in filter(None, (calibration.K, calibration.U)):
+                if fitted.name == parts.base.name and not fitted.files:
+                    migrate.fetch_what_was_sampled(parts.base.hub, fitted.fingerprint)
 
 
 def worker_environment() -> dict[str, str]:

@@ -35,7 +35,7 @@ class QuestionRequest(PromptedRequest):
         "_threshold", None, "In a cascade, K answers where U's confidence is below this.", record=None, ge=0
     )
     uncalibrated: bool = option(
-        "_uncalibrated", False, "Under a calibration, also give each model's answers from before it.", record=None
+        "_uncalibrated", False, "Also give each model's uncalibrated answers, and tags as nouls.", record=None
     )
     chunk_tokens: Integer | None = option(
         "_chunk_tokens",

@@ -93,6 +93,7 @@ def test_rankings_are_reused_and_generations_are_not(score):
 def test_results_can_replace_those_that_they_reuse(score):
     score("ab", "-o", "out.parquet")
     assert "exists" in score("abc", "-o", "out.parquet", "--reuse", "out.parquet", status=2)
+    assert "is the input" in score("a", "-o", "out.parquet.run", "--reuse", "out.parquet", "--overwrite", status=2)
     score("abc", "-o", "out.parquet", "--reuse", "out.parquet", "--overwrite")
     table = pq.read_table("out.parquet")
     assert score.asked == [2] and table["id"].to_pylist() == [0, 1, 2]
