@@ -89,7 +89,7 @@ def score_frame(
             for row, reply in to_close.enter_context(closing(replies)):
                 if stop and stop.is_set():
                     raise CancelledError
-                results.add(result_of(row, reply))
+                results.add(result_of(row, reply), row.fields)
         for text in agreement.summary if agreement else ():
             note(text)
         return _result(library, frame, results, [given[column] for column in kept.values()])

@@ -290,7 +290,7 @@ class TableFile(File):
         return super().open(manifest, keeps_answers)
 
     def write(self, row: Row | None, result: Json) -> None:
-        self._table.add(result)
+        self._table.add(result, row.fields if row else None)
         # The journal stays in the order of the rows.
         if row and ("error" in result or "text" in result) and row.number > max(self._numbers[-1:], default=0):
             super().write(row, result)

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import orjson
+from pydantic import TypeAdapter
 
 from ...protocol.errors import StartupError
+from ...protocol.tags import AnyAnswer, evidence
 from .swap import ORDER_DECIDED
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
@@ -24,6 +26,7 @@ _MOST_COLUMNS = 16_384  # As in Excel.
 _GROUP_CELLS, _GROUP_CHARACTERS = 100_000, 2**23
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_ANY_ANSWER = TypeAdapter[AnyAnswer](AnyAnswer)
 _TRACE = ("status", "id", "line", "kept", "gold", "state_digest", "question_digests", "warnings")
 
 # A column's section, name, type and owner, which tells two columns of one name apart. Columns stand in the order of
@@ -52,8 +55,9 @@ class ResultTable:
         # The size of the rows that were written to Parquet, before compression.
         self.row_bytes = 0
 
-    def add(self, result: dict[str, Any]) -> None:
-        cells = dict(_cells(result))
+    def add(self, result: dict[str, Any], request: dict[str, Any] | None = None) -> None:
+        """An answer's evidence is quoted from the state of its `request`."""
+        cells = dict(_cells(result, request))
         if _RANKING in cells:
             self._has_rankings |= [rank["index"] for rank in cells[_RANKING]] != [0]
         for column, value in cells.items():
@@ -157,7 +161,7 @@ def is_results(names: list[str]) -> bool:
     return names[:1] == ["line"] and names[-1] == "error" and (any(of_answers) or any(of_kinds))
 
 
-def _cells(result: dict[str, Any]) -> Iterator[tuple[_Column, Any]]:
+def _cells(result: dict[str, Any], request: dict[str, Any] | None) -> Iterator[tuple[_Column, Any]]:
     yield _LINE, result["line"]
     if result["id"] is not None:
         yield _ID, result["id"]
@@ -172,6 +176,9 @@ def _cells(result: dict[str, Any]) -> Iterator[tuple[_Column, Any]]:
         for question, answer in answers.items():
             for suffix, kind, value in _answer_cells(answer):
                 yield (_ANSWERS, question + suffix, kind, question), value
+            if "chunks" in answer and request and (span := evidence(_ANY_ANSWER.validate_python(answer))):
+                yield (_ANSWERS, f"{question}.evidence", str, question), request["state"][slice(*span)]
+                yield (_ANSWERS, f"{question}.evidence.start", int, question), span[0]
             if "escalated" in result:
                 yield (_ANSWERS, f"{question}.escalated", bool, question), question in result["escalated"]
             if question in (decided := result.get(ORDER_DECIDED, {})):
@@ -199,13 +206,14 @@ def _cells(result: dict[str, Any]) -> Iterator[tuple[_Column, Any]]:
 
 
 def _answer_cells(answer: dict[str, Any]) -> Iterator[tuple[str, type, Any]]:
-    yield "", str if answer["type"] == "choice" else float, answer[answer["type"]]
+    yield "", str if answer["type"] in ("choice", "tags") else float, answer[answer["type"]]
     if "decision" in answer:
         if answer["type"] == "noul":
             yield ".answer", str, "yes" if answer["noul"] >= 0.5 else "no"
         yield ".decision", str, answer["decision"]
-    if answer["type"] != "noul":
+    if "confidence" in answer:
         yield ".confidence", float, answer["confidence"]
+    if "probabilities" in answer:
         yield from ((f".p.{option}", float, share) for option, share in answer["probabilities"].items())
 
 

@@ -109,7 +109,8 @@ class Service:
                 return job.reply(replies.Explained(id=id, K=replies.Prompts(prompts={}), U=None).line())
             self.note("started", id)
             model = self.perform(script_of(fields))
-            if request.kind != "rerank" and (request.kind == "classify") != bool(self.ready.k.labels):
+            is_other = request.kind != "rerank" and (request.kind == "classify") != bool(self.ready.k.labels)
+            if is_other or request.kind == "embed":
                 raise InvalidRequest(f"the model cannot serve {request.kind}", "_kind")
             if request.kind in ("rerank", "classify"):
                 self.note("received", fields)

@@ -12,7 +12,9 @@ import pytest
 from duoscore.coordinator import Coordinator
 from duoscore.coordinator.commands.cli import app
 from duoscore.coordinator.runs.store import Store, manifest_of
+from duoscore.coordinator.supervision.description import Description
 from duoscore.protocol.replies import Reranked, Scored
+from duoscore.protocol.settings import Settings
 from labelled import write
 from result_files import read_results
 from services import QUESTIONS, request
@@ -105,6 +107,13 @@ def test_a_worker_that_decides_otherwise_than_the_reused_run_stops_it(score):
     with closing(Store(Path("one.jsonl.run"), writable=True)) as store:
         store.set_note("manifest", store.note("manifest").replace(b"fp32", b"fp8"))
     assert "K's scheme (fp8, now fp32)" in score("ab", "--reuse", "one.jsonl", status=2) and not score.asked
+
+
+def test_a_services_description_carries_its_calibration(stage):
+    fit = {"version": 2, "K": {"name": "k", "temperatures": {"noul": 2}}, "precision": 0.9}
+    (path := stage.folder / "fit").write_text(json.dumps(fit))
+    described = Description.of(Settings(target=stage.folder, calibration=path))
+    assert Description.model_validate_json(described.line()) == described
 
 
 def newer(path):

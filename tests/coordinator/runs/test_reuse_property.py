@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from concurrent.futures import Future
 
+import pyarrow as pa
 import pytest
 from duoscore.coordinator import Coordinator
 from duoscore.coordinator.runs.backends import Backend
@@ -178,6 +179,22 @@ def test_tags_and_chunks_are_reused_tag_by_tag(models, tmp_path, fields):
         (result,), fresh = read_results(tmp_path / str(round)), json.loads(duo.submit(line.encode()).result())
         assert comparable(result) == pytest.approx(comparable(fresh), abs=1e-4) and "uncalibrated" not in result
     assert sent == [["team", "about"], ["team", "about"] if is_joint(duo, "K") else ["about.c"]]
+
+
+def test_a_table_has_each_tag_and_quotes_the_evidence(models):
+    duo, settings = models
+    text = " ".join(f"Parcel {n} is late." for n in range(20))
+    questions = {"urgent": QUESTIONS["urgent"], "about": {"type": "tags", "criteria": dict.fromkeys("ab")}}
+    options = {} if settings.calibration else {"chunk_tokens": 32}
+    answers = duo.score(text, questions, **options).Duo.answers
+    row, duplicate = duo.score_table(pa.table({"text": [text] * 2}), questions, **options).to_pylist()
+    assert row == duplicate and json.loads(row["about"]) == answers["about"].tags
+    assert row["about.p.b"] == pytest.approx(answers["about"].probabilities["b"], abs=1e-4)
+    if options:
+        best = max(answers["urgent"].chunks, key=lambda chunk: chunk.noul)
+        assert (row["urgent.evidence"], row["urgent.evidence.start"]) == (text[best.start : best.end], best.start)
+    else:
+        assert row["about.decision"] == "review"
 
 
 def test_a_new_calibration_is_applied_without_a_model(models, tmp_path):

@@ -134,7 +134,18 @@ def test_pairs_are_judged_in_both_orders_and_the_run_records_its_options(stage, 
     Path("q.json").write_text(
         json.dumps(JUDGE | {"better": JUDGE["better"] | {"criteria": {"A": "{{left}}", "B": "{{right}}"}}})
     )
-    command = ["score", "in.csv", "--questions", "q.json", *stage.arguments, "-o", "out.csv", "--resume"]
+    command = [
+        "score",
+        "in.csv",
+        "--questions",
+        "q.json",
+        *stage.arguments,
+        "--scorer",
+        stage.folder,
+        "-o",
+        "out.csv",
+        "--resume",
+    ]
     options = ["--fill", "--swap", "left=A,right=B", "--keep", "prompt", "--keep", "better", "--limit", 4]
     done = run(*command, *options)
     assert done.returncode == 1, done.stderr

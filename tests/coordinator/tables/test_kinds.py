@@ -136,7 +136,7 @@ def test_pairs_resume_only_with_the_same_options(stage):
     stage.clear("started")
     assert run(*command, *options).returncode == 0
     scores = [json.loads(row)["Duo"]["results"][0]["relevance_score"] for row in out.read_bytes().splitlines()]
-    assert (scores, list(filter(None, stage.started()))) == ([0.002, 0.004, 0.006, 0.008, 0.008], ["3", "4", "5"])
+    assert (scores, list(filter(None, stage.started()))) == ([0.002, 0.004, 0.006, 0.008, 0.008], []), "all are stored"
 
 
 def test_requests_of_both_kinds_become_a_table_and_bars(stage):
