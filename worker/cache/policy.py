@@ -14,7 +14,7 @@ from .spans import Kinds, Prefix, new_blocks
 _MIN_GAIN = 16
 # ...and at least this share of the state, since attention over a long state is faster with no cached segment.
 _MIN_SHARE = 1 / 64
-# A state that has come only once is stored if it adds this many tokens. A snapshot is large, and must save more.
+# A state that has been seen only once is stored if it adds this many tokens. A snapshot is large, and must save more.
 _LONG, _LONG_WITH_SNAPSHOT = 64, 256
 # The most prefixes that one state adds.
 _MOST_CUTS = 3
@@ -33,7 +33,7 @@ class Admission:
         # What the admitted prefixes take.
         self.bytes = 0
         self._admitted: set[TreeNode] = set()
-        # Whether it admitted a prefix that has come before, which may evict others that have.
+        # Whether it admitted a prefix that has been seen before. Such a prefix may evict reused ones.
         self.adds_reused = False
 
     def cuts(self, state: TreeNode, start: int, kinds: Kinds, closing: int) -> list[int]:
@@ -82,7 +82,7 @@ class Entry:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """The lowest is evicted first, so a prefix that has come only once never evicts one that was reused."""
+        """The lowest is evicted first, so a prefix that has been seen only once never evicts one that was reused."""
         return self.uses > 1, self.priority
 
 

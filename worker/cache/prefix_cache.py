@@ -39,7 +39,7 @@ from .policy import Admission, Entry, EvictionQueue, gains
 from .prefix_tree import Key, PrefixTree, TreeNode
 from .spans import Prefix, Span
 
-# On a GPU, a shorter prefix that has come only once is not worth the copy to the host.
+# On a GPU, a shorter prefix that has been seen only once is not worth the copy to the host.
 _WORTH_SPILLING = 1024
 
 

@@ -54,13 +54,13 @@ class Job:
         self.patches: frozenset[str] = presets.EXACT
         self.report = Report(self.arrived)
         self.steps: Steps[Reply] | None = None
-        # Its next step, with a work for each model. A step without any gets the device to itself.
+        # The next step: one `Work` for each model. A step with no work, such as a probe's, gets the device to itself.
         self.work: Sequence[Work] = ()
         self.leases: dict[Runner, Lease] = {}
-        # Whether a step of it has ended, and its place and its cost in the queue where it last waited.
+        # Whether the job has finished a step; and its place and cost in the queue where it last waited.
         self.begun = False
         self.rank, self.cost = 0, 0.0
-        # How its step is tried again: alone, once its batch has failed; lean, once it has run out of memory alone.
+        # A step is retried alone after its batch has failed, and lean after it has run out of memory alone.
         self.alone = self.lean = False
         self.cancelled = False
         # The scope of an error reply, which a probe sets.
@@ -85,7 +85,7 @@ class Job:
             raise DeadlineExceeded(f"no answer within {self.request.deadline_ms:g} ms", "_deadline_ms")
 
     def scope(self, runner: Runner) -> Hashable:
-        """With whom it shares a model's tokens: requests of the same salt, under patches that round alike."""
+        """Jobs share a model's tokens if their scopes are equal: the same salt, and patches that round alike."""
         return _scope(runner, self.patches, self.request.cache_salt) if self.request.cache else None
 
     def lease(self, runner: Runner) -> Lease:
@@ -103,7 +103,7 @@ class Job:
         return self.patches, self.in_turn, [(work.runner, work.reading) for work in self.work]
 
     def advance(self, result: Step | Exception | None = None) -> Reply | None:
-        """Hands it what came of its last step. Returns its reply, or None if it has more work."""
+        """Resumes the job with its last step's result. Returns the reply, or None if there is more work."""
         assert self.steps
         self.begun = result is not None
         try:
@@ -120,7 +120,7 @@ class Job:
         return None
 
     def send(self, line: bytes) -> None:
-        # Its generator refers to it, and the cycle would wait for a garbage collection.
+        # The job and its generator refer to each other, and that cycle would wait for a garbage collection.
         self.steps, self.work = None, ()
         if not self.cancelled:
             self._reply(self.request.images.restored(line) if self.request.images else line)

@@ -28,7 +28,7 @@ class _Share:
         self.parent, self.name = parent, name
         self.parts: dict[Hashable, _Share] = {}
         self.jobs: list[Job] = []
-        # The cost of the jobs that it has been given, and the same for the part that had the last turn.
+        # `spent` is the total cost of the jobs taken from this share. `clock` is `spent` of the part served last.
         self.spent, self.clock = parent.clock if parent else 0.0, 0.0
 
     def __iter__(self) -> Iterator[Job]:
@@ -108,9 +108,9 @@ class FairQueue:
 @dataclass(eq=False)
 class Lane:
     jobs: FairQueue = field(default_factory=FairQueue)
-    # Its batch whose later layers are still to be launched.
+    # The lane's batch whose later layers are still to be launched.
     paused: Batch | None = None
-    # Its slices that are on the device, and the device time that it has had.
+    # How many of the lane's slices are on the device, and the device time that the lane has had.
     queued: int = 0
     ms: float = 0.0
 

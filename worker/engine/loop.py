@@ -41,7 +41,7 @@ _READ_LINES, _READ_BYTES = 256, 2**19
 # The device's last slice is polled without a pause for this long, since waking a thread takes longer than replying.
 _SPIN_S, _POLL_S = 0.1, 5e-4
 
-# Starts jobs. Returns what each then is: None if it has work, or its reply, or its error. One that is left out
+# Starts jobs. Returns each job's reply or error, or None if the job has work to do. A job that is left out
 # is read on another thread, and comes back through the inbox.
 Read = Callable[[Sequence[Job]], Mapping[Job, Reply | Exception | None]]
 
@@ -56,7 +56,7 @@ class Loop:
         self._closing = False
         self._replies: deque[tuple[Job, bytes]] = deque()
         self._on_device: deque[tuple[Lane, Slice]] = deque()
-        # When it last moved on, for whoever watches for a hung device. None while it has nothing to do.
+        # When the loop last made progress, which shows whether the device has hung. None while the loop is idle.
         self.progressed: float | None = None
 
     def run(self) -> None:
@@ -74,7 +74,7 @@ class Loop:
                 self._finish(*self._on_device.popleft())
             elif not (busy or lane):
                 self._wait()
-            # All at once, since each would wake the transport's thread, which then takes the interpreter from this one.
+            # Replies go out together, since each one wakes the transport's thread, which then takes the GIL.
             while self._replies:
                 job, line = self._replies.popleft()
                 job.send(line)
@@ -148,7 +148,7 @@ class Loop:
                 return
             launched = batch.launch()
         except Exception as error:
-            # Its frames hold the failed pass's tensors.
+            # The traceback's frames would keep the failed pass's tensors alive.
             traceback.clear_frames(error.__traceback__)
             if batch:
                 batch.release()
@@ -215,7 +215,7 @@ class Loop:
     def _recover(self, jobs: Sequence[Job], lane: Lane, error: Exception) -> None:
         """After a batch has failed. If the device still works, each job of a batch is tried again by itself.
 
-        One that runs out of memory by itself gets one more try, in the leanest way.
+        A job that runs out of memory by itself gets one more try, in the way that takes the least memory.
         """
         first = jobs[0]
         if first.work[0].runner.stream and not isinstance(error, Cancelled | DuoscoreError):

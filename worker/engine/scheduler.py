@@ -88,7 +88,7 @@ class Scheduler:
         return sums if all(total - common <= self._budget for total, common in zip(sums, shared, strict=True)) else None
 
     def _look_up(self, job: Job, lane: Lane) -> list[int] | None:
-        """The tokens that each of its models would compute now. None if it was moved, parked or dropped."""
+        """The tokens that each model would compute for the job now. None if the job was moved, parked or dropped."""
         try:
             tokens = [work.look_up(self._memory.cache) for work in job.work]
             is_long = max(tokens, default=0) > self._budget

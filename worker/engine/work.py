@@ -57,7 +57,7 @@ class Work:
     lease: Lease | None = None
     # Whether the lease then moves on to the last prompt's state. Otherwise it ends.
     holds: bool = False
-    # For a generation: how many more tokens the lease takes room for, whenever it has run out.
+    # For a generation: the spare tokens of KV cache that the lease allocates whenever it is full.
     spare: int = 0
     draws: Mapping[int, SamplingParams] = field(default_factory=dict)
     # Under `tops`, how many of the likeliest tokens each read gives.
@@ -94,7 +94,7 @@ class Work:
         return common_bytes(self.prompts[0].state.tobytes(), other.prompts[0].state.tobytes()) // TOKEN
 
     def look_up(self, cache: PrefixCache) -> int:
-        """Finds what the cache has for it now. Returns the most tokens that are left to compute."""
+        """Looks its prompts up in the caches. Returns the most tokens that are left to compute."""
         shared, scope = self.sharing == "prefixes", self.scope
         cacheable = shared and scope is not None and cache.budget and self.runner.footprint
         before, self.matches, self.known = self.matches, {}, {}
