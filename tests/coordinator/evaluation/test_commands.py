@@ -9,11 +9,7 @@ from pathlib import Path
 import pytest
 from duoscore.coordinator.evaluation import sources
 from duoscore.coordinator.supervision.settings import CoordinatorSettings
-from duoscore.coordinator.tables.questions import read_questions
-from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.question_fit import question_digest
-from duoscore.protocol.requests import validate
-from duoscore.protocol.settings import Limits
 from labelled import ASKED, ORIGIN, alone, results, write
 from rich.console import Console
 from services import QUESTIONS, line, request, run
@@ -81,10 +77,12 @@ def test_tags_are_evaluated_and_calibrated_as_nouls(stage, monkeypatch):
         ("topics.late", 16, 11 / 16),
     ]
     assert "Not there" in late["wording"]["instructions"] and b"State: 'text'." in done.stderr
-    assert run("calibrate", "saved.jsonl", "--precision", "0.5", "-o", "fit.json").returncode == 0
-    asked = validate({"state": "", "questions": read_questions(Path("q.yaml"), Limits())}, Limits()).questions
-    fits, warnings = Calibration.load("fit.json").fits(asked)
-    assert (list(fits), warnings) == (["topics.billing", "topics.late"], []) and fits["topics.late"].K.bias
+    assert run("calibrate", "saved.jsonl", "--precision", "0.2", "-o", "fit.json").returncode == 0
+    done = run("score", *arguments, "--calibration", "fit.json", "--reuse", "saved.jsonl", "--limit", 3)
+    reply = json.loads(done.stdout.splitlines()[0])
+    answer = reply["Duo"]["answers"]["topics"]
+    # Every row gets the same answers, so the fit follows the labels: `late` in 11 of 16, and `billing` in 5 of 15.
+    assert (answer["tags"], answer["decision"], reply.get("warnings")) == (["late"], "accept", None)
 
 
 def problems(path):
