@@ -87,9 +87,10 @@ class Head(Readout):
     def read_bytes(self, shape: Shape, reads: Reads) -> int:
         (vocabulary, hidden), readouts = self.weight.shape, len(shape.readouts)
         by_label = min(len(reads.tokens), _READS) * hidden * 14
-        # Logits, and the temporary of their log-sum-exp. A draw sorts one row in fp64.
-        draws = reads.draws or (reads.chains and reads.chains.draws)
-        by_row = 8 * min(readouts, _ROWS) + (128 if draws else 0) if reads.reading != "logits" else 0
+        # Logits, and the temporary of their log-sum-exp. Sampling copies them on a GPU, and sorts a row on a CPU.
+        draws, rows = reads.draws or (reads.chains and reads.chains.draws), min(readouts, _ROWS)
+        sampling = (128 if self.weight.is_cpu else 20 * rows) if draws else 0
+        by_row = 8 * rows + sampling if reads.reading != "logits" else 0
         return max(by_label, by_row * vocabulary) + 12 * len(reads.tokens) * columns(reads.alternatives)
 
     def _summary(self, hidden: Tensor, first: int, reads: Reads) -> Tensor:

@@ -5,11 +5,14 @@ target will, and the target's pick is a sample of its own distribution whatever 
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from ...patches.layout import upload
 
 # The columns of a read under `tops`: the log-probability of its token, and the pick. Where alternatives are asked for,
 # the pick's log-probability follows, and then each of the likeliest tokens with its own.
@@ -35,9 +38,13 @@ class SamplingParams:
 def tops(logits: Tensor, draws: Mapping[int, SamplingParams], first: int = 0) -> Tensor:
     """`[rows, 1]` in fp32, which holds any token exactly. `draws` is by row, and `logits` starts at row `first`."""
     picks = logits.argmax(1, keepdim=True)
-    for row, draw in draws.items():
-        if 0 <= row - first < len(logits):
-            picks[row - first] = _sample(logits[row - first].double(), draw)
+    own = {row - first: draw for row, draw in draws.items() if 0 <= row - first < len(logits)}
+    if own and logits.is_cuda:
+        rows = upload(np.array([*own]), logits.device)
+        picks[rows, 0] = sample_batch(logits.index_select(0, rows).float(), [*own.values()])
+    else:
+        for row, draw in own.items():
+            picks[row] = sample_reference(logits[row].double(), draw)
     return picks.float()
 
 
@@ -48,8 +55,25 @@ def likeliest(logits: Tensor, totals: Tensor, picks: Tensor, count: int) -> Tens
     return torch.cat([logits.gather(1, picks.long()) - totals, pairs], 1)
 
 
-def _sample(logits: Tensor, draw: SamplingParams) -> Tensor:
-    """`logits` is changed. The cuts come in transformers' order: `top_k`, `top_p`, `min_p`."""
+def sample_batch(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
+    """The same distribution as `sample_reference`, for each row of `logits` in fp32. `logits` is changed."""
+    from ...patches.kernels.sampling import sample
+
+    device, size = logits.device, logits.shape[1]
+    if banned := [row * size + token for row, draw in enumerate(draws) for token in draw.banned if token < size]:
+        logits.view(-1).index_fill_(0, upload(np.array(banned), device), -torch.inf)
+    logits -= logits.amax(1, keepdim=True)
+    floors = logits.new_full((len(draws),), -torch.inf)
+    for count in {draw.top_k for draw in draws if 0 < draw.top_k < size}:
+        rows = upload(np.flatnonzero([draw.top_k == count for draw in draws]), device)
+        floors[rows] = logits.index_select(0, rows).topk(count, sorted=False).values.amin(1)
+    settings = np.array([(min(draw.temperature, 1e30), draw.top_p, draw.min_p) for draw in draws], np.float32)
+    seeds = upload(np.array([draw.seed for draw in draws], np.int64), device)
+    return sample(logits, floors, seeds, upload(settings.view(np.int32), device).view(torch.float32))
+
+
+def sample_reference(logits: Tensor, draw: SamplingParams) -> Tensor:
+    """One row, which is changed. The cuts come in transformers' order: `top_k`, `top_p`, `min_p`."""
     for token in draw.banned:
         logits[token : token + 1] = -torch.inf
     if not draw.temperature:
