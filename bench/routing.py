@@ -6,7 +6,7 @@ from statistics import fmean
 
 from torch import Tensor
 
-from ..patches.experts import Experts, route_reference
+from ..patches.experts import Experts, Shared, route_reference
 from ..patches.packing import lay_out
 from ..patches.quantized import Rows
 from ..protocol import presets
@@ -27,10 +27,10 @@ def experts_reached(runner: Runner, prompts: Sequence[Prompt]) -> float:
     # A flag for each expert, by layer, since a long pass reaches a layer once for each chunk of rows.
     reached = dict[int, Tensor]()
 
-    def counted(x: Rows, logits: Tensor, experts: Experts) -> Tensor:
+    def counted(x: Rows, logits: Tensor, experts: Experts, shared: Shared | None) -> Tensor:
         flags = reached.setdefault(id(experts), logits.new_zeros(experts.count))
         flags[route_reference(logits[: shape.bounds[-1]], experts)[0]] = 1
-        return ops.experts(x, logits, experts)
+        return ops.experts(x, logits, experts, shared)
 
     complete(model.forward(Pass(lay_out(shape, model.device), replace(ops, experts=counted))))
     shares = [flags.sum().item() / len(flags) for flags in reached.values()]

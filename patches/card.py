@@ -43,6 +43,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
+def runs_gluon(device: torch.device) -> bool:
+    """Whether the kernels that are written for Hopper alone run here. Triton's interpreter cannot run them."""
+    return device.type != "cpu" and is_hopper(device) and is_roomy(device)
+
+
 def has_block_gemm(device: torch.device) -> bool:
     """cuBLAS takes FP8 with blocks of 128 on Hopper alone."""
     return device.type == "cuda" and is_hopper(device) and not forced.triton_gemm

@@ -1,6 +1,7 @@
 """The experts of one layer, and the reference of routing tokens through them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,21 @@ class Experts:
         return self.gate_up.parts[0].stop
 
 
+class Shared(NamedTuple):
+    """The result of an expert that every token goes through, `[tokens, hidden]`, and the logit of its weight."""
+
+    rows: Tensor
+    gates: Tensor
+    # The stream that computes `rows`, if it is not the current one.
+    stream: torch.cuda.Stream | None = None
+
+    def wait(self) -> Tensor:
+        """`rows`, once the current stream may read them."""
+        if self.stream:
+            torch.cuda.current_stream().wait_stream(self.stream)
+        return self.rows
+
+
 def route_reference(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each token's experts and their weights, both `[tokens, chosen]`."""
     best, numbers = logits.topk(experts.chosen)
@@ -48,13 +64,15 @@ def route_reference(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     return numbers, weights if experts.scales is None else weights * experts.scales[numbers]
 
 
-def experts_reference(x: Rows, logits: Tensor, experts: Experts) -> Tensor:
+def experts_reference(x: Rows, logits: Tensor, experts: Experts, shared: Shared | None = None) -> Tensor:
     """The weighted sum of each token's experts, `[tokens, hidden]`. `logits` is `[tokens, experts]`, in fp32."""
     numbers, weights = route_reference(logits, experts)
     # A pick is one token's use of one expert, and an index into the flattened `numbers`.
     picks = numbers.flatten().argsort(stable=True)
     counts = numbers.flatten().bincount(minlength=experts.count).tolist()
     total = logits.new_zeros(len(logits), experts.hidden)
+    if shared:
+        total.addcmul_(shared.wait(), shared.gates.sigmoid()[:, None])
     for number, own in enumerate(picks.split(counts)):
         if not len(own):
             continue

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import attention, card, delta, rowwise
 from .attention import KeysValues
 from .delta import Gates, Projections
-from .experts import Experts, experts_reference
+from .experts import Experts, Shared, experts_reference
 from .kv_cache import Place
 from .layout import Layout
 from .linear import Linear
@@ -27,7 +27,7 @@ class Ops:
     norm: Callable[[Tensor, Branch | None, Norm, Feed], tuple[Tensor, Rows]] = rowwise.norm_reference
     gate: Gate = rowwise.gate_reference
     expand: Callable[[Rows, Linear, Activation, Feed, Gate], Rows] = rowwise.expand_reference
-    experts: Callable[[Rows, Tensor, Experts], Tensor] = experts_reference
+    experts: Callable[[Rows, Tensor, Experts, Shared | None], Tensor] = experts_reference
     rope: Callable[[Tensor, Tensor, Tensor, HeadNorms, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = (
         rowwise.rope_reference
     )
@@ -54,7 +54,7 @@ class Patch:
 
     def version(self, device: torch.device, dtype: torch.dtype) -> Callable[..., Any] | None:
         """The fastest version for this device and type, if it has one."""
-        suits_card = not self.needs_hopper or (card.is_hopper(device) and card.is_roomy(device))
+        suits_card = not self.needs_hopper or card.runs_gluon(device)
         if self.kernel and runs_kernels(device, dtype) and suits_card:
             return getattr(import_module(f".kernels.{self.kernel}", __package__), self.op)
         return self.portable

@@ -24,6 +24,8 @@ class ScaledLinear(Linear):
     row_scales: Tensor | None = None
     # Whether torch's own GEMM serves it on this card. If not, ours in Triton does.
     cublas = False
+    # Whether `kernels/hopper_gemm.py` serves it.
+    hopper = False
 
     def _fill(self, weights: Iterable[Weight]) -> None:
         for part, weight in self._with_parts(weights):
@@ -86,6 +88,7 @@ class Fp8Linear(ScaledLinear):
         self.feed = Feed(block)
         self.height, self.width = (block, block) if block else (1, columns)
         self.cublas = not block or (block == 128 and card.has_block_gemm(device))
+        self.hopper = block == 128 and card.runs_gluon(device) and not card.forced.triton_gemm
         self.weight = torch.zeros(self.rows, columns, device=device, dtype=FP8)
         # cuBLAS reads block scales four at a time along the inputs, and is silently wrong without the padding.
         groups = -(-columns // block // 4) * 4 if block else 1

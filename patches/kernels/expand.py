@@ -1,13 +1,15 @@
-"""The MLP's first GEMM in bf16, with the gated activation in its epilogue."""
+"""The MLP's first GEMM with the gated activation in its epilogue: here in bf16, and in `hopper_gemm.py` in FP8."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..card import count_sms, is_roomy
 from ..linear import Linear
 from ..quantized import Feed, Rows, exact
 from ..rowwise import Activation, Gate, expand_reference
+from ..scaled import ScaledLinear
 from .rowwise import activate
 
 # Below this cuBLAS, which has tiles for every height, wins by more than the separate gate costs.
@@ -37,9 +39,17 @@ def _expand(
 
 
 def expand(x: Rows, gate_up: Linear, activation: Activation, feed: Feed, gate: Gate) -> Rows:
-    x = exact(x)
-    if len(x) < _MIN_TOKENS or not is_roomy(x.device):
+    tokens, device = len(x if isinstance(x, Tensor) else x.values), gate_up.weight.device
+    if isinstance(gate_up, ScaledLinear):
+        from .hopper_gemm import BLOCK, matmul
+
+        # cuBLAS has smaller tiles for passes that would leave half of the SMs, or of a tile, without work.
+        tiles = triton.cdiv(tokens, BLOCK) * gate_up.rows // (2 * BLOCK)
+        if 2 * tokens > BLOCK and 2 * tiles >= count_sms(device):
+            return matmul(x, gate_up, activation)
+    if isinstance(gate_up, ScaledLinear) or tokens < _MIN_TOKENS or not is_roomy(device):
         return expand_reference(x, gate_up, activation, feed, gate)
+    x = exact(x)
     weight = gate_up.weight.unflatten(0, (2, -1))
     out = x.new_empty((len(x), weight.shape[1]))
     _expand[(count_sms(x.device),)](

@@ -1,8 +1,8 @@
-"""A mixture of experts in four launches, none of which the host waits for: route, sort, and two grouped GEMMs.
+"""A mixture of experts in five launches, none of which the host waits for: route, sort, two grouped GEMMs, combine.
 
 A pick is one token's use of one expert, numbered `token * chosen + rank`. The first GEMM gathers an expert's tokens and
 applies the gated activation, and the second applies the router's weight. Both write a row for each pick, and a token's
-rows are then summed in a fixed order. No atomics are used, so a result never depends on timing.
+rows are then summed in a fixed order, so a result never depends on timing.
 """
 
 from typing import Any
@@ -14,13 +14,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..card import is_roomy
-from ..experts import Experts
+from ..experts import Experts, Shared
 from ..int4 import Packed
 from ..linear import Int4Linear, Linear
 from ..quantized import QuantizedRows, Rows
 from ..scaled import ScaledLinear
 from .int4 import dequantize
-from .rowwise import ROW_TILE, activate, outputs, quantize, store
+from .rowwise import activate, outputs, quantize, store
 
 # A tile's outputs and the inputs that it takes at a time, in bf16. In 8 bits, both are the size of a block of scales.
 _COLUMNS, _INNER = 128, 64
@@ -28,11 +28,15 @@ _COLUMNS, _INNER = 128, 64
 _HEIGHTS = (16, 32, 64)
 # The tokens that `_sort` takes at a time.
 _SCAN = 2048
+# The tokens of a program of `_route`, and the outputs of one of `_combine`.
+_ROUTED, _COMBINED = 4, 1024
+# The picks in a tile of `hopper_gemm`, and the average for an expert from which it is faster than the tiles above.
+_TILE, _HOPPER_PICKS = tl.constexpr(128), 48
 
 
 @triton.jit
 def _route(
-    logits, scales, ranks, weights, tokens, stride, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
+    logits, scales, ranks, weights, tiles, tokens, stride, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
     NORMALISES: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """Writes each pick's weight, and `ranks[expert, token]`: the expert's rank for that token, or -1."""
@@ -53,10 +57,12 @@ def _route(
         shares *= tl.load(scales + numbers, mask=inside, other=0)
     tl.store(weights + rows * CHOSEN + rank, shares, mask=rank >= 0)
     tl.store(ranks + numbers * tokens + rows, rank, mask=inside)
+    if tiles is not None:
+        tl.store(tiles, 0)
 
 
 @triton.jit
-def _sort(ranks, picks, counts, tokens, CHOSEN: tl.constexpr, SCAN: tl.constexpr):
+def _sort(ranks, picks, counts, tiles, tokens, CHOSEN: tl.constexpr, SCAN: tl.constexpr):
     """One program for each expert lists its picks in `picks[expert]`, in the order of their tokens."""
     start, count = tl.program_id(0) * tokens, 0
     for first in range(0, tokens, SCAN):
@@ -66,6 +72,11 @@ def _sort(ranks, picks, counts, tokens, CHOSEN: tl.constexpr, SCAN: tl.constexpr
         tl.store(picks + start + count + tl.cumsum(own, 0) - 1, rows * CHOSEN + rank, mask=rank >= 0)
         count += tl.sum(own)
     tl.store(counts + tl.program_id(0), count)
+    if tiles is not None:  # `Routing.tiles`. Their order depends on timing, and changes no result.
+        entries, field = tiles + 1 + 3 * tl.atomic_add(tiles, tl.cdiv(count, _TILE), sem="relaxed"), tl.arange(0, 4)
+        for first in range(0, count, _TILE):
+            entry = tl.where(field == 0, start + first, tl.where(field == 1, start + count, tl.program_id(0)))
+            tl.store(entries + first // _TILE * 3 + field, entry, mask=field < 3)
 
 
 @triton.jit
@@ -197,21 +208,13 @@ def _operands(x: Rows, layer: Linear) -> tuple[tuple[Any, ...], tuple[Any, ...],
     return tensors, (*sizes, layer.scales.stride(0)), -(-size // layer.height)
 
 
-def experts(x: Rows, logits: Tensor, experts: Experts) -> Tensor:
-    tokens, count, chosen = len(logits), experts.count, experts.chosen
-    total, padded = tokens * chosen, triton.next_power_of_2(count)
-    ranks, picks = logits.new_empty((2, count, tokens), dtype=torch.int32)
-    weights, counts = logits.new_empty(total), picks.new_empty(count)
-    _route[(tokens // ROW_TILE,)](
-        logits, experts.scales, ranks, weights, tokens, logits.stride(0), count, chosen, experts.normalises,
-        ROW_TILE, padded, num_warps=8,
-    )  # fmt: skip
-    _sort[(count,)](ranks, picks, counts, tokens, chosen, _SCAN, num_warps=8)
-
+def _in_tiles(x: Rows, experts: Experts, picks: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
+    """Both grouped GEMMs, in any scheme and on any card: `[picks, hidden]`."""
+    (count, tokens), total = picks.shape, len(weights)
     height = next((height for height in _HEIGHTS if height * count >= 2 * total), _HEIGHTS[-1])
     # Each expert that has picks may end in a partial tile.
-    most, shared = total // height + min(count, total), (count, padded, chosen, height)
-    out = logits.new_empty((total, experts.hidden), dtype=x.dtype if isinstance(x, Tensor) else torch.bfloat16)
+    most, shared = total // height + min(count, total), (count, triton.next_power_of_2(count), experts.chosen, height)
+    out = weights.new_empty((total, experts.hidden), dtype=x.dtype if isinstance(x, Tensor) else torch.bfloat16)
     inner, pointers = outputs(out, experts.inner, experts.down.feed)
     tensors, sizes, across = _operands(x, experts.gate_up)
     _expand[(most * across,)](
@@ -223,4 +226,41 @@ def experts(x: Rows, logits: Tensor, experts: Experts) -> Tensor:
     _contract[(most * triton.cdiv(across, span),)](
         *tensors, picks, counts, weights, out, tokens, *sizes, *shared, stages, span, num_warps=4, num_stages=stages
     )
-    return out.unflatten(0, (tokens, chosen)).sum(1)
+    return out
+
+
+@triton.jit
+def _combine(rows, out, shared, stride, gates, gate_stride, WIDTH: tl.constexpr, CHOSEN: tl.constexpr, C: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * C + tl.arange(0, C)
+    inside, total = columns < WIDTH, tl.zeros((C,), tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        total += tl.load(rows + (token * CHOSEN + rank) * WIDTH + columns, mask=inside)
+    if shared is not None:
+        weight = tl.sigmoid(tl.load(gates + token * gate_stride))
+        total += tl.load(shared + token * stride + columns, mask=inside) * weight
+    tl.store(out + token * WIDTH + columns, total, mask=inside)
+
+
+def experts(x: Rows, logits: Tensor, experts: Experts, shared: Shared | None = None) -> Tensor:
+    tokens, count, chosen, hidden = len(logits), experts.count, experts.chosen, experts.hidden
+    ranks, picks = logits.new_empty((2, count, tokens), dtype=torch.int32)
+    weights, counts = logits.new_empty(tokens * chosen), picks.new_empty(count)
+    hopper = isinstance(experts.down, ScaledLinear) and experts.down.hopper and tokens * chosen >= _HOPPER_PICKS * count
+    tiles = picks.new_empty(1 + 3 * (len(weights) // _TILE.value + count)) if hopper else None
+    _route[(tokens // _ROUTED,)](
+        logits, experts.scales, ranks, weights, tiles, tokens, logits.stride(0), count, chosen, experts.normalises,
+        _ROUTED, triton.next_power_of_2(count), num_warps=4,
+    )  # fmt: skip
+    _sort[(count,)](ranks, picks, counts, tiles, tokens, chosen, _SCAN, num_warps=8)
+    if tiles is None:
+        rows = _in_tiles(x, experts, picks, counts, weights)
+    else:
+        from .hopper_gemm import Routing, matmul
+
+        routing = Routing(picks, tiles, weights)
+        rows = matmul(matmul(x, experts.gate_up, experts.activation, routing), experts.down, None, routing)
+    out, added = rows.new_empty((tokens, hidden)), (None, 0, None, 0)
+    if shared:
+        added = shared.wait(), shared.rows.stride(0), shared.gates, shared.gates.stride(0)
+    _combine[tokens, triton.cdiv(hidden, _COMBINED)](rows, out, *added, hidden, chosen, _COMBINED, num_warps=4)
+    return out

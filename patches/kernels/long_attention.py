@@ -1,7 +1,6 @@
 """Attention over one run of keys on Hopper, scheduled as in FlashAttention-3.
 
-It is written in Gluon, Triton's lower-level language, because the speed comes from what Triton does not let a kernel
-say. One warp loads keys and values, and two warpgroups of 64 queries each work through them at their own pace. A
+One warp loads keys and values, and two warpgroups of 64 queries each work through them at their own pace. A
 warpgroup computes one tile's softmax while its tensor cores multiply the previous tile's weights by the values.
 """
 
@@ -13,49 +12,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..attention import KeysValues
 from ..long_attention import WIDE
 from . import wide_heads
+from .hopper import blocks, claim, release, ring, take, tma_load, tma_store
 
 # A warpgroup's queries; and the elements in a tile of keys, of which shared memory holds two, and two of values.
 _ROWS, _TILE = gl.constexpr(64), 64 * 256
 
 
 @gluon.jit
-def _barriers(ARRIVALS: gl.constexpr):
-    pair = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    mbarrier.init(pair.index(0), count=ARRIVALS)
-    mbarrier.init(pair.index(1), count=ARRIVALS)
-    return pair
-
-
-@gluon.jit
-def _ring(source):
-    """Two buffers that are used in turn. Each has a barrier for its data's arrival, and one for both warpgroups."""
-    shape: gl.constexpr = [2, source.block_type.shape[0], source.block_type.shape[1]]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout), _barriers(1), _barriers(2)
-
-
-@gluon.jit
-def _fill(ring, source, step, column):
-    tiles, arrived, free = ring
-    mbarrier.wait(free.index(step % 2), (step // 2 + 1) % 2)
-    mbarrier.expect(arrived.index(step % 2), source.block_type.nbytes)
-    corner = [step * tiles.shape[1], column]
-    tma.async_copy_global_to_shared(source, corner, arrived.index(step % 2), tiles.index(step % 2))
-
-
-@gluon.jit
-def _take(ring, step):
-    mbarrier.wait(ring[1].index(step % 2), step // 2 % 2)
-    return ring[0].index(step % 2)
-
-
-@gluon.jit
-def _release(ring, step):
-    mbarrier.arrive(ring[2].index(step % 2))
+def _fill(buffers, source, step, column):
+    tile, arrived = claim(buffers, step)
+    mbarrier.expect(arrived, source.block_type.nbytes)
+    tma_load(source, [step * tile.shape[0], column], arrived, tile)
 
 
 @gluon.jit
@@ -86,14 +57,14 @@ def _fold(state, q, k, v, zeros, start, end, ends, scale):
     """Each step scores one tile of keys, and adds the values of the tile before it."""
     acc, previous, shrink, peak, total = state
     for step in range(start, end):
-        scoring = hopper.warpgroup_mma(q, _take(k, step).permute((1, 0)), zeros, use_acc=False, is_async=True)
+        scoring = hopper.warpgroup_mma(q, take(k, step).permute((1, 0)), zeros, use_acc=False, is_async=True)
         acc = _scaled(acc, shrink)
-        adding = hopper.warpgroup_mma(previous, _take(v, step - 1), acc, is_async=True)
+        adding = hopper.warpgroup_mma(previous, take(v, step - 1), acc, is_async=True)
         scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
-        _release(k, step)
+        release(k, step)
         weights, shrink, peak, total = _softmax(scores, peak, total, step, ends, scale)
         acc, previous = hopper.warpgroup_mma_wait(0, deps=[adding, previous])
-        _release(v, step - 1)
+        release(v, step - 1)
         previous = gl.convert_layout(weights.to(q.dtype), previous.type.layout)
     return acc, previous, shrink, peak, total
 
@@ -106,12 +77,12 @@ def _attend(queries, q, arrived, k, v, steps, row, column, reach, count, scale):
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     mbarrier.expect(arrived, queries.block_type.nbytes)
-    tma.async_copy_global_to_shared(queries, [row, column], arrived, q)
+    tma_load(queries, [row, column], arrived, q)
     ends, zeros = gl.minimum(row + gl.arange(0, _ROWS, BY_ROW) + reach, count), gl.zeros([_ROWS, N], gl.float32, SCORES)
     peak, total = gl.full([_ROWS], -1e30, gl.float32, BY_ROW), gl.zeros([_ROWS], gl.float32, BY_ROW)
     mbarrier.wait(arrived, 0)
-    scores = hopper.warpgroup_mma(q, _take(k, 0).permute((1, 0)), zeros, use_acc=False)
-    _release(k, 0)
+    scores = hopper.warpgroup_mma(q, take(k, 0).permute((1, 0)), zeros, use_acc=False)
+    release(k, 0)
     weights, shrink, peak, total = _softmax(scores, peak, total, 0, ends, scale)
     weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, SUMS, 2))
     state = gl.zeros([_ROWS, DIM], gl.float32, SUMS), weights, shrink, peak, total
@@ -119,10 +90,10 @@ def _attend(queries, q, arrived, k, v, steps, row, column, reach, count, scale):
     clear = gl.maximum(gl.minimum(row + reach, count) // N, 1)
     state = _fold(state, q, k, v, zeros, 1, clear, None, scale)
     acc, weights, shrink, _, total = _fold(state, q, k, v, zeros, clear, steps, ends, scale)
-    acc = hopper.warpgroup_mma(weights, _take(v, steps - 1), _scaled(acc, shrink))
+    acc = hopper.warpgroup_mma(weights, take(v, steps - 1), _scaled(acc, shrink))
     q.store(_scaled(acc, 1 / total).to(q.dtype))
     hopper.fence_async_shared()
-    tma.async_copy_shared_to_global(queries, [row, column], q)
+    tma_store(queries, [row, column], q)
     tma.store_wait(0)
 
 
@@ -133,8 +104,8 @@ def _attention_long(queries, keys, values, reach, count, scale, HEADS: gl.conste
     # Late rows see the most keys, so they start first.
     head, row = gl.program_id(0) % HEADS, (gl.num_programs(0) - 1 - gl.program_id(0)) // HEADS * 2 * _ROWS
     steps = gl.cdiv(gl.minimum(row + 2 * _ROWS - 1 + reach, count), keys.block_type.shape[0])
-    q, arrived, _ = _ring(queries)
-    k, v = _ring(keys), _ring(values)
+    q, arrived, _ = ring(queries, 2, 1)
+    k, v = ring(keys, 2, 1), ring(values, 2, 1)
     hopper.fence_async_shared()
     column = head * DIM
     gl.warp_specialize(
@@ -148,11 +119,6 @@ def _attention_long(queries, keys, values, reach, count, scale, HEADS: gl.conste
     )
 
 
-def _blocks(x: Tensor, height: int) -> TensorDescriptor:
-    tokens, heads, dim = x.shape
-    return TensorDescriptor(x, [tokens, heads * dim], [x.stride(0), 1], [height, dim], gl.NVMMASharedLayout(128, 16, 2))
-
-
 def long_attention(q: Tensor, seen: KeysValues, scale: float, causal: bool) -> Tensor:
     (rows, heads, dim), (count, kv_heads, _) = q.shape, seen.keys.shape
     reach, scale = count - rows + 1 if causal else count, scale * math.log2(math.e)
@@ -160,7 +126,7 @@ def long_attention(q: Tensor, seen: KeysValues, scale: float, causal: bool) -> T
         wide_heads.attend(q, seen, scale, reach)
     else:
         _attention_long[(triton.cdiv(rows, 2 * _ROWS.value) * heads,)](
-            _blocks(q, _ROWS.value), _blocks(seen.keys, _TILE // dim), _blocks(seen.values, _TILE // dim),
+            blocks(q, _ROWS.value, dim), *(blocks(x, _TILE // dim, dim) for x in (seen.keys, seen.values)),
             reach, count, scale, heads, heads // kv_heads, num_warps=4,
         )  # fmt: skip
     return q

@@ -17,6 +17,7 @@ from duoscore.worker.loading.checkpoint import Checkpoint
 from duoscore.worker.loading.model import build
 from duoscore.worker.loading.schemes import SCHEMES
 from duoscore.worker.loading.shapes import SHAPES, config_of
+from duoscore.worker.models.sampling import SamplingParams, sample_batch
 from duoscore.worker.startup.checks import run, sample_prompts
 from triton import OutOfResources
 from triton.backends.compiler import GPUTarget
@@ -87,5 +88,6 @@ def compile_model(shape, scheme):
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
+    sample_batch(torch.empty(1, 49152, device=META), [SamplingParams(1, 1, 0)])
     for name in sys.argv[2:]:
         compile_model(*name.split(":"))

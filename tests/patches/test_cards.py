@@ -22,12 +22,25 @@ MODELS = [
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
 def test_every_kernel_fits(capability):
+    check_kernels(capability)
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "3.9.0"])
+def test_every_kernel_compiles_under_the_oldest_and_the_newest_triton(version, tmp_path):
+    """Each torch brings its own Triton, and Gluon renames things between versions."""
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, f"triton=={version}"]
+    subprocess.run(install, check=True, capture_output=True)
+    check_kernels(90, PYTHONPATH=str(tmp_path))
+
+
+def check_kernels(capability, **variables):
     models = [model for model in MODELS if capability >= 89 or "fp8" not in model]
     command = [sys.executable, Path(__file__).with_name("cards.py"), str(capability), *models]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | variables
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
-    # `tree` is compiled into attention's kernels, `expand` has no small tiles, and long attention needs Hopper.
-    modules = {path.stem for path in KERNELS.glob("*.py") if ".jit" in path.read_text()} - {"tree"}
+    # `tree` and `hopper` are compiled into other kernels, `expand` has no small tiles, and some need Hopper.
+    modules = {path.stem for path in KERNELS.glob("*.py") if ".jit" in path.read_text()} - {"tree", "hopper"}
     expected = modules - (set() if capability in (90, 100) else {"expand"})
-    expected -= set() if capability == 90 else {"long_attention", "wide_heads"}
+    expected -= set() if capability == 90 else {"long_attention", "wide_heads", "hopper_gemm"}
     assert {line.split()[0] for line in done.stdout.splitlines()} == expected

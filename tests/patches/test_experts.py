@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from duoscore.patches import card
-from duoscore.patches.experts import Experts, experts_reference
+from duoscore.patches.experts import Experts, Shared, experts_reference
 from duoscore.patches.quantized import quantize_reference
 from duoscore.worker.loading.schemes import SCHEMES
 
@@ -38,8 +38,9 @@ def make(scheme, tokens, hidden, inner, count, chosen):
     return x, torch.randn(tokens, count + 3, device=DEVICE)[:, :count], experts
 
 
-def check(x, logits, experts, tolerance, rows=slice(None)):
-    result, expected = (version(x, logits, experts)[rows].float() for version in (kernel.experts, experts_reference))
+def check(x, logits, experts, tolerance, rows=slice(None), shared=None):
+    versions = kernel.experts, experts_reference
+    result, expected = (version(x, logits, experts, shared)[rows].float() for version in versions)
     assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
 
@@ -67,6 +68,25 @@ def test_all_tokens_on_the_same_experts_with_the_others_empty(sizes, monkeypatch
     logits[:, 1 : 1 + experts.chosen] += 20
     scales = torch.rand(experts.count, device=DEVICE) + 0.5
     check(x, logits, replace(experts, activation="gelu_pytorch_tanh", scales=scales), TOLERANCE[PLAIN])
+
+
+def test_a_shared_expert_is_added_with_its_gate():
+    x, logits, experts = make(PLAIN, 16, *SIZES[0])
+    shared = Shared(x.repeat(1, 2)[:, : experts.hidden], 3 * logits[:, 1])
+    check(x, logits, experts, TOLERANCE[PLAIN], shared=shared)
+    added = experts_reference(x, logits, experts, shared).float() - experts_reference(x, logits, experts)
+    torch.testing.assert_close(added, x * shared.gates.sigmoid()[:, None], atol=4 * TOLERANCE[PLAIN], rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", SIZES)
+def test_fp8_with_crowded_and_empty_experts_and_padding_that_holds_no_numbers(sizes):
+    x, logits, experts = make("fp8", 2608, *sizes)
+    logits[:, 3] += 20
+    logits[:, 4:40] -= 20
+    x.scales[:, 2600:], logits[2600:] = torch.nan, torch.nan
+    check(x, logits, experts, TOLERANCE["fp8"], slice(2600))
+    assert torch.equal(*(kernel.experts(x, logits, experts)[:2600] for _ in range(2)))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

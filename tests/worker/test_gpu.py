@@ -68,17 +68,25 @@ def test_each_scheme_drifts_from_fp32_no_more_than_its_plain_torch_rounding_on_t
 @pytest.mark.parametrize("scheme", ["bf16", "fp8", "int8-block", "int4"])
 @pytest.mark.parametrize("name", tiny.MIXTURES)
 def test_a_mixture_replays_in_a_graph_and_drifts_no_more_than_on_the_cpu(checkpoints, name, scheme):
-    """By the median over prompts, since rounding now and then tips a random router's choice.
+    """By the median over 21 states of 100 tokens, each shared by four prompts.
 
-    The prompts share only one token, or a single tipped choice in their state would move them all.
+    Rounding now and then tips a random router's choice, and one tipped choice in a state moves all its prompts.
     """
 
     def logits(**options):
+        values = []
         with Worker(checkpoints(name), **options) as worker:
-            prompts = sample_prompts(worker.service.runners[0].model, 1, list(range(10, 40)))
-            first, second = (worker.reads([prompts], EXACT)[0] for _ in range(2))
-        assert np.array_equal(first.values, second.values) and first.route.graph == ("device" in options)
-        return centred(torch.from_numpy(first.values).view(30, -1))
+            model = worker.service.runners[0].model
+            for start in (0, 7, 14):
+                batch = [sample_prompts(model, 100, [1, 5, 10, 20]) for _ in range(7)]
+                for number, prompts in enumerate(batch, start):
+                    prompts[0].state[:] = (prompts[0].state + 101 * number) % model.vocabulary
+                first, second = (worker.reads(batch, EXACT) for _ in range(2))
+                for one, other in zip(first, second, strict=True):
+                    assert np.array_equal(one.values, other.values) and one.route.graph == ("device" in options)
+                    assert one.route.computed_tokens == 136
+                    values.append(torch.from_numpy(one.values).view(4, -1))
+        return centred(torch.cat(values))
 
     exact = logits(scheme="fp32")
     on_cpu, ours = ((logits(scheme=scheme, **device) - exact).norm(dim=1).median() for device in ({}, GPU))

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...patches.experts import Experts
+from ...patches.experts import Experts, Shared
 from ...patches.ops import Ops
 from ...patches.quantized import Rows
 from ..engine.prompt import Attention
@@ -41,9 +41,10 @@ def sharing_error(model: Model, ops: Ops, scheme: Scheme, attention: Attention) 
     return largest, f"a shared pass differs from an unshared one by {error:.1%}" if error > tolerance else None
 
 
-def _with_fixed_routing(ops: Ops, x: Rows, logits: Tensor, experts: Experts) -> Tensor:
+def _with_fixed_routing(ops: Ops, x: Rows, logits: Tensor, experts: Experts, shared: Shared | None) -> Tensor:
     """Every token takes the same experts. A last-bit difference could tip a router's choice, and look like a fault."""
-    return ops.experts(x, torch.linspace(0, 1, experts.count, device=logits.device).expand_as(logits), experts)
+    fixed = torch.linspace(0, 1, experts.count, device=logits.device).expand_as(logits)
+    return ops.experts(x, fixed, experts, shared)
 
 
 def _centred(logits: Tensor) -> Tensor:

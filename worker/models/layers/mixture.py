@@ -1,12 +1,14 @@
 """Mixtures of experts, alone or beside an MLP that every token goes through."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....patches.experts import Experts
+from ....patches.experts import Experts, Shared
 from ....patches.ops import Ops
 from ....patches.quantized import PLAIN, Feed, Rows, exact
 from ....patches.rowwise import Branch, Norm
@@ -19,6 +21,21 @@ def _logits(x: Rows, router: Tensor) -> Tensor:
     if x.is_cuda and x.dtype != torch.float32:
         return torch.mm(x, router.T, out_dtype=torch.float32)
     return F.linear(x.float(), router.float())
+
+
+@cache
+def _stream_beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    """One for each model, as cuBLAS has a workspace for each stream. The high priority sets it apart from a model's."""
+    return torch.cuda.Stream(stream.device, priority=-1)
+
+
+def _branch_of_graph(x: Tensor) -> torch.cuda.Stream | None:
+    """While a CUDA graph is captured, a stream that branches off here. Routing leaves most SMs free for its work."""
+    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    branch = _stream_beside(torch.cuda.current_stream())
+    branch.wait_stream(torch.cuda.current_stream())
+    return branch
 
 
 def _width(experts: Experts) -> float:
@@ -45,13 +62,16 @@ class Mixture:
         return {"experts"} | (self.shared.operations if self.shared else set())
 
     def width(self, fused: bool) -> float:
-        shared = self.shared.width(fused) + 2 * self.experts.hidden if self.shared else 0
-        return self.feed.size * self.experts.hidden + max(_width(self.experts), shared)
+        routed, hidden = _width(self.experts), self.experts.hidden
+        return self.feed.size * hidden + (max(routed + hidden, self.shared.width(False)) if self.shared else routed)
 
     def __call__(self, x: Rows, residual: Tensor, ops: Ops) -> Tensor:
+        stream = _branch_of_graph(residual) if self.shared else None
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            rows = self.shared(x, residual, ops) if self.shared else None
         logits, count = _logits(x, self.router), self.experts.count
-        y = ops.experts(x, logits[:, :count], self.experts)
-        return y.addcmul_(self.shared(x, residual, ops), logits[:, count, None].sigmoid()) if self.shared else y
+        shared = None if rows is None else Shared(rows, logits[:, count], stream)
+        return ops.experts(x, logits[:, :count], self.experts, shared)
 
 
 @dataclass(frozen=True)
@@ -84,6 +104,7 @@ class SideBySide:
             return ops.norm(rows, plus, norm, feed)[1]
 
         logits = _logits(normed(residual, self.before_router), self.router)
-        routed = ops.experts(normed(residual, self.before_experts, self.experts.gate_up.feed), logits, self.experts)
+        experts = self.experts
+        routed = ops.experts(normed(residual, self.before_experts, experts.gate_up.feed), logits, experts, None)
         routed = exact(normed(routed, self.after_experts))
         return exact(normed(routed, self.after_both, plus=Branch(self.mlp(x, residual, ops), self.after_mlp)))
