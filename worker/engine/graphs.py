@@ -1,6 +1,7 @@
 """A model's passes as CUDA graphs, one for each capacity."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,6 +88,17 @@ class Graph:
         return self.hidden
 
 
+def _slower_than_larger(times: Mapping[Capacity, float]) -> set[Capacity]:
+    """The graphs that take longer than a larger one of their kind. `times` starts with the largest."""
+    slow, best_ms = set[Capacity](), dict[tuple[int, int], float]()
+    for capacity, ms in times.items():
+        kind = capacity.cached, capacity.levels
+        best_ms[kind] = min(best_ms.get(kind, ms), ms)
+        if ms > 1.05 * best_ms[kind]:
+            slow.add(capacity)
+    return slow
+
+
 class Graphs:
     """All capacities share one pool of scratch memory, so they must replay one after another."""
 
@@ -98,7 +110,7 @@ class Graphs:
         reserved = torch.cuda.memory_reserved(model.device)
         shape = Shape([Segment(np.zeros(1, np.int32))], np.zeros(1, np.int32))
         self._graphs: list[Graph] = []
-        best_ms = dict[tuple[int, int], float]()
+        clocks = dict[Capacity, tuple[Clock, Clock]]()
         sizes = capacities(most, most_batched, "delta" in model.operations)
         # Where a pass returns all its rows, the graphs share one result.
         result = model.embedding.new_empty(sizes[-1].rows, model.embedding.shape[1]) if model.also_stores else None
@@ -118,13 +130,12 @@ class Graphs:
                 graph.capture_end()
             graph.replay()  # The first replay uploads it.
             if capacity.rows <= _ERRATIC_ROWS:
-                start, family = Clock(stream), (capacity.cached, capacity.levels)
+                start = Clock(stream)
                 graph.replay()
-                ms = Clock(stream).ms_since(start)
-                best_ms[family] = min(best_ms.get(family, ms), ms)
-                if ms > 1.05 * best_ms[family]:
-                    continue
+                clocks[capacity] = start, Clock(stream)
             self._graphs.insert(0, Graph(capacity, graph, hidden, tables, packer, copied))
+        slow = _slower_than_larger({capacity: end.ms_since(start) for capacity, (start, end) in clocks.items()})
+        self._graphs = [graph for graph in self._graphs if graph.capacity not in slow]
         self.scratch_bytes = torch.cuda.memory_reserved(model.device) - reserved
         self.most = max(graph.capacity.rows for graph in self._graphs if graph.capacity.cached == FEW_CACHED)
         self.largest = self._graphs[-1].capacity

@@ -33,6 +33,7 @@ _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03}
 _FP8_TOLERANCE = 0.06
 # Tokens of any vocabulary, and rows of any readout.
 LABELS = range(0, 255, 8)
+ALL_BLOCKS = Sparsity(1, 8)
 NEEDS_KERNELS = "it needs a GPU and bf16 activations"
 _NEEDS_HOPPER = "it needs a Hopper card, such as an H100, with its large tiles"
 
@@ -123,7 +124,7 @@ class Trial:
 
     def _sparse(self, q: Tensor, own: KeysValues, out: Tensor, scale: float, causal: bool) -> Tensor:
         """With every block kept, since rounding may tip the choice between two."""
-        arguments, result = (scale, causal, Sparsity(1, 8)), torch.zeros_like(out)
+        arguments, result = (scale, causal, ALL_BLOCKS), torch.zeros_like(out)
         share = sparse_reference(q, own, out, *arguments)
         self._try(lambda: (self.version(q, own, result, *arguments), result)[1], out, ())
         return share
@@ -142,7 +143,7 @@ class Trial:
         rows = slice(arguments[-1] if self.op == "attention" else 0, end)
         for result, reference in zip(results, expected, strict=True):
             # Experts quantize the rows between their two GEMMs.
-            requantized = self.op == "experts" and arguments[-1].down.feed.block
+            requantized = self.op == "experts" and arguments[2].down.feed.block
             tolerance = _FP8_TOLERANCE if requantized else _TOLERANCE[reference.dtype]
             if isinstance(result, QuantizedRows):
                 result, tolerance = result.dequantized()[:, : reference.shape[1]], _FP8_TOLERANCE
@@ -179,15 +180,19 @@ def try_patches(model: Model) -> dict[str, Trial | str]:
 
 def _run(model: Model, trials: Iterable[Trial | str]) -> None:
     if tried := {trial.op: trial for trial in trials if isinstance(trial, Trial)}:
-        model, ops = model.shallow(), replace(Ops(), **tried)
-        prompts = trial_prompts(model)
-        # Unshared, shared and with a cached state: between them, every route that a fast version has.
-        for share, kept in ((False, False), (True, False), (True, True)):
-            run(model, ops, prompts, share, kept)
-        if runs_kernels(model.device, model.dtype):  # Attention splits the cached keys for a pass of few rows.
-            run(model, ops, prompts[:2], kept=True)
-        if ops.long_attention:  # Without `sparse`, which would take the state first.
-            run(model, replace(ops, sparse=None), sample_prompts(model, LEAST_ROWS + 30, [1, 2]), cuts=[20], kept=True)
+        run_every_route(model.shallow(), replace(Ops(), **tried))
+
+
+def run_every_route(model: Model, ops: Ops) -> None:
+    """Passes that between them reach every route of each fast version."""
+    prompts = trial_prompts(model)
+    # Unshared, shared and with a cached state.
+    for share, kept in ((False, False), (True, False), (True, True)):
+        run(model, ops, prompts, share, kept)
+    if runs_kernels(model.device, model.dtype):  # Attention splits the cached keys for a pass of few rows.
+        run(model, ops, prompts[:2], kept=True)
+    if ops.long_attention:  # Without `sparse`, which would take the state first.
+        run(model, replace(ops, sparse=None), sample_prompts(model, LEAST_ROWS + 30, [1, 2]), cuts=[20], kept=True)
 
 
 def replay_failure(model: Decoder, graphs: Graphs) -> str | None:

@@ -1,14 +1,21 @@
 """Before the ready line: each patch is checked, which compiles its kernels, and the graphs are captured."""
 
+from dataclasses import replace
+from functools import partial
+
+import torch
+
 from ...patches.linear import Linear
-from ...patches.ops import PATCHES, runs_kernels
+from ...patches.ops import PATCHES, Ops, runs_kernels
 from ...protocol import presets
 from ..engine.graphs import GRAPH_TOKENS, Graphs
 from ..engine.planner import Group
 from ..engine.runner import Runner
-from ..models.base import complete
+from ..models.base import Model, complete
 from ..models.decoder import Decoder
+from ..models.sampling import SamplingParams, tops
 from . import checks, fallbacks
+from .compiling import compiling_only
 from .load import loading
 from .sharing import sharing_error
 
@@ -22,6 +29,8 @@ def warm_up(runner: Runner, asked_graph_tokens: int | None, batch_tokens: int) -
     graph_tokens = GRAPH_TOKENS if asked_graph_tokens is None else asked_graph_tokens
     with loading(runner.name), runner.on():
         _check_attention(runner)
+        if runner.stream:
+            _compile(runner, graph_tokens, batch_tokens)
         _choose_patches(runner)
         if runner.format.readout:
             _try_readout(runner)
@@ -30,7 +39,7 @@ def warm_up(runner: Runner, asked_graph_tokens: int | None, batch_tokens: int) -
             return
         _check_sharing(runner)
         if runner.stream and runner.model.backend == "duoscore":
-            _run_every_size(runner, graph_tokens, batch_tokens)
+            _run_every_size(runner, runner.table(presets.EXACT), graph_tokens, batch_tokens)
         batched = most_graph_tokens(runner.layer_flops(1, 1), asked_graph_tokens, batch_tokens)
         if obstacle := _obstacle_to_graphs(runner, graph_tokens) or _capture(runner, graph_tokens, batched):
             runner.skipped["graph"] = obstacle
@@ -51,6 +60,26 @@ def _check_attention(runner: Runner) -> None:
             f"the stock backend cannot run it with {attention}, since {obstacle}; "
             "use causal attention, or an architecture of duoscore's own backend without --backend stock"
         )
+
+
+def _compile(runner: Runner, graph_tokens: int, batch_tokens: int) -> None:
+    """Goes through the passes of the checks below without launching a kernel, to compile them all at once."""
+    model = runner.model
+    with compiling_only():
+        _draw(model)
+        if model.operations and runs_kernels(model.device, model.dtype):
+            patches = [patch for patch in PATCHES.values() if patch.op in model.operations]
+            versions = {patch.op: patch.version(model.device, model.dtype) for patch in patches}
+            ops = replace(Ops(), **{op: version for op, version in versions.items() if version})
+            sparse = ops.sparse and partial(ops.sparse, sparsity=checks.ALL_BLOCKS)
+            checks.run_every_route(model.shallow(), replace(ops, sparse=sparse))
+            _run_every_size(runner, replace(ops, sparse=None), graph_tokens, batch_tokens)
+    _draw(model)
+
+
+def _draw(model: Model) -> None:
+    """Loads the kernels of sampling."""
+    tops(torch.zeros(1, model.vocabulary, device=model.device), {0: SamplingParams(1, 0.9, 0, top_k=2, banned=[0])})
 
 
 def _choose_patches(runner: Runner) -> None:
@@ -89,9 +118,9 @@ def _check_sharing(runner: Runner) -> None:
         fallbacks.note(runner, "sharing", f"runs each prompt of over {most} tokens whole, since {cause}")
 
 
-def _run_every_size(runner: Runner, graph_tokens: int, batch_tokens: int) -> None:
+def _run_every_size(runner: Runner, ops: Ops, graph_tokens: int, batch_tokens: int) -> None:
     """CUDA loads a library's kernel at its first use, and cuBLAS picks one by size."""
-    model, ops = runner.model.shallow(), runner.table(presets.EXACT)
+    model = runner.model.shallow()
     reading = "logits" if runner.format.readout else "tops"
     sizes = [(tokens, 2) for tokens in range(max(batch_tokens, GRAPH_TOKENS), graph_tokens - 1, -256)]
     for tokens, questions in [*sizes, *((1, 2**power) for power in range(9))]:
