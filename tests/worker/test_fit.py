@@ -16,9 +16,9 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIG = "--target random:gemma-4-31b --target-format knowline --scorer random:qwen3.5-27b --scorer-format d3"
 # By the state's tokens: a request's peak above the weights on an H100, from `duoscore bench --study memory`.
 MEASURED_MIB = {
-    "Gemma-4-31B": {1_000: 1_773, 4_000: 776, 16_000: 1_755, 32_000: 2_966, 128_000: 10_755},
-    "Qwen3.5-27B": {1_000: 2, 4_000: 828, 16_000: 1_537, 32_000: 2_854, 128_000: 11_031},
-    "Llama-3.1-8B": {1_000: 8, 4_000: 317, 16_000: 674, 128_000: 3_795},
+    "Gemma-4-31B": {1_000: 1_007, 4_000: 441, 16_000: 1_553, 32_000: 3_037, 128_000: 10_755},
+    "Qwen3.5-27B": {1_000: 2, 4_000: 469, 16_000: 1_491, 32_000: 2_854, 128_000: 11_031},
+    "Llama-3.1-8B": {1_000: 8, 16_000: 674, 128_000: 3_795},
 }
 
 

@@ -144,6 +144,7 @@ class Runner:
         graphs = self.graphs_for(patches)
         placement = plan.placement if plan.placement and plan.placement.images else None
         graph = graphs.find(shape) if graphs and not placement else None
+        chunk = self.footprint.chunk_for(shape, ops, chunk) if self.footprint else chunk
         size = self.footprint.pass_bytes(shape, reads, ops, chunk, graph is not None) if self.footprint else 0
         if placement:
             size = self.need_tower().pass_bytes(placement, shape.capacity.rows, size)

@@ -1,7 +1,7 @@
 """A stack of layers, and the pass through it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +18,7 @@ from ...patches.rowwise import Branch, Norm
 from .base import Layers, Model, Reads
 from .footprint import Footprint
 from .layers.base import Layer
-from .passes import Pass
+from .passes import Flow, Pass
 from .readout import Head, Readout, for_any_token
 from .sampling import SamplingParams
 
@@ -58,15 +58,16 @@ class Decoder(Model):
             residual *= self._rounded_scale
         for rows, embeddings in run.images:
             residual[rows] = embeddings
-        before, flow = None, ()
+        before, flow = None, [residual]
+        del residual
         for layer, place in zip(self.layers, self.places, strict=False):
-            residual, *flow = run.by_rows(partial(between_layers, run, before, layer), residual, *flow)
+            flow = run.by_rows(partial(between_layers, run, before, layer), flow)
             if run.arrivals:
                 run.arrivals[place].wait()
             last = layer is self.layers[-1] and not self.also_stores
-            before, residual, flow = layer, run.narrow(residual, last), layer.mixer.mix(flow, run, place, last)
+            before, flow = layer, [run.narrow(flow[0], last), *layer.mixer.mix(flow[1:], run, place, last)]
             yield
-        return run.by_rows(partial(end_of_layers, run.ops, self.layers[-1], self.final_norm), residual, *flow)[0]
+        return run.by_rows(partial(end_of_layers, run.ops, self.layers[-1], self.final_norm), flow)[0]
 
     @cached_property
     def _rounded_scale(self) -> float:
@@ -115,24 +116,23 @@ def parts_of(whole: Any) -> Iterator[Any]:
             pending += [getattr(part, member.name) for member in fields(part)]
 
 
-def _finish(ops: Ops, layer: Layer, residual: Tensor, mixed: Sequence[Tensor]) -> tuple[Tensor, Branch]:
+def _finish(ops: Ops, layer: Layer, flow: Flow) -> tuple[Tensor, Branch]:
     """A layer after its mixing. A block's output joins the stream in the next norm, where a patch can fuse the two."""
-    branch = Branch(layer.mixer.output(mixed, ops), layer.after_mixer)
-    residual, x = ops.norm(residual, branch, layer.mlp_norm, layer.mlp.feed)
+    branch = Branch(layer.mixer.output(flow[1:], ops), layer.after_mixer)
+    del flow[1:]
+    residual, x = ops.norm(flow.pop(), branch, layer.mlp_norm, layer.mlp.feed)
     del branch
     return residual, Branch(layer.mlp(x, residual, ops), layer.after_mlp, layer.scale)
 
 
-def between_layers(
-    run: Pass, before: Layer | None, layer: Layer, rows: slice, residual: Tensor, *mixed: Tensor
-) -> Sequence[Tensor]:
+def between_layers(run: Pass, before: Layer | None, layer: Layer, rows: slice, flow: Flow) -> Flow:
     """From one layer's mixed tokens to what the next will mix."""
-    stream = _finish(run.ops, before, residual, mixed) if before else (residual, None)
+    stream = _finish(run.ops, before, flow) if before else (flow.pop(), None)
     residual, x = run.ops.norm(*stream, layer.mixer_norm, layer.mixer.feed)
     del stream
-    return residual, *layer.mixer.project(x, run, rows)
+    return [residual, *layer.mixer.project(x, run, rows)]
 
 
-def end_of_layers(ops: Ops, last: Layer, norm: Norm, rows: slice, residual: Tensor, *mixed: Tensor) -> Sequence[Tensor]:
+def end_of_layers(ops: Ops, last: Layer, norm: Norm, rows: slice, flow: Flow) -> Flow:
     """From the last layer's mixed tokens to the final hidden state."""
-    return [exact(ops.norm(*_finish(ops, last, residual, mixed), norm, PLAIN)[1])]
+    return [exact(ops.norm(*_finish(ops, last, flow), norm, PLAIN)[1])]

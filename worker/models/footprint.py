@@ -11,7 +11,7 @@ from ...patches.ops import Ops, runs_kernels
 from .base import Reads
 from .layers.attention import Attention
 from .layers.base import Layer
-from .passes import chunk_of
+from .passes import CHUNK_ROWS, chunk_of
 
 if TYPE_CHECKING:
     from .decoder import Decoder
@@ -20,18 +20,21 @@ if TYPE_CHECKING:
 _MARGIN, _SLACK = 1.04, 32 * 2**20
 # The references work in fp32, with temporaries of their own.
 _PLAIN_BYTES = 12
+# A longer pass spends its time in attention, and its memory matters more than the copies.
+_MOST_WHOLE_ROWS, _WHOLE_MARGIN = 2**16, 1.15
 
 
 @dataclass(frozen=True)
 class _Widths:
     """Elements for each row that are alive at a layer's peaks."""
 
-    # While it mixes tokens, which takes all rows at once.
+    # While it mixes tokens, which takes all rows at once; and the same in a pass without chunks.
     mixing: int
-    # While the row-wise work after it runs, for all rows and for the chunk at hand. Without chunks: `unchunked`.
+    whole_mixing: int
+    # While the row-wise work after it runs, for all rows and for the chunk at hand; and in a pass without chunks.
     waiting: int
     scratch: int
-    unchunked: int
+    whole_scratch: int
 
 
 class Footprint:
@@ -57,17 +60,17 @@ class Footprint:
         self._token_flops = 2 * self._hidden * sum(layer.rows * layer.share for layer in linears)
 
     def _between(self, before: Layer, after: Layer, fused: bool) -> _Widths:
-        """`fused` says whether a plain MLP has the gate in its first GEMM."""
-        hidden, mixed = self._hidden, before.mixer.widths.mixed
-        mlp = hidden + before.mlp.width(fused)
-        project = 2.6 * hidden + after.mixer.widths.projecting
-        scratch = round(max(mlp, project))
-        inputs, mixing = after.mixer.widths.inputs, after.mixer.widths.mixing
+        """`fused` says whether the MLP has the gate in its first GEMM."""
+        hidden, old, new = self._hidden, before.mixer.widths, after.mixer.widths
+        # The new residual stream, beside the MLP or the next projection. The norm between the two holds four streams.
+        mlp, project = before.mlp.width(fused), after.mixer.feed.size * hidden + new.projecting
+        scratch = hidden + round(max(mlp, project, 2 * hidden + after.mixer.feed.size * hidden))
         return _Widths(
-            mixing=hidden + max(inputs + mixing, before.mixer.widths.inputs + before.mixer.widths.mixing),
-            waiting=hidden + mixed + inputs,
+            mixing=hidden + max(each.inputs + each.mixing for each in (old, new)),
+            whole_mixing=hidden + max(each.held_inputs + each.mixing for each in (old, new)),
+            waiting=hidden + old.mixed + new.inputs,
             scratch=scratch,
-            unchunked=hidden + max(before.mixer.widths.held + scratch, after.mixer.widths.projecting + mixing),
+            whole_scratch=max(scratch, 2 * hidden + old.held + old.mixed),
         )
 
     def flops(self, tokens: int) -> float:
@@ -81,13 +84,21 @@ class Footprint:
         """The memory that norms and GEMMs take on a chunk of `rows` rows."""
         return rows * self._model.dtype.itemsize * max(widths.scratch for widths in self._widths[False])
 
+    def chunk_for(self, shape: Shape, ops: Ops, chunk: int) -> int:
+        """All rows if that takes little more memory than full chunks do, since chunks' results must be copied."""
+        rows = shape.capacity.rows
+        if chunk_of(rows, chunk) != CHUNK_ROWS or rows > _MOST_WHOLE_ROWS:
+            return chunk
+        whole, chunked = (self._eager_bytes(shape, ops, each, 0) for each in (rows, chunk))
+        return rows if whole <= _WHOLE_MARGIN * chunked else chunk
+
     def pass_bytes(self, shape: Shape, reads: Reads, ops: Ops, chunk: int, replayed: bool) -> int:
         """Never less than its peak."""
         return round(_MARGIN * self.peak_bytes(shape, reads, ops, chunk, replayed)) + _SLACK
 
     def peak_bytes(self, shape: Shape, reads: Reads, ops: Ops, chunk: int, replayed: bool) -> int:
         """The expected peak, without a margin. A replayed pass runs in the graphs' own pool, up to its readout."""
-        readout = self._model.head.read_bytes(shape, reads)
+        readout, chunk = self._model.head.read_bytes(shape, reads), self.chunk_for(shape, ops, chunk)
         if not self._model.has_mtp:
             chains = self._eager_bytes(reads.chains.shape, ops, chunk, readout) if reads.chains else 0
             return max(chains, readout if replayed else self._eager_bytes(shape, ops, chunk, readout))
@@ -118,7 +129,7 @@ class Footprint:
         if not fast:
             mixing += self._plain_attention_bytes(shape)
         peak = max(
-            size * rows * each.unchunked + mixing
+            max(size * rows * each.whole_mixing + mixing, size * rows * each.whole_scratch)
             if chunk == rows
             else max(size * rows * each.mixing + mixing, size * (rows * each.waiting + chunk * each.scratch))
             for each in self._widths[fused]

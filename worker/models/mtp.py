@@ -5,7 +5,6 @@ and values are cached like one more attention layer's. The host does not yet kno
 the layer drafts a branch after each of them, and the host keeps one. No draft leaves the device before the pass ends.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,7 +22,7 @@ from ...patches.rowwise import Norm
 from .base import Branches, Layers, Reads
 from .decoder import Decoder, between_layers, end_of_layers
 from .layers.base import Layer
-from .passes import Pass
+from .passes import Flow, Pass
 from .sampling import PICK
 
 
@@ -83,14 +82,14 @@ class MtpDecoder(Decoder):
     def predict(self, run: Pass, tokens: Tensor, hidden: Tensor) -> Tensor:
         """The layer's output at the readouts, from each row's next token and its final hidden state."""
         end = partial(end_of_layers, run.ops, self.predictor.layer, self.predictor.norm)
-        return run.by_rows(end, *self._attend(run, tokens, hidden))[0]
+        return run.by_rows(end, self._attend(run, tokens, hidden))[0]
 
-    def _attend(self, run: Pass, tokens: Tensor, hidden: Tensor) -> Sequence[Tensor]:
-        residual, *flow = run.by_rows(partial(self._project, run), hidden, tokens)
-        return run.narrow(residual, True), *self.predictor.layer.mixer.mix(flow, run, self.places[-1], True)
+    def _attend(self, run: Pass, tokens: Tensor, hidden: Tensor) -> Flow:
+        residual, *inputs = run.by_rows(partial(self._project, run), [hidden, tokens])
+        return [run.narrow(residual, True), *self.predictor.layer.mixer.mix(inputs, run, self.places[-1], True)]
 
-    def _project(self, run: Pass, rows: slice, hidden: Tensor, tokens: Tensor) -> Sequence[Tensor]:
-        own = self.predictor
+    def _project(self, run: Pass, rows: slice, flow: Flow) -> Flow:
+        own, (hidden, tokens) = self.predictor, flow
         halves = (self.embedding.index_select(0, tokens), own.embedding_norm), (hidden, own.hidden_norm)
         (residual,) = own.fc(torch.cat([exact(run.ops.norm(x, None, norm, PLAIN)[1]) for x, norm in halves], 1))
-        return between_layers(run, None, own.layer, rows, residual.contiguous())
+        return between_layers(run, None, own.layer, rows, [residual.contiguous()])

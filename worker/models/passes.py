@@ -12,6 +12,9 @@ from ...patches.ops import Ops
 
 # The rows of a long pass that norms and GEMMs take at a time. This is as fast as all rows at once.
 CHUNK_ROWS = 4096
+# The residual stream, and then a mixer's inputs or results. A step empties this list, so that each tensor is freed as
+# soon as the step has used it.
+Flow = list[Tensor]
 
 
 def chunk_of(rows: int, chunk: int) -> int:
@@ -41,19 +44,20 @@ class Pass:
     sparse_shares: list[Tensor] = field(default_factory=list)
     _rotations: dict[Rotary, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def by_rows(self, step: Callable[..., Sequence[Tensor]], residual: Tensor, *more: Tensor) -> Sequence[Tensor]:
-        """`step(rows, residual, *more)`, in chunks of rows. Its first result replaces the residual stream."""
-        rows = len(residual)
+    def by_rows(self, step: Callable[[slice, Flow], Flow], flow: Flow) -> Flow:
+        """`step(rows, flow)`, in chunks of rows. It empties `flow`, and its first result replaces the first input."""
+        rows = len(flow[0])
         if (chunk := chunk_of(rows, self.chunk)) == rows:
-            return step(slice(0, rows), residual, *more)
-        results: list[Tensor] = []
+            return step(slice(0, rows), flow)
+        results: Flow = []
         for start in range(0, rows, chunk):
             span = slice(start, start + chunk)
-            parts = step(span, residual[span], *(x[span] for x in more))
-            results = results or [residual, *(part.new_empty((rows, *part.shape[1:])) for part in parts[1:])]
+            parts = step(span, [x[span] for x in flow])
+            results = results or [flow[0], *(part.new_empty((rows, *part.shape[1:])) for part in parts[1:])]
             for index, result in enumerate(results):
                 result[span] = parts[index]
             del parts
+        flow.clear()
         return results
 
     def narrow(self, x: Tensor, last: bool) -> Tensor:

@@ -42,6 +42,14 @@ def pair(checkpoints):
         yield worker
 
 
+@pytest.fixture
+def llamas(checkpoints):
+    """The models of `pair` have their peak while they mix tokens, so chunks of rows would save them nothing."""
+    formats = dict(target_format="d3", scorer_format="d3")
+    with Worker(checkpoints("llama3"), checkpoints("llama"), **formats, **DEVICE) as worker:
+        yield worker
+
+
 def leave(worker, monkeypatch, free):
     memory = worker.service.memory
     memory.release()
@@ -52,7 +60,8 @@ def predicted(reply):
     return [reply["optimization"][route]["predicted_bytes"] for route in ("k_route", "u_route")]
 
 
-def test_together_then_in_turn_then_in_pieces_then_refused(pair, monkeypatch):
+def test_together_then_in_turn_then_in_pieces_then_refused(llamas, monkeypatch):
+    pair = llamas
     whole = pair.score(LONG, _cache=False)
     k, u = predicted(whole)
     both = k + u + int(SLACK * (k + u) * GPU)
@@ -197,10 +206,11 @@ def echo(model):
 @pytest.mark.parametrize(
     ("role", "opt", "group"), [*itertools.product("ku", ["best", "reference"], [questions]), ("u", "best", echo)]
 )
-def test_the_prediction_is_not_under_the_peak(pair, role, opt, group):
+@pytest.mark.parametrize("chunk", [512, 4096])
+def test_the_prediction_is_not_under_the_peak(pair, role, opt, group, chunk):
     runner = pair.service.runners["ku".index(role)]
     plan = plan_of(runner.model, group(runner.model), "tops")
-    prepared = runner.prepare(plan, PRESETS[opt], chunk=512)
+    prepared = runner.prepare(plan, PRESETS[opt], chunk=chunk)
     with torch.no_grad(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         complete(runner.launch(prepared))
     events = sorted(
@@ -341,7 +351,8 @@ def test_questions_take_more_passes_if_one_does_not_fit(tight, monkeypatch):
 
 
 @pytest.mark.skipif(GPU, reason="the sizes are the CPU's")
-def test_a_state_that_needs_smaller_chunks_is_cached_and_a_one_off_spares_it(pair, monkeypatch):
+def test_a_state_that_needs_smaller_chunks_is_cached_and_a_one_off_spares_it(llamas, monkeypatch):
+    pair = llamas
     request = LONG | {"_kind": "single_k"}
     leave(pair, monkeypatch, 10**10)
     leave(pair, monkeypatch, pair.score(request, _cache=False)["optimization"]["k_route"]["predicted_bytes"])

@@ -77,9 +77,9 @@ class Attention:
         q, kv = self.heads * self.dim, self.kv_heads * self.dim
         projecting = self.qkv.rows + q + kv * (2 if self.norms.v else 1)
         projecting += 2 * (q + 2 * kv) if self.padding else 0
-        return Widths(
-            projecting, q * (1 + self.gated) + 2 * kv, q, q * (1 + self.gated), q + self.gated * self.qkv.rows
-        )
+        inputs, mixed = q * (1 + self.gated) + 2 * kv, q * (1 + self.gated)
+        held_inputs = inputs if self.norms.v and not self.gated else projecting
+        return Widths(projecting, inputs, held_inputs, q, mixed, q + self.gated * self.qkv.rows)
 
     def stores(self, dtype: torch.dtype) -> Kind:
         return KeysKind(self.kv_heads, self.dim, self.window, dtype)

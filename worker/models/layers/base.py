@@ -18,9 +18,10 @@ from ..passes import Pass
 class Widths:
     """The elements that a mixer holds for each row, from which a pass's memory is predicted."""
 
-    # The peak of `project`, and its result.
+    # The peak of `project`; its result; and that with all that it is a view of.
     projecting: int
     inputs: int
+    held_inputs: int
     # What `mix` adds at its peak; its result; and that with all that it is a view of.
     mixing: int
     mixed: int

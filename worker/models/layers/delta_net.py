@@ -43,7 +43,7 @@ class DeltaNet:
         inputs = self.inputs.qkv_z.rows + 2 * heads
         # The convolution's result and the output; a chunk's two squares, and four factors in fp32.
         mixing = channels + heads * (self.value_dim + 2 * CHUNK + 8)
-        return Widths(inputs, inputs, mixing, 2 * heads * self.value_dim, inputs + heads * self.value_dim)
+        return Widths(inputs, inputs, inputs, mixing, 2 * heads * self.value_dim, inputs + heads * self.value_dim)
 
     def stores(self, dtype: torch.dtype) -> Kind:
         return RecurrentKind(len(self.a_log) * self.value_dim * self.key_dim, self.conv_weight.shape[1])
