@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from ..protocol.errors import InvalidRequest, StartupError
-from ..protocol.requests import QuestionRequest
+from ..protocol.requests import QuestionRequest, validate
 from ..worker.requests.scoring import prompts_of
 from .baselines import images_ms
 from .report import Row
@@ -42,7 +42,9 @@ def images(study: Study) -> Iterator[Row]:
     # The first image moves the tower to the device, and warms it up.
     _, *cold = [session.send(request(seed, seed)) for seed in range(requests + 1)]
     again = [session.send(request(requests, requests + 1 + seed)) for seed in range(requests)]
-    asked = prompts_of(runner.format.ask_all([QuestionRequest.model_validate(request(1, 1))])[0])
+    sample = validate(request(1, 1), study.settings)
+    assert isinstance(sample, QuestionRequest)
+    asked = prompts_of(runner.format.ask_all([sample])[0])
     prompts = [
         draft.images.plain(np.concatenate([prompt.state, prompt.rest])).tolist()
         for draft, prompt in asked

@@ -145,7 +145,12 @@ class Oracle:
             expected |= zip(((name, each) for each in prompt["options"]), logits.softmax(0).tolist(), strict=True)
         return expected
 
-    def continuation(self, text, pictures, count):
+    def continuation(self, text, pictures, tokens):
+        """The prompt's ids, and how far the logit of each of the `tokens` that follow lies under the best one's."""
         inputs = self.inputs(text, pictures)
-        tokens = self.model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count)
-        return inputs["input_ids"][0].tolist(), tokens[0, -count:].tolist()
+        prompt = inputs["input_ids"][0].tolist()
+        forced = dict(prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - len(prompt)]], do_sample=False)
+        steps = self.model.generate(
+            **inputs, **forced, max_new_tokens=len(tokens), output_logits=True, return_dict_in_generate=True
+        )
+        return prompt, [float(row.max() - row[0, token]) for row, token in zip(steps.logits, tokens, strict=True)]

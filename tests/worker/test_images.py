@@ -148,9 +148,10 @@ def test_a_reply_to_images_is_transformers_own(pair, oracles, cache):
     reply = pair.score(request, max_tokens=5, min_tokens=5, return_token_ids=True)
     turn = {"role": "user", "content": "or".join([START + TOKEN + END] * 2)}
     text = oracles["K"].tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
-    prompt, tokens = oracles["K"].continuation(text, shown, 5)
+    prompt, gaps = oracles["K"].continuation(text, shown, reply["token_ids"])
     assert reply["prompt_token_ids"] == prompt
-    assert GPU or reply["token_ids"] == tokens
+    # In bf16, rounding may tip a choice between two tokens that nearly tie.
+    assert len(gaps) == 5 and max(gaps) <= (0.05 if GPU else 0)
 
 
 def test_text_that_spells_an_image_stays_text(pair):

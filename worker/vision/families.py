@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 
+from . import qwen_tower
 from .image import Pixels
 
 
@@ -67,23 +69,26 @@ class Qwen3_5(Family):
         return {"visual": tower(self.config.vision_config)}
 
     def process(self, processor: Any, picture: Any) -> Processed:
-        # Normalizing on the host would take as long as the rest, and make four times as much to keep and to copy.
-        inputs = processor(picture, do_rescale=False, do_normalize=False, return_tensors="pt")
+        """Only resizes. The processor's other steps are left to the device, as on the host they outlast decoding."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        merge, patch, area = processor.merge_size, processor.patch_size, processor.size
+        if processor.do_resize:
+            size = smart_resize(picture.height, picture.width, merge * patch, area.shortest_edge, area.longest_edge)
+            picture = picture.resize(size[::-1], processor.resample)
+        height, width = picture.height // (merge * patch), picture.width // (merge * patch)
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-        scale, values = 1 / torch.tensor(std).reshape(-1, 1), inputs.pixel_values
+        scale = 1 / torch.tensor(std)
         pixels = {
-            "values": values.to(torch.uint8).view(len(values), 3, -1),
+            "values": torch.from_numpy(np.array(picture).reshape(height, merge, patch, width, merge, patch, 3)),
             "scale": scale * (processor.rescale_factor if processor.do_rescale else 1),
-            "offset": -scale * torch.tensor(mean).reshape(-1, 1),
-            "grid": inputs.image_grid_thw,
+            "offset": -scale * torch.tensor(mean),
         }
-        (height, width), (start, token, end) = (pixels["grid"][0, 1:] // processor.merge_size).tolist(), self.written
-        return Processed([start, *[token] * (height * width), end], [pixels], len(values), 0, (height, width))
+        (start, token, end), count = self.written, height * width
+        return Processed([start, *[token] * count, end], [pixels], count * merge**2, 0, (height, width))
 
     def embed(self, modules: Mapping[str, nn.Module], **pixels: Tensor) -> Tensor:
-        visual: Any = modules["visual"]
-        values = (pixels["values"] * pixels["scale"]).add_(pixels["offset"]).flatten(1).to(visual.dtype)
-        return visual(values, grid_thw=pixels["grid"]).pooler_output
+        return qwen_tower.embed(modules["visual"], (pixels["values"] * pixels["scale"]).add_(pixels["offset"]))
 
     def axes(self) -> list[int]:
         text = self.config.text_config

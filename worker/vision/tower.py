@@ -116,7 +116,7 @@ class Tower:
         pixel_bytes = sum(tensor.nbytes for each in processed.pixels for tensor in each.values())
         inputs = max(tensor.numel() for each in processed.pixels for tensor in each.values())
         patch = _HIDDEN_BYTES * vision.hidden_size + _INNER_COPIES * vision.intermediate_size * self._dtype.itemsize
-        tower_bytes = 16 * inputs + processed.patches * patch + 8 * processed.mask
+        tower_bytes = 24 * inputs + processed.patches * patch + 8 * processed.mask
         return Outline(id, self.family.token, tokens, int(own.sum()), processed.grid, tower_bytes, pixel_bytes)
 
     def pass_bytes(self, placement: Placement, rows: int, text_bytes: int) -> int:
