@@ -51,6 +51,8 @@ class ModelProvenance(Strict):
     # The settings that change answers and are not at their default, by flag.
     settings: dict[str, str] | None = omitted_if_null()
     prompts: int = 1
+    # `--backend stock` quantizes other layers. That is enough to keep stored answers apart, and no cause for a refusal.
+    stock: bool = Field(default=False, exclude_if=lambda stock: not stock)
     # Weaker digests, which are compared with those of a record that has no `files`. See `ModelInfo.additions`.
     fingerprint: str | None = None
     additions: dict[str, str] | None = omitted_if_null()
@@ -75,6 +77,7 @@ class ModelProvenance(Strict):
             scheme=spec.scheme,
             files=digests,
             settings=flags,
+            stock=settings.backend == "stock",
             prompts=PROMPT_VERSIONS.get(format or "", 1),
             fingerprint=parts and fingerprint(spec.name),
             chosen=tuple(name for name, value in (("format", format), ("scheme", spec.scheme)) if not value),
@@ -100,7 +103,7 @@ class ModelProvenance(Strict):
     @property
     def digest(self) -> str:
         """Equal only for models that give the same answers. What is not known never matches what is."""
-        identity = [self.format, self.scheme, self.files, self.settings, self.prompts]
+        identity = [self.format, self.scheme, self.files, self.settings, self.prompts, self.stock]
         return short_digest(json.dumps(identity, sort_keys=True).encode())
 
     def differences(self, now: "ModelProvenance") -> dict[str, str]:

@@ -72,7 +72,7 @@ def test_two_nodes_and_a_killed_actor_give_a_single_workers_output(stage, two_no
         actors = [psutil.Process(pid).parent() for pid in workers]
         assert len({actor.ppid() for actor in actors}) == 2, "one worker on each node"
         actors[0].kill()
-        eventually(lambda: is_gone(workers[0]))
+        eventually(lambda: is_gone(workers[0]) and len(stage.pids()) > 3)
         stage.clear("hold")
         assert score.wait(PATIENCE_S) == 1
     assert answers(out) == answers(alone) and len(answers(out)) == 299

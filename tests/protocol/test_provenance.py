@@ -81,6 +81,12 @@ def test_a_calibration_refuses_other_settings_than_those_of_its_fit(folder, sett
         fitted_on(loaded(folder)).check_models(loaded(folder, **setting).K, None)
 
 
+def test_the_stock_backend_has_answers_of_its_own_and_the_same_calibration(folder):
+    ours, stock = loaded(folder), loaded(folder, backend="stock")
+    fitted_on(ours).check_models(stock.K, None)
+    assert ours.K.digest != stock.K.digest
+
+
 def test_a_workers_choice_is_taken_only_from_a_run_that_left_it_the_same_choice(folder, monkeypatch):
     left_open, named = loaded(folder), loaded(folder, scheme="fp32")
     assert Provenance.of(Settings(target=folder)).confirmed_by([named, left_open]) == left_open
