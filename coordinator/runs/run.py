@@ -124,7 +124,7 @@ def running(
     if resumed:
         _check_resumes(output, differences(resumed.facts, facts))
     rows = output.not_done(rows)
-    with closing(backend), closing(output), ExitStack() as stores:
+    with _naming_os_errors(), closing(backend), closing(output), ExitStack() as stores:
         paths = {path.resolve(): path for named in reuse for path in stores_of(named)}
         # A run that is to reuse its own stopped predecessor goes on in that store.
         reuses_own = bool(output.store_path and paths.pop(output.store_path.resolve(), None))
@@ -192,13 +192,20 @@ def _copy_for_resumed_rows(run: Run) -> None:
 def _telling_of_a_stop(run: Run, messages: Console) -> Iterator[None]:
     try:
         yield
-    except BrokenPipeError:
-        raise  # As with `| head`, which typer ends quietly.
-    except (KeyboardInterrupt, StartupError, OSError) as error:
+    except (KeyboardInterrupt, StartupError, OSError):
         if run.output.path and run.tally.rows > run.output.count_done:
             advice = " The same command with --resume goes on from there." if run.reader.source.is_file else ""
             stopped = f"Stopped: {run.output.progress_path} holds the first {run.tally.rows:,} rows.{advice}"
             messages.print(plain(stopped), soft_wrap=True)
-        if isinstance(error, OSError):
-            raise StartupError(f"stopped before the end: {error.strerror}") from None
         raise
+
+
+@contextmanager
+def _naming_os_errors() -> Iterator[None]:
+    """On a full disk, closing a file fails too."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # As with `| head`, which typer ends quietly.
+    except OSError as error:
+        raise StartupError(f"stopped before the end: {error.strerror}") from None

@@ -40,4 +40,5 @@ def projection(run: Run) -> Iterator[str]:
     costs += [f"{scale * tokens:,.0f} tokens of {role}" for role, tokens in run.pipeline.work.tokens.items()]
     if disk := run.output.row_bytes() + run.stored_bytes:
         costs.append(f"{decimal(round(scale * disk))} of disk")
-    yield f"At this rate, all {total:,} rows would take about {', '.join(costs)}."
+    listed = " and ".join(filter(None, [", ".join(costs[:-1]), costs[-1]]))
+    yield f"At this rate, all {total:,} rows would take about {listed}."

@@ -229,14 +229,14 @@ def test_an_input_that_changes_during_the_run_gives_no_finished_output(tmp_path,
     assert not done.out.exists() or (not manifest_of(done.out).finished and len(read_results(done.out)) < 2000)
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
-def test_a_full_disk_keeps_the_old_results_and_the_new_answers(stage, name):
+@pytest.mark.parametrize(("name", "states"), [("out.jsonl", 1), ("out.parquet", 2000)], ids=["results", "store"])
+def test_a_full_disk_keeps_the_old_results_and_the_new_answers(stage, name, states):
     source, out = stage.folder / "in.jsonl", stage.folder / name
     source.write_bytes(line())
     command = ["score", source, *stage.arguments, "-o", out]
     assert run(*command).returncode == 0
     before = out.read_bytes()
-    source.write_bytes(b"\n".join(line(n, state=str(n)) for n in range(2000)))
+    source.write_bytes(b"\n".join(line(n, state=str(n % states)) for n in range(2000)))
     with running(*command, "--overwrite", stderr=subprocess.PIPE) as score:
         resource.prlimit(score.pid, resource.RLIMIT_FSIZE, (300_000, 300_000))
         assert b"--resume goes on" in score.stderr.read() and score.wait() == 2

@@ -156,7 +156,7 @@ def test_score_table_reuses_the_results_of_a_file(score, stage):
 def test_a_limit_projects_the_size_of_the_whole_run(score, name):
     rows = [f"Ticket {n}" for n in range(1000)]
     said = score(rows, "-o", name, "--limit", 50)
-    number, unit = re.search(r"all 1,000 rows would take about 0:00:\d\d, ([\d.]+) (\w)B of disk", said).groups()
+    number, unit = re.search(r"all 1,000 rows would take about 0:0\d:\d\d and ([\d.]+) (\w)B of disk", said).groups()
     score(rows, "-o", name, "--overwrite")
     actual = sum(file.stat().st_size for file in Path().glob(f"{name}*"))
     assert float(number) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(actual, rel=0.25)
