@@ -75,7 +75,7 @@ def one_pattern(tmp_path_factory):
 
 def test_the_fast_encoder_gives_the_tokenizers_ids_and_divides_them_at_the_same_place(one_pattern):
     ours, stock = Tokenizer(one_pattern, 8192), AutoTokenizer.from_pretrained(one_pattern)
-    fast, page = ours._pieces._fast, (Path(__file__).parents[2] / "LICENSE").read_text()
+    fast, page = ours._pieces._fast, (Path(__file__).parents[3] / "LICENSE").read_text()
 
     @settings(max_examples=300)
     @given(

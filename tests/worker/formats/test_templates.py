@@ -216,7 +216,7 @@ def test_no_filter_of_a_template_garbles_a_requests_text_or_makes_it_a_control_t
 
 def test_the_template_in_the_docs_shares_its_question(with_own):
     template = (
-        (Path(__file__).parents[2] / "docs/prompts.md").read_text().partition("```jinja\n")[2].partition("```")[0]
+        (Path(__file__).parents[3] / "docs/prompts.md").read_text().partition("```jinja\n")[2].partition("```")[0]
     )
     with with_own(template) as worker:
         replies = [worker.score({"state": f"Tray {n}", "questions": {"q": QUESTIONS["desk"]}}) for n in range(3)]
