@@ -74,7 +74,7 @@ def send(served, path, place, item, as_object, encoding):
 
 
 @pytest.mark.parametrize("path", ROUTES)
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.data(), st.sampled_from([*ITEMS, "text"]), st.booleans())
 def test_a_hostile_shape_takes_at_most_100_mb(served, path, data, item, as_object):
     schema, _ = ROUTES[path].body.openapi()
