@@ -5,6 +5,7 @@ from itertools import accumulate
 import pictures
 import pytest
 import torch
+from duoscore.protocol.images import PLACEHOLDER
 from duoscore.protocol.requests import validate
 from duoscore.protocol.settings import Limits
 from duoscore.worker.models.base import complete
@@ -126,6 +127,15 @@ def test_assets_stand_where_their_placeholders_do(pair, oracles):
     request = {"state": {"photo": "<a>"}, "questions": questions, "assets": {"<b>": asset(b), "<a>": asset(a)}}
     routes = check(pair, oracles, request, {"same": [a, b, a], "which": [a, b], "red": [a]})
     assert towers_ran(routes) == [2, 2]
+
+
+@pytest.mark.parametrize("kind", ["concurrent", "explain"])
+def test_a_reply_names_an_asset_as_its_caller_did(pair, kind):
+    name = 'the "best" one'
+    questions = {"like": {"type": "score", "criteria": [name, f"Not {name}"]}}
+    reply = pair.score({"state": "s", "questions": questions, "assets": {name: asset(noise(40, 40, 1))}}, _kind=kind)
+    assert not PLACEHOLDER.search(str(reply))
+    assert kind == "explain" or reply["Duo"]["answers"]["like"]["legend"] == {"0": name, "1": f"Not {name}"}
 
 
 def test_the_parts_of_a_chat_stay_in_place_and_knowline_reads_them_once(pair, oracles):
