@@ -5,7 +5,7 @@ INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 # Nothing is compiled at install, so without cached bytecode every process that a test starts would compile its imports.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv-dev/bin/pytest
 # These run apart from the other tests. Ray gives a node 30 seconds to start, which a busy machine misses.
-RAY = tests/coordinator/test_ray.py
+RAY = tests/coordinator/cluster/test_ray.py
 # The default models take 10 GB.
 DEFAULT_MODELS = tests/worker/test_default_models.py
 # What builds and runs the image: docker, or buildah where no container engine runs.
