@@ -170,6 +170,14 @@ def test_odd_rows_and_questions_go_to_the_reference(folder):
     assert [bool(row["error"]) for row in rows[-2:]] == [False, True]
 
 
+def test_each_tag_is_certified_and_a_rows_tags_are_asked_together(folder):
+    write_inputs(range(ROWS), {"about": {"type": "tags", "criteria": ["money", "cards"]}, "team": QUESTIONS["team"]})
+    assert "about.cards: K answered" in score(*STUDENT, "-o", "out.jsonl")
+    results = read_results("out.jsonl")
+    assert {tuple(each["Duo"]["answers"]["about"]["probabilities"]) for each in results} == {("money", "cards")}
+    assert 0.2 < sum("about" in each["escalated"] for each in results) / ROWS < 0.6
+
+
 def test_where_answers_depend_on_each_other_a_row_is_asked_whole(folder):
     Path("k/joint").touch()
     score(*STUDENT, "-o", "out.jsonl")

@@ -51,10 +51,10 @@ def sorted_by_class(random):
     return labels, np.where((labels == 2) & (random.random(3000) < 0.09), 0, labels), margin
 
 
-def one_percent(random, rows=10_000):
-    """It takes a seventh of the yeses for noes, and is as sure of those as of most."""
+def one_percent(random, rows=8000):
+    """It takes a quarter of the yeses for noes, and is as sure of those as of most."""
     labels = (random.random(rows) > 0.01).astype(int)
-    missed = (labels == 0) & (random.random(rows) < 0.14)
+    missed = (labels == 0) & (random.random(rows) < 0.26)
     return labels, labels | missed, np.where(missed, random.uniform(1, 9, rows), random.uniform(2, 12, rows))
 
 
@@ -85,7 +85,7 @@ def killed_during_the_sample(file, stage, questions, random):
 )
 def test_the_guarantee_holds(case):
     make = {"good": good, "1% class": one_percent, "sorted by class": sorted_by_class}.get(case, confident_and_wrong)
-    is_noul, options, agreement = (True, 2, 0.9) if case == "1% class" else (False, 3, 0.98)
+    is_noul, options, agreement = (True, 2, 0.8) if case == "1% class" else (False, 3, 0.98)
     questions, breaks, shortcuts = side_by_side([(is_noul, options)]), 0, 0
     for seed in range(RUNS):
         random = np.random.default_rng([seed, 1])

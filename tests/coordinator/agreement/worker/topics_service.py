@@ -64,7 +64,10 @@ class Service(scripted_service.Service):
 
     def embedded(self, request):
         vectors = (b64encode(pack("<48f", *point(text))).decode() for text in request.input)
-        results = [dict(embedding=x, truncated="long" in text) for x, text in zip(vectors, request.input, strict=True)]
+        results = [
+            dict(embedding=x, tokens=1, truncated="long" in text)
+            for x, text in zip(vectors, request.input, strict=True)
+        ]
         self.note("embedded", len(results))
         return replies.Embedded(id=request.id, K=dict(results=results, usage=USAGE), **self.figures(request))
 
