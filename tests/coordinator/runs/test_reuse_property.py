@@ -41,7 +41,8 @@ class Counting(Backend):
 
 
 def answered(request, reply, duo):
-    questions = request["questions"]
+    parts = ("type", "instructions", "criteria")
+    questions = {name: [question.get(part) for part in parts] for name, question in request["questions"].items()}
     return [
         json.dumps([role, request["state"], questions[name], [name, questions] if is_joint(duo, role) else None])
         for role in ("K", "U")
