@@ -14,6 +14,7 @@ MAX_OPTIONS = 255
 MAX_LEVELS = 10
 # Of a question's unknown fields, this many are compared with the known ones.
 _COMPARED_FIELDS = 32
+_FOR_THE_MODEL = ("options", "choices", "levels", "examples", "image", "images", "system", "threshold")
 
 Options = Mapping[str, Any] | Sequence[str] | EnumType
 
@@ -42,8 +43,8 @@ class _Question(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_misspelt_fields(cls, fields: Any) -> Any:
-        """Other fields are ignored, but a misnamed `instructions` would silently change the question."""
+    def _refuse_unread_fields(cls, fields: Any, info: ValidationInfo) -> Any:
+        """In a JSON line, other fields are the user's own unless they seem meant for the model."""
         if isinstance(fields, dict) and (unknown := fields.keys() - cls.__pydantic_fields__.keys()):
             absent = cls.model_fields.keys() - fields.keys()
             for name in sorted(unknown)[:_COMPARED_FIELDS]:
@@ -51,6 +52,10 @@ class _Question(BaseModel):
                     raise ValueError(f"unknown field {name!r}; did you mean {meant[0]!r}?")
                 if "instructions" in absent:
                     raise ValueError(f"unknown field {name!r}; the question itself goes in 'instructions'")
+            closed = (info.context or {}).get("closed")
+            for name in (name for name in unknown if fields[name] is not None):
+                if closed or name.startswith("_") or name in _FOR_THE_MODEL:
+                    raise ValueError(f"unknown field {name!r:.80}; a question has only type, instructions and criteria")
         return fields
 
 

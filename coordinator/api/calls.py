@@ -14,7 +14,7 @@ from ...protocol.errors import DuoscoreError, InvalidRequest
 from ...protocol.link.frames import error_of
 from ...protocol.questions import members_of
 from ...protocol.replies import Reply, Scored
-from ...protocol.requests import KINDS, model_of, scores
+from ...protocol.requests import OPTIONS, QuestionRequest, model_of, scores
 from .window import Submit, Window
 
 Fields = Mapping[str, Any]
@@ -28,15 +28,14 @@ Continuations = Sequence[str] | Sequence[Sequence[int]]
 Inputs = str | Fields | Sequence[str | Fields | Chat]
 
 
-NOT_SCORING = tuple(kind for kind in KINDS if not scores({"_kind": kind}))
-
-
 def request_of(options: Fields, **fields: Any) -> Fields:
-    """In Python an option lacks the underscore that it has on the wire. An unknown one gets it, and is refused."""
+    """In Python an option lacks the underscore that it has on the wire."""
     plain = {"images", "assets", *model_of(fields).wire_fields()}
+    if unknown := [name for name in options if name not in plain and f"_{name}" not in OPTIONS]:
+        raise InvalidRequest("this method has no such option", unknown[0])
     request = {name if name in plain else f"_{name}": x for name, x in options.items()}
-    if "_kind" in fields and fields["_kind"] != "explain" and request.get("_kind") not in (None, fields["_kind"]):
-        raise InvalidRequest(f"this method sends only {fields['_kind']}; leave it out", "kind")
+    if "_kind" in request and not (model_of(fields) is QuestionRequest and scores(request)):
+        raise InvalidRequest("it chooses which models answer questions; other kinds have their own methods", "kind")
     if (images := request.get("images")) is not None:
         request["images"] = list(map(_base64, [images] if isinstance(images, bytes | str) else images))
     if assets := request.get("assets"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import EnumType
 from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from ...protocol.answers import ChoiceAnswer, NoulAnswer
@@ -65,4 +65,8 @@ def decided(model: type[M], reply: Scored) -> Decided[M]:
             options = _options(model, name, model.model_fields[name])
             values[name] = options[given.choice] if given.type == "choice" else [options[tag] for tag in given.tags]
             probabilities[name] = {options[option]: share for option, share in given.probabilities.items()}
-    return Decided(model.model_validate(values, by_name=True, by_alias=False), probabilities, reply)
+    try:
+        return Decided(model.model_validate(values, by_name=True, by_alias=False), probabilities, reply)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidRequest(f"it refuses the answer: {first['msg']}", model.__name__, *first["loc"]) from None

@@ -8,8 +8,8 @@ from ...protocol.checkpoints.families import detect
 from ...protocol.checkpoints.folder import Contents
 from ...protocol.errors import StartupError
 from ...protocol.provenance import Provenance
+from ...protocol.requests import scores
 from ...protocol.settings import RANDOM, Settings
-from ..api.calls import NOT_SCORING
 from ..commands.request_options import RowKind
 from ..tables import Row, Source
 from ..tables.result_tables import TABLE_SUFFIXES
@@ -41,7 +41,9 @@ def check_model_reads(first: Row, source: Source, provenance: Provenance) -> Non
     """Stops a run in which the target would refuse every row."""
     if (model := provenance.K).format not in _KINDS or source.options.kind:
         return
-    if source.questions or not (first.error or (first.fields or {}).get("_kind") in (*NOT_SCORING, "single_u")):
+    if source.questions or not (
+        first.error or not scores(fields := first.fields or {}) or fields.get("_kind") == "single_u"
+    ):
         raise StartupError(
             f"{model.name} answers no questions; pass {_KINDS[model.format]}"
             + (" in place of --questions" if source.questions else ", or give each row a `_kind`")

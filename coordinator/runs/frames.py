@@ -22,7 +22,7 @@ from ...protocol.link.lines import decode
 from ...protocol.requests import validate
 from ...protocol.settings import Limits
 from ..agreement.promise import Promise
-from ..api.calls import NOT_SCORING, Fields, encode
+from ..api.calls import Fields, encode
 from ..api.methods import Paths, Scorer
 from ..tables.columns import Roles, find_columns, listed
 from ..tables.parquet import Cells, readable
@@ -56,8 +56,8 @@ def score_frame(
 ) -> Any:
     """Raises `InvalidRequest` for what is wrong with the table as a whole, and `CancelledError` once `stop` is set."""
     library, given = _columns(frame)
-    if options.get("_kind") in NOT_SCORING or "id" in options:
-        raise InvalidRequest("score_table takes only kinds that score, and reads each row's id from the column `id`")
+    if "id" in options:
+        raise InvalidRequest("score_table reads each row's id from the column `id`")
     shared = decode(encode({**options, "questions": questions}), _LIMITS)
     validate({"state": "", **shared}, _LIMITS)
     asked, names = shared["questions"], list(given)

@@ -66,6 +66,8 @@ def create_app(supervisor: Supervisor, metrics: Metrics, keys: Sequence[str]) ->
         line = await unless_caller_leaves(metrics.track(route.front, reply), exchange.request.receive)
         if error := error_of(line):
             raise Failure.of(error)
+        if supervisor.worker:  # The request may have been tried again on a new one.
+            await provenance.update(supervisor.worker)
         await exchange.respond([line], lambda: call.body.response(line), send)
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:

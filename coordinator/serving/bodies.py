@@ -20,7 +20,7 @@ else:
 
 T = TypeVar("T")
 
-_TIMEOUT_S = 60
+_UPLOAD_TIMEOUT_S, _READ_TIMEOUT_S = 60, 300
 # A larger body is read or written on a second thread, so that other callers and the watchdog go on.
 _INLINE_BYTES = 2**16
 # Each frame costs a decompressor and a copy of what follows it. Clients send one.
@@ -76,14 +76,14 @@ class Exchange:
         if int(self.request.headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
         try:
-            async with asyncio.timeout(_TIMEOUT_S):
+            async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
                 async for chunk in self.request.stream():
                     if len(body) + len(chunk) > limit:
                         raise _too_large(limit)
                     self.arrived.take(len(chunk))
                     body += chunk
         except TimeoutError:
-            raise Failure(408, f"the body did not arrive within {_TIMEOUT_S} s") from None
+            raise Failure(408, f"the body did not arrive within {_UPLOAD_TIMEOUT_S} s") from None
         return bytes(body)
 
     async def parse(self, body: bytes, read: Callable[[bytes, CoordinatorSettings], T]) -> T:
@@ -128,8 +128,13 @@ class Exchange:
         if len(content) <= _INLINE_BYTES:
             return await send({"type": "http.response.body", "body": content})
         for start in range(0, len(content), _INLINE_BYTES):
-            piece, more = content[start : start + _INLINE_BYTES], start + _INLINE_BYTES < len(content)
-            await asyncio.wait_for(send({"type": "http.response.body", "body": piece, "more_body": more}), _TIMEOUT_S)
+            await send_piece(send, content[start : start + _INLINE_BYTES], more=start + _INLINE_BYTES < len(content))
+
+
+async def send_piece(send: Send, piece: bytes, more: bool) -> None:
+    """Raises `TimeoutError` if the caller has stopped reading, so that its room is freed."""
+    async with asyncio.timeout(_READ_TIMEOUT_S):
+        await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
 def _or_failure(work: Callable[[], T]) -> T | Failure:

@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from collections.abc import Iterable
 from typing import ClassVar, Literal
 
 from pydantic import Field
@@ -38,11 +37,10 @@ class ClassifyBody(Body):
 
     use_activation: bool = Field(default=True, description="If false, `probs` holds the logits.")
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         adapt_messages(messages := fields.get("messages"), "messages")
         for number, chat in enumerate(messages if isinstance(messages, list) else ()):
             adapt_messages(chat, "messages", number)
-        return [fields]
 
     def response(self, line: bytes) -> bytes:
         reply = Classified.model_validate_json(line)

@@ -9,11 +9,11 @@ from typing import Any
 
 from starlette.types import Send
 
-from ...protocol.errors import TooLarge
+from ...protocol.errors import DeadlineExceeded, TooLarge
 from ...protocol.link.frames import error_of, is_partial
-from ...protocol.replies import Generated, Partial
+from ...protocol.replies import ErrorReply, Generated, Partial
 from ..supervision.backlog import Backlog
-from .bodies import Exchange
+from .bodies import Exchange, send_piece
 from .callers import unless_caller_leaves, watch_caller
 from .choices import Alternative, ChatLogprobs, Completion, ReplyMessage, TextLogprobs, TokenCounts
 from .failures import Failure, OpenAIProblem
@@ -51,6 +51,7 @@ class Generations:
         try:
             exchange.arrived.take(max(0, sum(map(len, self._call.lines)) - exchange.arrived.held))
             self._submit_more()
+            self._keep_deadline()
             taking = asyncio.ensure_future(self._take(1 if stream else len(self._call.lines)))
             taken = sorted(await unless_caller_leaves(taking, exchange.request.receive))
             if not stream:
@@ -58,10 +59,17 @@ class Generations:
             with watch_caller(self._wanted, exchange.request.receive):
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 async for event in self._events(taken[0]):
-                    await send({"type": "http.response.body", "body": b"data: %b\n\n" % event, "more_body": True})
+                    await send_piece(send, b"data: %b\n\n" % event, more=True)
                 await send({"type": "http.response.body"})
         finally:
             self._wanted.cancel()
+
+    def _keep_deadline(self) -> None:
+        """The backlog times a prompt only from when it joins the queue."""
+        if self._submitted < len(self._call.lines) and (deadline := self._call.steering.deadline_ms):
+            late = ErrorReply.of(DeadlineExceeded(f"no answer within the deadline of {deadline:g} ms")).line()
+            timer = asyncio.get_running_loop().call_later(deadline / 1000, self._put, 0, late)
+            self._wanted.add_done_callback(lambda _: timer.cancel())
 
     def _submit_more(self) -> None:
         lines, caller = self._call.lines, self._exchange.caller

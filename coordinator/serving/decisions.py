@@ -1,6 +1,6 @@
 """OpenAI's decisions: System One's questions under other names, in a list."""
 
-from collections.abc import Iterable
+import itertools
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -8,7 +8,7 @@ from pydantic_core import from_json, to_json
 
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.images import is_image_part
-from ...protocol.link import lines
+from ...protocol.link.lines import check
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
 from ...protocol.replies import Record
 from ...protocol.requests import QuestionRequest
@@ -53,6 +53,7 @@ class ScoreQuestion(_Question):
 
 DecisionQuestion = Annotated[PredicateQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")]
 _QUESTION = TypeAdapter[DecisionQuestion](DecisionQuestion)
+_MESSAGE_FIELDS = ("type", "role", "content", "id", "status", "phase")
 
 
 class Decisions(Record):
@@ -77,25 +78,26 @@ class DecisionsBody(Body):
     # As JSON: each question's name, and its values or its labels.
     _shown: bytes = b""
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         need_scoring_kind(fields)
-        lines.check(fields, settings)
+        check(fields, settings)
         if "state" in fields:
             raise InvalidRequest("this route calls it `input`", "state")
         if not (isinstance(given := fields.get("questions"), list) and given):
             raise InvalidRequest("must be a list of at least one question", "questions")
         if len(given) > settings.max_questions:
             raise TooLarge(f"{len(given)} is over the limit of {settings.max_questions} (--max-questions)", "questions")
-        questions, shown = {}, []
-        for number, each in enumerate(given):
-            name, question, options = _translated(each, number)
-            if (id := str(number) if name is None else name) in questions:
+        translated = [_translated(each, number) for number, each in enumerate(given)]
+        questions, shown = {}, [(name, options) for name, _, options in translated]
+        names = {name for name, _ in shown}
+        for number, (id, question, _) in enumerate(translated):
+            if id in questions:
                 raise InvalidRequest("another question has this name", "questions", number, "name")
+            if id is None:
+                id = next(own for own in map(str, itertools.count(number)) if own not in names and own not in questions)
             questions[id] = question
-            shown.append((name, options))
         fields.update(state=_state(fields.pop("input", None)), questions=questions)
         self._shown = to_json(shown)
-        return [fields]
 
     def response(self, line: bytes) -> bytes:
         final = final_answers(scored := from_json(line))
@@ -150,6 +152,8 @@ def _state(given: Any) -> Any:
     for number, message in enumerate(given):
         if not (isinstance(message, dict) and message.get("type") in (None, "message") and "role" in message):
             raise InvalidRequest("must be a message with a role; tools are not supported", "input", number)
+        if unknown := [name for name, value in message.items() if value and name not in _MESSAGE_FIELDS]:
+            raise InvalidRequest("unknown field, which the model would not see", "input", number, unknown[0][:40])
         turns.append({"role": message["role"], "content": _content(message.get("content"), "input", number, "content")})
     is_lone_text = len(turns) == 1 and turns[0]["role"] == "user" and isinstance(turns[0]["content"], str)
     return turns[0]["content"] if is_lone_text else turns

@@ -1,12 +1,13 @@
 """OpenAI's requests for chat and text completions, as the worker's `generate`; and `loglikelihood`."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PrivateAttr
+from pydantic_core import to_json
 
 from ...protocol.errors import InvalidRequest, TooLarge
+from ...protocol.link.lines import check
 from ...protocol.logprobs import MOST_ALTERNATIVES
 from ...protocol.requests import GenerateRequest, LikelihoodRequest
 from ...protocol.requests.generation import is_ids
@@ -27,7 +28,7 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def _adapt(self, fields: Fields, needed: str) -> None:
+    def _adapt_shared(self, fields: Fields, needed: str) -> None:
         if fields.get(needed) is None:
             raise InvalidRequest("missing", needed)
         if fields.get("_stream") not in (None, self.stream):
@@ -45,21 +46,22 @@ class ChatBody(GenerationBody):
     logprobs: bool = Field(default=False, strict=False)
     top_logprobs: int = Field(default=0, ge=0, le=MOST_ALTERNATIVES)
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("it needs `logprobs` to be true", "top_logprobs")
-        self._adapt(fields, "messages")
+        self._adapt_shared(fields, "messages")
         adapt_messages(fields["messages"], "messages")
         fields["max_tokens"] = self.max_completion_tokens or fields.get("max_tokens")
         fields["logprobs"] = self.top_logprobs if self.logprobs else None
-        return [fields]
 
 
 class CompletionsBody(GenerationBody):
     EXAMPLE: ClassVar = {"prompt": "The capital of France is", "max_tokens": 1, "echo": True, "logprobs": 1}
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterator[Fields]:
-        self._adapt(fields, "prompt")
+    _prompts: list[Any] = PrivateAttr([])
+
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
+        self._adapt_shared(fields, "prompt")
         if isinstance(prompts := fields["prompt"], str) or is_ids(prompts):
             prompts = [prompts]
         if not (isinstance(prompts, list) and (all(isinstance(x, str) for x in prompts) or all(map(is_ids, prompts)))):
@@ -71,9 +73,17 @@ class CompletionsBody(GenerationBody):
         # Clients of this API apply the chat template themselves.
         if fields.get("_control_tokens") is None:
             fields["_control_tokens"] = True
-        for prompt in prompts:
-            fields["prompt"] = prompt
-            yield fields
+        check(prompts, settings, ("prompt",))
+        # The request is validated once, with a prompt that is refused if any is.
+        self._prompts, fields["prompt"] = prompts, [] if [] in prompts else prompts[0]
+
+    def lines(self, fields: Fields, settings: CoordinatorSettings) -> list[bytes]:
+        """One for each prompt."""
+        shared, prompts = to_json({name: x for name, x in fields.items() if name != "prompt"}), self._prompts
+        self._prompts = []
+        if len(shared) * (len(prompts) - 1) > settings.max_line_bytes:
+            raise TooLarge("each with the other fields, they are over --max-line-bytes; send fewer", "prompt")
+        return [b'{"prompt":%b,%b' % (to_json(prompt), shared[1:]) for prompt in prompts]
 
     @classmethod
     def openapi(cls) -> tuple[Fields, Fields]:
@@ -89,6 +99,5 @@ class LikelihoodBody(Body):
     REQUEST = LikelihoodRequest
     EXAMPLE: ClassVar = {"context": "The capital of France is", "continuations": [" Paris", " Lyon"]}
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         adapt_messages(fields.get("messages"), "messages")
-        return [fields]

@@ -1,15 +1,15 @@
 """Cohere's rerank request and response, with the additions of vLLM and TEI."""
 
 import secrets
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 from pydantic_core import from_json, to_json
 
 from ...protocol.answers import omitted_if_null
 from ...protocol.errors import InvalidRequest
-from ...protocol.link import lines
+from ...protocol.images import holds_image
+from ...protocol.link.lines import check
 from ...protocol.replies import Rank, Record, Reranked
 from ...protocol.requests import RerankRequest
 from ..supervision.settings import CoordinatorSettings
@@ -38,20 +38,24 @@ class RerankBody(Body):
     return_documents: bool = False
     # TEI's name for it.
     return_text: bool = False
+    truncate: bool = Field(default=False, description="TEI's: cut a long document, in place of scoring its chunks.")
     # As JSON, if they are to be returned.
     _documents: bytes | None = PrivateAttr(None)
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
+        if self.truncate and fields.get("truncate_prompt_tokens") is None:
+            fields["truncate_prompt_tokens"] = -1
         name = "texts" if fields.get("documents") is None else "documents"
         documents = [given] if isinstance(given := fields.get(name), str | dict) else given
         if isinstance(documents, list):
-            lines.check(documents, settings, (name,))
+            check(documents, settings, (name,))
             for number, each in enumerate(documents):
                 if isinstance(each, dict) and not isinstance(each.get("text"), str):
                     raise InvalidRequest("missing, or not a text", name, number, "text")
+                if isinstance(each, dict) and holds_image({key: x for key, x in each.items() if key != "text"}):
+                    raise InvalidRequest("rerank reads only text, and would not see its image", name, number)
             fields[name] = [each["text"] if isinstance(each, dict) else each for each in documents]
             self._documents = to_json(documents) if self.return_documents or self.return_text else None
-        return [fields]
 
     def response(self, line: bytes) -> bytes:
         return self._ranked(line).line()
@@ -82,9 +86,9 @@ class TeiRerankBody(RerankBody):
 
     _from_tei: bool = PrivateAttr(False)
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         self._from_tei = fields.get("texts") is not None
-        return super().requests(fields, settings)
+        super().adapt(fields, settings)
 
     def response(self, line: bytes) -> bytes:
         if not self._from_tei:

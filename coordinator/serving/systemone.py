@@ -1,6 +1,5 @@
 """System One's request and response."""
 
-from collections.abc import Iterable
 from typing import ClassVar
 
 from pydantic import Field
@@ -44,10 +43,9 @@ class SystemOneBody(Body):
 
     opinions: bool = Field(default=False, description="Also return K's and U's answers, timings and patches.")
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         need_scoring_kind(fields)
         _refuse_what_is_not_offered(fields)
-        return [fields]
 
     def response(self, line: bytes) -> bytes:
         """The worker has validated the answers, so they are only moved."""
@@ -66,11 +64,10 @@ class SystemOneBody(Body):
 
 
 class ExplainBody(SystemOneBody):
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         if fields.get("_kind") != "explain":
-            super().requests(fields, settings)
+            super().adapt(fields, settings)
         fields["_kind"] = "explain"
-        return [fields]
 
     def response(self, line: bytes) -> bytes:
         return line

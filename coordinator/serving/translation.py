@@ -4,15 +4,14 @@ Each field of a body is read by the route or by its kind of request, or is liste
 """
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
-from ...protocol.errors import DuoscoreError, InvalidRequest, TooLarge
-from ...protocol.link import lines
+from ...protocol.errors import DuoscoreError, InvalidRequest
+from ...protocol.link.lines import check, decode
 from ...protocol.requests import Request, validate
 from ...protocol.requests.validation import first_error
 from ..supervision.backlog import Steering
@@ -63,9 +62,12 @@ class Body(BaseModel):
 
     model: str = Field(default=MODEL, description="A name that /v1/models lists, or any that starts with `jev-`.")
 
-    def requests(self, fields: Fields, settings: CoordinatorSettings) -> Iterable[Fields]:
-        """The worker's requests, from the other fields. Change those in place: a copy would hide a repeated key."""
-        return [fields]
+    def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
+        """Turns the other fields into the worker's request. It works in place: a copy would hide a repeated key."""
+
+    def lines(self, fields: Fields, settings: CoordinatorSettings) -> list[bytes]:
+        """For the worker, from the adapted fields once they are found valid."""
+        return [to_json(fields)]
 
     def response(self, line: bytes) -> bytes:
         """From the worker's reply."""
@@ -73,28 +75,23 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, content: bytes, settings: CoordinatorSettings) -> Call[Self]:
-        encoded, size, steering = list[bytes](), 0, Steering()
         try:
             if not _OBJECT.match(content):
                 raise InvalidRequest(f"the body must be a JSON object, such as {to_json(cls.EXAMPLE).decode()}")
-            body = cls._taken_from(fields := lines.decode(content, settings), settings)
-            for own in body.requests(fields, settings):
-                if size > settings.max_line_bytes:
-                    raise TooLarge("each with the other fields, they are over --max-line-bytes; send fewer", "prompt")
-                steering = Steering.of(validate(own, settings, closed=True))
-                encoded.append(to_json(own))
-                size += len(encoded[-1])
+            body = cls._taken_from(fields := decode(content, settings), settings)
+            if not is_served(body.model, settings):
+                raise cls._unknown_model(body.model)
+            body.adapt(fields, settings)
+            steering = Steering.of(validate(fields, settings, closed=True))
+            return Call(body.lines(fields, settings), steering, body)
         except DuoscoreError as error:
             raise cls._failure(error) from None
-        if not is_served(body.model, settings):
-            raise cls._unknown_model(body.model)
-        return Call(encoded, steering, body)
 
     @classmethod
     def _taken_from(cls, fields: Fields, settings: CoordinatorSettings) -> Self:
         """Removes the route's own fields and the harmless ones, and sets the kind."""
         own = {name: x for name in cls.__pydantic_fields__ if (x := fields.pop(name, None)) is not None}
-        lines.check(own, settings)
+        check(own, settings)
         for name in _HARMLESS:
             fields.pop(name, None)
         if kind := cls.REQUEST.__pydantic_fields__["kind"].default:

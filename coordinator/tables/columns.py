@@ -14,10 +14,9 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ...protocol.errors import InvalidRequest
-from ...protocol.requests import FIELDS
+from ...protocol.requests import FIELDS, Request
 
-_FIELDS = dict(FIELDS)
-_FIELDS["cache_salt"] = _FIELDS["_cache_salt"]
+_FIELDS = FIELDS | {name: FIELDS[ours] for name, ours in Request.SYNONYMS.items()}
 # The options of a request that a column may set in any table, such as `_debias`.
 _OPTIONS = {name for name, field in _FIELDS.items() if field.alias}
 # How R, pandas, Excel and databases spell an empty cell.

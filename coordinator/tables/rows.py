@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ...protocol.images import has_images
 from ...protocol.link.lines import check, decode
-from ...protocol.requests import salt_of, unread_fields
+from ...protocol.requests import Request, unread_fields
 from ...protocol.settings import Limits
 from ..api.calls import encode
 from .columns import Columns, Roles, find_columns, is_empty
@@ -84,10 +84,10 @@ class SharedFields:
         """The whole request, as JSON and as an object. `line` is the JSON of `own`."""
         if not (self._encoded and own):
             return line, own
-        if self.names.isdisjoint(own) and "cache_salt" not in own:
+        if self.names.isdisjoint(own) and Request.SYNONYMS.keys().isdisjoint(own):
             return line.rstrip()[:-1] + self._ending, own | self._fields
-        has_salt = "cache_salt" in own and salt_of(own) is not None
-        lacking = [name for name in self.names if name not in own and not (has_salt and name == "_cache_salt")]
+        renamed = {ours for name, ours in Request.SYNONYMS.items() if own.get(name) is not None}
+        lacking = [name for name in self.names if name not in own and name not in renamed]
         line = b"".join([line.rstrip()[:-1], *map(self._encoded.__getitem__, lacking), b"}"])
         return line, own | {name: self._fields[name] for name in lacking}
 

@@ -18,7 +18,7 @@ _RESERVE = 64
 class Quota:
     """A number of requests or bytes. A lone caller may hold nearly all, and busy callers tend to equal shares.
 
-    The more a caller holds, the more it must leave free, so there is always room for one who holds nothing.
+    The more a caller holds, the more it must leave free. So only callers who hold little can take the last of it.
     """
 
     def __init__(self, capacity: int) -> None:

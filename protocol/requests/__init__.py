@@ -13,7 +13,6 @@ from .validation import (
     Validator,
     echoed_id,
     model_of,
-    salt_of,
     scores,
     unread_fields,
     validate,

@@ -70,6 +70,7 @@ class GenerateRequest(Request):
 
     SYNONYMS: ClassVar = Request.SYNONYMS | {
         "stream": "_stream", "max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens",
+        "stop_sequences": "stop",
     }  # fmt: skip
     NOT_OFFERED: ClassVar = Request.NOT_OFFERED | {
         "n": (1,), "best_of": (1,), "suffix": ("",), "prompt_logprobs": (), "top_logprobs": (0,), "prompt_embeds": (),
@@ -83,6 +84,7 @@ class GenerateRequest(Request):
         "documents": ([],), "web_search_options": (), "modalities": (["text"],), "moderation": (),
         "reasoning_effort": ("none",), "verbosity": ("medium",), "add_generation_prompt": (True,),
         "continue_final_message": (False,), "chat_template_kwargs": ({}, {"enable_thinking": False}),
+        "do_sample": (False,), "num_beams": (1,),
     }  # fmt: skip
     TAKES_IMAGES = True
 

@@ -53,7 +53,7 @@ def validate(fields: dict[str, Any], limits: Limits, closed: bool = False) -> Re
         fields, images = gather(fields, limits, model.CHAT)
     read = read_fields(model, fields, closed)
     try:
-        context = {"reax": for_reax, "max_questions": limits.max_questions}
+        context = {"reax": for_reax, "closed": closed, "max_questions": limits.max_questions}
         return model.model_validate(read | {"images": images} if images else read, context=context)
     except ValidationError as error:
         raise first_error(error, {ours: name for name, ours in model.SYNONYMS.items() if name in fields}) from None
@@ -139,12 +139,6 @@ def echoed_id(fields: dict[str, Any], limits: Limits) -> Any:
     except DuoscoreError:
         return None
     return fields.get("id")
-
-
-def salt_of(fields: Mapping[str, Any]) -> Any:
-    """A decoded line's cache salt, under any of its names."""
-    names = ["_cache_salt", *(name for name, ours in Request.SYNONYMS.items() if ours == "_cache_salt")]
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
 def unread_fields(fields: Mapping[str, Any]) -> list[str]:

@@ -170,7 +170,7 @@ def test_a_caller_who_does_not_read_holds_up_nobody_and_loses_nothing(scripted, 
 
 
 def test_the_key_applies_and_a_lost_worker_ends_a_stream_with_an_error(stage):
-    with serving(*stage.arguments, "--api-key", "local") as served, client_of(served, zmq=False) as client:
+    with serving(*stage.arguments, "--api-key", "local", zmq=False) as served, client_of(served) as client:
         with (
             client_of(served, "wrong") as stranger,
             pytest.raises(openai.AuthenticationError, match="missing or wrong"),
@@ -183,3 +183,8 @@ def test_the_key_applies_and_a_lost_worker_ends_a_stream_with_an_error(stage):
         with pytest.raises(openai.APIError, match="killed by signal 9"):
             next(stream)
         assert served.metric(f'duoscore_http_responses_total{{route="{ROUTE}",status="401"}}') == 1
+
+
+def test_a_deadline_also_covers_the_prompts_that_wait_for_room(scripted):
+    body = {"prompt": ["slow"] * 8, "_deadline_ms": 1500}
+    assert scripted.http.post("/v1/completions", json=body).status_code == 504

@@ -58,7 +58,7 @@ def test_a_rows_own_value_wins_and_an_empty_one_takes_the_flags():
 
 
 def test_a_rows_own_salt_wins_under_either_name():
-    own = [{}, {"_cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "c", "_cache_salt": None}]
+    own = [{}, {"_cache_salt": "a"}, {"prompt_cache_key": "b"}, {"cache_salt": "c", "_cache_salt": None}]
     Path("in.jsonl").write_bytes(b"\n".join(line(**fields) for fields in own))
     rows = Source(Path("in.jsonl"), None, options=RequestOptions({"_cache_salt": "all"})).rows(Limits())
     salts = [validate(decode(row.line, Limits()), Limits()).cache_salt for row in rows]

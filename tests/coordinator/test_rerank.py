@@ -152,3 +152,11 @@ def test_python_classifies_texts_and_chats(classifier, inputs, labels):
     with Client(classifier.endpoint) as duo:
         for reply in (duo.classify(inputs), asyncio.run(duo.aclassify(inputs))):
             assert [result.label for result in reply.K.results] == labels
+
+
+def test_teis_clients_get_a_bare_list_and_an_image_is_not_dropped(scripted):
+    body = {"query": "Which?", "texts": ["a", "longer"], "truncate": True, "return_text": True, "raw_scores": False}
+    assert scripted.http.post("/rerank", json=body).json()[0] == {"index": 1, "score": 0.012, "text": "longer"}
+    assert scripted.stage.received()[-1]["truncate_prompt_tokens"] == -1
+    pictured = ASKED | {"documents": [{"text": "a", "image": "data:image/png;base64,AAAA"}]}
+    assert scripted.http.post("/v2/rerank", json=pictured).json()["error"]["param"] == "documents.0"

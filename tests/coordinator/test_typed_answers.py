@@ -57,3 +57,11 @@ def test_the_manuals_examples_pass_a_type_checker(tmp_path):
     command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable, "example.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_what_the_model_or_the_method_refuses_is_named(duo):
+    with pytest.raises(InvalidRequest, match=r"^Form\.teams: it refuses the answer"):
+        duo.decide("Hello", create_model("Form", teams=(list[Team], Field(min_length=1))))
+    for option, value in (("kind", "explain"), ("temperature", 2)):
+        with pytest.raises(InvalidRequest, match=f"^{option}: "):
+            duo.decide("Hello", Ticket, **{option: value})

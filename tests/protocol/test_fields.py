@@ -37,6 +37,9 @@ GENERATE = {"_kind": "generate", "prompt": "a"}
         (request(cache_salt=202), "cache_salt: must be a valid string"),
         (request(cache_slat="a", _cache_salt=None), "cache_slat: unknown field; did you mean _cache_salt?"),
         (request(_cache_salt="a", cache_salt="b"), "cache_salt: it is given twice"),
+        (request(questions={"q": QUESTIONS["urgent"] | {"_system": "a"}}), "questions.q: unknown field '_system'"),
+        (request(questions={"q": QUESTIONS["urgent"] | {"examples": ["a"]}}), "questions.q: unknown field 'examples'"),
+        (GENERATE | {"do_sample": True}, "do_sample: not supported"),
         (request(_stream=True), "_stream: a request with questions does not take it; generate"),
         (GENERATE | {"_debias": True}, "_debias: generate does not take it"),
         (GENERATE | {"system": "Be brief."}, "system: not supported"),
@@ -74,6 +77,13 @@ def test_a_users_own_field_is_ignored_in_a_line_and_refused_by_a_route(name):
     assert validate(request(**{name: "mine"}), Limits()) == validate(request(), Limits())
     with pytest.raises(InvalidRequest, match=f"{name}: unknown field"):
         validate(request(**{name: "mine"}), Limits(), closed=True)
+    fields = request(questions={"q": QUESTIONS["urgent"] | {name: "mine"}})
+    assert (
+        validate(fields, Limits()).questions
+        == validate(request(questions={"q": QUESTIONS["urgent"]}), Limits()).questions
+    )
+    with pytest.raises(InvalidRequest, match=f"unknown field '{name}'"):
+        validate(fields, Limits(), closed=True)
 
 
 @given(st.sampled_from([name for name in OPTIONS if len(name.replace("_", "")) > 8]), st.data())

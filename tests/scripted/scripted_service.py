@@ -136,6 +136,8 @@ class Service:
         match script:
             case "hold":
                 self.wait_while("hold")
+            case "slow":
+                time.sleep(1)
             case "die":
                 self.wait_while("hold")
                 os._exit(1)

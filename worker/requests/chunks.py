@@ -15,6 +15,8 @@ from ..text.tokenizer import Tokenizer
 
 # A chunk's first character, and the one after its last.
 Span = tuple[int, int]
+# A request may have this many prompts for each question that --max-questions allows. Each takes about 5 KB.
+_PROMPTS_PER_QUESTION = 16
 
 
 def split(request: QuestionRequest, tokenizer: Tokenizer, limits: Limits) -> list[Span]:
@@ -24,6 +26,9 @@ def split(request: QuestionRequest, tokenizer: Tokenizer, limits: Limits) -> lis
     is_endless = len(text) > most * size and len(tokenizer.token_starts(text, 2 * most * size)) > 2 * most * size
     if is_endless or len(spans := list(islice(chunk_spans(tokenizer, text, size), most + 1))) > most:
         raise TooLarge(f"the state has over {most} such chunks (--max-questions); raise either", "_chunk_tokens")
+    if len(spans) * len(request.questions) > _PROMPTS_PER_QUESTION * most:
+        cause = f"{len(spans)} chunks times {len(request.questions)} questions are over {_PROMPTS_PER_QUESTION * most}"
+        raise TooLarge(f"{cause}; ask fewer questions, or use larger chunks", "_chunk_tokens")
     if len(spans) * sum(len(question.options) for question in request.questions.values()) > limits.max_values:
         cause = f"its {len(spans)} chunks would have over {limits.max_values} probabilities; ask fewer questions"
         raise TooLarge(cause, "_chunk_tokens")

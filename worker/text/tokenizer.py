@@ -160,7 +160,7 @@ class Tokenizer:
 
     def refuse_rendered(self, text: str, *path: str | int) -> None:
         """Raises for a text that has plainly been through a chat template, whose tokens we would spell out."""
-        if (found := self.template.controls.spelt.match(text)) and found[0] != self._stock.unk_token:
+        if (found := self.template.controls.spelt.match(text[:_SEAM].lstrip())) and found[0] != self._stock.unk_token:
             cause = f"it starts with the control token {found[0]}, which the model would read as characters"
             raise InvalidRequest(f"{cause}; send the chat as `messages`, or send token ids", *path)
 

@@ -29,6 +29,7 @@ def test_values_keep_their_types_and_a_question_needs_no_name(client):
         ({"questions": [DECISIONS[0] | {"examples": []}]}, "questions.0.examples"),
         ({"questions": [DECISIONS[1] | {"choices": [{"value": "true"}, {"value": True}]}]}, "questions.0.choices"),
         ({"questions": [DECISIONS[2] | {"levels": [{"label": 1}]}]}, "questions.0.levels.0.label"),
+        ({"input": [{"role": "user", "content": "a", "images": ["AAAA"]}]}, "input.0.images"),
         ({"input": [{"type": "function_call_output", "call_id": "a", "output": "b"}]}, "input.0"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input.0.content.0"),
     ],
@@ -37,6 +38,14 @@ def test_what_cannot_be_asked_is_named(client, fields, param):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.decisions.create(**{"model": "duoscore", "input": "a", "questions": DECISIONS} | fields)
     assert refusal.value.param == param
+
+
+def test_a_name_may_be_the_number_of_a_question_without_one(client):
+    asked = [DECISIONS[0] | {"name": "1"}, {"type": "predicate", "instructions": "?"}]
+    assert [x.name for x in client.decisions.create(model="duoscore", input="a", questions=asked).answers] == [
+        "1",
+        None,
+    ]
 
 
 def test_a_model_is_retrieved_by_any_of_its_names(scripted, client):

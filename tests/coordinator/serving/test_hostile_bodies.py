@@ -6,8 +6,11 @@ import socket
 from pathlib import Path
 
 import pytest
+from duoscore.coordinator.serving import translation
 from duoscore.coordinator.serving.bodies import zstd
 from duoscore.coordinator.serving.routes import ROUTES
+from duoscore.coordinator.supervision.settings import CoordinatorSettings
+from duoscore.protocol.requests import validate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from services import Stage, connected, eventually, receive, serving
@@ -96,6 +99,13 @@ def test_a_hostile_shape_takes_at_most_100_mb(served, path, data, item, as_objec
 )
 def test_the_shapes_that_cost_most(served, path, field, item, encoding):
     send(served, path, (field, "%s"), item, False, encoding)
+
+
+def test_the_fields_that_many_prompts_share_are_validated_once(monkeypatch):
+    validated, body = [], json.dumps({"prompt": ["a"] * 1024, "id": [[]] * 4000}).encode()
+    monkeypatch.setattr(translation, "validate", lambda *given, closed: validated.append(1) or validate(*given, closed))
+    lines = ROUTES["/v1/completions"].body.read(body, CoordinatorSettings()).lines
+    assert (len(lines), len(validated), json.loads(lines[-1])["prompt"]) == (1024, 1, "a")
 
 
 def long_reply(id=None):

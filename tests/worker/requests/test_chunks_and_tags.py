@@ -3,6 +3,10 @@
 import json
 
 import pytest
+from duoscore.protocol.errors import TooLarge
+from duoscore.protocol.requests import validate
+from duoscore.protocol.settings import Limits
+from duoscore.worker.requests import chunks
 from harness import QUESTIONS, Worker, shares
 
 TEXT = "\n\n".join(f"Order {n} left on Monday. It had {n * 7} seed trays. Nobody signed for it." for n in range(12))
@@ -74,3 +78,10 @@ def test_tags_in_chunks_in_a_cascade(pair):
 def test_what_cannot_be_split_is_refused_with_the_reason(pair, fields, code, message):
     reply = pair.ask(json.dumps({"state": "a", "questions": QUESTIONS} | fields).encode())
     assert (reply["code"], reply["error"][: len(message)]) == (code, message)
+
+
+def test_chunks_times_questions_are_bounded(pair):
+    asked = {"state": "One more. " * 800, "questions": {"a": TAGS | {"criteria": list(map(str, range(255)))}}}
+    request, tokenizer = validate(asked | {"_chunk_tokens": 16}, Limits()), pair.service.runners[0].format.tokenizer
+    with pytest.raises(TooLarge, match="chunks times 255 questions are over 16384"):
+        chunks.split(request, tokenizer, Limits())
