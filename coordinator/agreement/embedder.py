@@ -2,7 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ _REQUESTS_IN_FLIGHT = 16
 class Embedder:
     def __init__(self, name: str, device: str | None) -> None:
         """Checks the model's files, and then loads it in the background."""
-        self._worker = Local(CoordinatorSettings(target=name, device=device, cache_bytes=0), Console(quiet=True))
+        self._worker = Local(CoordinatorSettings.of(target=name, device=device, cache_bytes=0), Console(quiet=True))
         model = self._worker.planned().provenance.K
         if model.format != "embedding":
             raise StartupError(
@@ -56,5 +56,7 @@ class Embedder:
         return [None if x.get("truncated") else np.frombuffer(b64decode(x["embedding"]), "<f4") for x in results]
 
     def close(self) -> None:
-        self.thread.shutdown()
+        wait([self._loaded])
+        # This ends any request that the thread is waiting for.
         self._worker.close()
+        self.thread.shutdown()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import linalg, optimize, special
@@ -54,7 +55,7 @@ def fit(vectors: Floats, answers: Floats, spans: Sequence[slice], newest: int) -
         scale = _sharpness(left_out, targets[:, span])
         weights[:, span], scores[:, span] = scale * solution[:, span], scale * left_out
         mean[span] *= scale
-    weights = linalg.solve_triangular(root, weights, lower=True, trans="T")
+    weights = linalg.solve_triangular(root.T, weights)
     return Head(landmarks, width, weights, mean), _softmax(scores[len(held) - newest :], spans)
 
 
@@ -75,7 +76,8 @@ def _sharpness(scores: Floats, targets: Floats) -> float:
     def loss(factor: float) -> float:
         return -(targets * special.log_softmax(float(factor) * scores, axis=1)).sum()
 
-    return float(optimize.fminbound(loss, 0.1, 40, xtol=0.02))
+    best: Any = optimize.minimize_scalar(loss, bounds=(0.1, 40), options={"xatol": 0.02})
+    return float(best.x)
 
 
 def _softmax(scores: Floats, spans: Sequence[slice]) -> Floats:

@@ -120,7 +120,7 @@ class Agreement:
     def _jobs(self, rows: list[Row]) -> Iterator[Job]:
         places = [self._spool.place(row) for row in rows]
         wanted = [place for place in places if place is not None and self._cheap[place].any()]
-        guessed = {}
+        guessed: dict[Any, list[float]] = {}
         if self._embedder and wanted:
             guessed = dict(zip(wanted, self._stage.probabilities(self._spool.first[wanted]).tolist(), strict=True))
         for row, place in zip(rows, places, strict=True):

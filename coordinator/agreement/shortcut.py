@@ -183,7 +183,7 @@ class Shortcut:
                 pool[index], [batch[index] for batch in trials], self._known[index],
                 self._questions[index].is_noul, self._agreement, RISK / len(candidates),
             )  # fmt: skip
-        best, escalated = kept.sum(0).argmax(), 0.0
+        best, escalated = int(kept.sum(0).argmax()), 0.0
         paying, margins = kept[:, best] > _LEAST_SAVING * left, np.full(len(pool[0].top) if pool else 0, np.inf)
         for index in np.flatnonzero(paying):
             unsure = ~pool[index].above(thresholds[index][:, best]) & (pool[index].margin > -np.inf)

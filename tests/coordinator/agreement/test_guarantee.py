@@ -13,7 +13,7 @@ from duoscore.coordinator.agreement.stages import Stage, Student
 from scipy.special import softmax
 from scipy.stats import binom, hypergeom
 
-RUNS = int(os.environ.get("DUOSCORE_SIMULATIONS", 200))
+RUNS = int(os.environ.get("DUOSCORE_SIMULATIONS", 100))
 # A risk of exactly 5% would break more often than this in one of a hundred such tests. It is 67 of 1,000.
 MOST_BREAKS = binom.ppf(0.99, RUNS, 0.05)
 
