@@ -115,7 +115,7 @@ def test_each_kind_has_its_method_and_its_options_reach_the_worker(duo):
     assert duo.generate("hello", max_tokens=2, return_token_ids=True, speculate=False).token_ids == [104, 101]
     generated, weighed, stats = asyncio.run(use())
     assert (generated.text, len(weighed.K.results), stats.cache) == ("hi", 1, duo.stats().cache)
-    with pytest.raises(InvalidRequest, match="max_token: unknown field"):
+    with pytest.raises(InvalidRequest, match="max_token: this method has no such option"):
         duo.generate("hello", max_token=2)
     with pytest.raises(InvalidRequest, match="only kinds that score"):
         next(duo.score_many([{"_kind": "stats"}]))

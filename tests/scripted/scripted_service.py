@@ -110,7 +110,7 @@ class Service:
             self.note("started", id)
             model = self.perform(script_of(fields))
             is_other = request.kind != "rerank" and (request.kind == "classify") != bool(self.ready.k.labels)
-            if is_other or request.kind == "embed":
+            if is_other or request.kind in ("embed", "graph_probe"):
                 raise InvalidRequest(f"the model cannot serve {request.kind}", "_kind")
             if request.kind in ("rerank", "classify"):
                 self.note("received", fields)
