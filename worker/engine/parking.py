@@ -29,6 +29,8 @@ class Parking:
         self._parked: list[tuple[Job, Lane]] = []
         # The jobs that were parked before their first try, with their lanes. They follow once `_parked` is empty.
         self._behind, self._lanes_behind = FairQueue(), dict[Job, Lane]()
+        # When jobs count as having arrived, where their callers' turns put them in another order.
+        self._arrivals: dict[Job, float] = {}
         # Those that are back in their lanes, until their step ends or they are parked again.
         self._woken: set[Job] = set()
         # The memory that was held when a job last failed to fit. It is tried again once less is held.
@@ -46,6 +48,7 @@ class Parking:
     def update(self, job: Job) -> None:
         """Call when a job arrives, and when each of its steps has ended."""
         self._woken.discard(job)
+        self._arrivals.pop(job, None)
         if job.leases and any(lease.prefix for lease in job.leases.values()):
             self._holders.add(job)
         else:
@@ -78,8 +81,11 @@ class Parking:
         if self._woken or self._dropped:
             return
         if not self._parked:
-            self._parked = [(job, self._take_behind(job)) for job in list(islice(self._behind, self._to_wake))]
-            self._parked.sort(key=lambda entry: self._place(entry[0]))
+            in_turns = list(islice(self._behind, self._to_wake))
+            self._arrivals |= zip(in_turns, sorted(job.arrived for job in in_turns), strict=True)
+            self._parked = [(job, self._take_behind(job)) for job in in_turns]
+        self._let_another_caller_in()
+        self._parked.sort(key=lambda entry: self._place(entry[0]))
         if self._memory.held_bytes >= self._held_at_failure and not self._preempt():
             return
         self._held_at_failure = math.inf
@@ -91,6 +97,14 @@ class Parking:
             job.rank = len(self._woken) - _WOKEN - 1
             lane.jobs.put_back(job)
         self._to_wake = min(2 * self._to_wake, _WOKEN)
+
+    def _let_another_caller_in(self) -> None:
+        """A caller whose turn has come does not wait for all the jobs of another that were parked together."""
+        waiting = [job for job, _ in self._parked if job not in self._holders]
+        callers = {job.client for job in waiting}
+        if waiting and (job := next((x for x in islice(self._behind, 2) if x.client not in callers), None)):
+            self._arrivals[job] = math.nextafter(min(map(self._place, waiting))[1], math.inf)
+            self._parked.append((job, self._take_behind(job)))
 
     def _take_behind(self, job: Job, cost: float = 1) -> Lane:
         self._behind.remove(job, cost)
@@ -132,4 +146,4 @@ class Parking:
         return True
 
     def _place(self, job: Job) -> tuple[bool, float]:
-        return job not in self._holders, job.arrived
+        return job not in self._holders, self._arrivals.get(job, job.arrived)

@@ -4,7 +4,6 @@ import itertools
 import json
 import re
 import sys
-from concurrent.futures import Future
 from pathlib import Path
 from unittest.mock import patch
 
@@ -258,13 +257,21 @@ def test_later_generations_do_not_overtake_one_that_waits_for_memory(tight):
 
 @pytest.mark.skipif(GPU, reason="the sizes are the CPU's")
 def test_callers_take_turns_at_waiting_for_memory(tight):
-    with tight.held():
-        bulk = [tight.submit(generation(n, 1100, max_tokens=3, _cache=False), ("a",)) for n in range(12)]
-    bulk[0].result(60)
-    other, before = tight.submit(generation("b", 1100, max_tokens=3), ("b",)), Future()
-    other.add_done_callback(lambda _: before.set_result(sum(reply.done() for reply in bulk)))
-    assert before.result(60) < 8
-    assert {reply.result(60)["status"] for reply in [*bulk, other]} == {"ok"}
+    def ask(name, caller, **fields):
+        reply = tight.submit(generation(name, 1100, max_tokens=3, **fields), caller)
+        reply.add_done_callback(lambda _: order.append(name))
+        return reply
+
+    # In the second round, more jobs are woken at a time.
+    for round in "xy":
+        order = []
+        with tight.held():
+            bulk = [ask(f"{round}{n}", ("a",), _cache=False) for n in range(12)]
+        bulk[0].result(60)
+        with tight.held():
+            other, earlier = ask(round, ("b",)), len(order)
+        assert {reply.result(60)["status"] for reply in [*bulk, other]} == {"ok"}
+        assert order.index(round) - earlier < 5
 
 
 @pytest.mark.skipif(GPU, reason="the sizes are the CPU's")
