@@ -21,7 +21,7 @@ Flags = NDArray[np.bool_]
 RISK = 0.05
 # In place of an option's index.
 UNASKED, FAILED = -2, -1
-# The part of a noul's risk that goes to bounding the number of its yeses, and of its noes.
+# The part of a side's risk that goes to bounding its number of rows, where that is unknown.
 _COUNT_RISK = 0.2
 # The shares of the unanswered rows that a sample may take.
 RATES = np.geomspace(1e-4, 0.5, 160)
@@ -68,12 +68,13 @@ def certify(guesses: Guesses, answers: Ints, before: Ints, is_noul: bool, agreem
     """
     population, drawn, sides = int((before == UNASKED).sum()), len(answers), guesses.sides(is_noul)
     thresholds, risk = [], risk / len(sides)
+    is_counted = is_noul or FAILED in before or FAILED in answers
     for option, side in enumerate(sides):
-        if is_noul:
-            unasked = _fewest(int((answers == option).sum()), drawn, population, risk * _COUNT_RISK)
-            rows, side_risk = (before == option).sum() + unasked, risk * (1 - _COUNT_RISK)
-        else:
-            rows, side_risk = (before != FAILED).sum() - (answers == FAILED).sum(), risk
+        # The rows that the agreement is a share of: those with this answer to a noul, or else all that do not fail.
+        rows, side_risk = len(before), risk
+        if is_counted:
+            known, seen = (int((given == option if is_noul else given >= 0).sum()) for given in (before, answers))
+            rows, side_risk = known + _fewest(seen, drawn, population, risk * _COUNT_RISK), risk * (1 - _COUNT_RISK)
         budget = int((1 - agreement) * rows)
         errors = np.sort(guesses.margin[side & (guesses.top != answers)])[::-1]
         # The walk lowers the threshold through the stage's margins, and its p-value changes only at a sampled error.

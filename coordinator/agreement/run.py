@@ -83,10 +83,11 @@ class Agreement:
         # The frozen stage and its sample serve only this input and this promise.
         note = f"agreement {short_digest(to_json([lesson, self._spool.digest, models.digest, self._promise]))}"
         saved = pipeline.store.note(note)
+        stored = self._stored() if pipeline.earlier or pipeline.store.answer_bytes() else []
         file = File(
             self._spool.first,
             self._ask,
-            answered=[] if saved or not (pipeline.earlier or pipeline.store.answer_bytes()) else self._stored(),
+            answered=[] if saved else stored,
             read_all=partial(
                 self._cache.fill, self._distinct, partial(self._shown, "Embedded" if embedder else "U answered")
             ),
@@ -107,11 +108,12 @@ class Agreement:
             pipeline.work.reused = 0
             yield from pipeline.answer(job for some in batches(rows, lambda row: row.size) for job in self._jobs(some))
             reused = pipeline.work.reused
-            if embedder and pipeline.store.path and self._cheap.any():
+            if embedder and pipeline.store.path and (inherited or self._cheap.any()):
                 self._keep_examples(examples_note, inherited)
             pipeline.work.reused, pipeline.work.repeated = reused, 0
             names = "the student" if embedder else "U", "Duo" if self._is_mixed else "K"
-            seconds, alone = self._seconds + time.monotonic() - since, self._seconds_per_row * len(self._distinct)
+            seconds = self._seconds + time.monotonic() - since
+            alone = self._seconds_per_row * (len(self._distinct) - len(stored))
             self.summary = [*summary(self._asked, outcomes, self._cheap, self._promise.agreement, *names)]
             self.summary += [time_saved(seconds, alone, names[1])] if alone and self._cheap.any() else []
 
@@ -128,7 +130,7 @@ class Agreement:
 
     def _job(self, row: Row, cheap: list[bool], guessed: list[float] | None) -> Job:
         """Asks the reference the questions that are not `cheap`. The student has `guessed` the others, or U answers."""
-        if not row.fields or row.fields.get("_kind") not in KINDS:
+        if row.error or not row.fields or row.fields.get("_kind") not in KINDS:
             return Job.of(row, self._limits)
         if not any(cheap):
             job = self._reference_job(row)
@@ -183,7 +185,8 @@ class Agreement:
         # The student reads the pilot meanwhile, so that one which is given up has cost next to no time.
         reading = self._embedder and phase == "pilot" and self._embedder.thread.submit(self._cache.fill, places)
         replies = self._pipeline.answer(map(self._reference_job, self._spool.rows(places)))
-        for index, (_, reply) in enumerate(self._shown(f"{phase.capitalize()}: asked", replies, len(places))):
+        verb = "Stored: found" if phase == "stored answers" else f"{phase.capitalize()}: asked"
+        for index, (_, reply) in enumerate(self._shown(verb, replies, len(places))):
             found[index] = self._probabilities(reply)
         if len(places) and self._pipeline.work.computed - computed >= len(places) and not phase.startswith("round"):
             self._seconds_per_row = (time.monotonic() - since) / len(places)
@@ -224,12 +227,18 @@ class Agreement:
             messages.print(plain(f"{verb} {total:,} rows in {time.monotonic() - since:.1f} s.", "dim"))
 
     def _keep_examples(self, note: str, inherited: list[Floats]) -> None:
-        """Stores the vector and the answers of each row that the reference answered, after those of earlier runs."""
-        places = self._distinct[~self._cheap[self._distinct].any(1)]
-        places = np.random.default_rng(0).permutation(places)[:MOST_EXAMPLES]
-        replies = self._pipeline.find(map(self._reference_job, self._spool.rows(places)))
-        answers = [self._probabilities(reply or {"status": "error"}) for _, reply in replies]
-        examples = np.vstack([*inherited, np.hstack([self._cache.read(places), answers])])
+        """Stores the vector and the answers of each row that the reference answered, after those of earlier runs.
+
+        A student that was given up has not embedded this file, so only the earlier ones are passed on.
+        """
+        own = []
+        if self._cheap.any():
+            places = self._distinct[~self._cheap[self._distinct].any(1)]
+            places = np.random.default_rng(0).permutation(places)[:MOST_EXAMPLES]
+            replies = self._pipeline.find(map(self._reference_job, self._spool.rows(places)))
+            answers = [self._probabilities(reply or {"status": "error"}) for _, reply in replies]
+            own = [np.hstack([self._cache.read(places), answers])]
+        examples = np.vstack([*inherited, *own])
         np.save(buffer := io.BytesIO(), examples[~np.isnan(examples).any(1)][-MOST_EXAMPLES:].astype(np.float16))
         self._pipeline.store.set_note(note, buffer.getvalue())
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.images import has_images
-from ...protocol.requests import QuestionRequest, validate
+from ...protocol.requests import QuestionRequest, Validator
 from ...protocol.settings import Limits
 from ..api.calls import encode
 from ..tables import Row
@@ -32,7 +32,7 @@ class Spool:
 
     def __init__(self, rows: Iterable[Row], limits: Limits, for_student: bool, folder: Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._limits, self._shared = limits, dict[str, Any]()
+        self._validator, self._shared = Validator(limits), dict[str, Any]()
         self.numbers, self._ends, hashes, digest = array("q"), array("q", [0]), array("q"), blake2b(digest_size=16)
         for row in rows:
             if row.error or not row.fields or not self._fits(row.number, row.fields, for_student):
@@ -58,12 +58,12 @@ class Spool:
             return False
         if for_student and has_images(fields):
             raise StartupError(f"--student reads only text, and line {number} has images; use --drafter in its place")
-        if self._shared and _same(fields.get("questions"), self._shared["questions"]):
-            return True
         try:
-            request = validate({"state": "", "questions": fields.get("questions")}, self._limits)
+            request = self._validator.validate(fields)
         except DuoscoreError:
-            return False
+            return False  # The reference says what is wrong with it.
+        if self._shared and _same(fields["questions"], self._shared["questions"]):
+            return True
         assert isinstance(request, QuestionRequest)
         form = [(name, each.type, each.options) for name, each in request.questions.items()]
         if not self._shared:

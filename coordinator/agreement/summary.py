@@ -21,7 +21,7 @@ def summary(
     """`cheap` is `[rows, questions]`. `stage` and `reference` are names."""
     for (name, question), outcome, own in zip(questions.items(), outcomes, cheap.T, strict=True):
         if outcome.recall is None or not own.any():
-            cause = LOPSIDED if outcome.lopsided else f"too few could be left to {stage} to pay"
+            cause = LOPSIDED if outcome.lopsided else f"{stage} could not be certified on enough open rows to save time"
             yield f"{name}: {reference} answered all {len(own):,} rows, since {cause}."
         else:
             yield (
@@ -40,10 +40,11 @@ def guarantee(type: str, agreement: float, reference: str) -> str:
 
 def recalls(options: Sequence[str], shares: Iterable[float]) -> str:
     known = sorted((share, option) for option, share in zip(options, shares, strict=True) if not math.isnan(share))
-    return f"Estimated recall, lowest first: {', '.join(f'{option} {share:.1%}' for share, option in known)}."
+    listed = ", ".join(f"{option} {share:.1%}" for share, option in known)
+    return f"Estimated recall, from the sample, lowest first: {listed}."
 
 
 def time_saved(seconds: float, alone: float, reference: str) -> str:
-    """`alone` is how long the reference would take on all rows."""
+    """`alone` is how long the reference would take on all rows that had no stored answer."""
     gain = f"saved about {alone - seconds:,.0f} s" if alone > seconds else f"lost about {seconds - alone:,.0f} s"
     return f"At its rate on random rows, {reference} alone would take {alone:,.0f} s, so --agreement {gain}."

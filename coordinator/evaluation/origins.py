@@ -64,7 +64,9 @@ def guessed(run: Run, joined: str | None, names: Sequence[str], calibrated: bool
 def uncalibrated(run: Run, name: str) -> Provenance:
     """The origin of a run that a calibration can be fitted on, or applied to."""
     if run.escalated is not None or "K" not in run.p:
-        raise StartupError(f"{name} lacks some of K's answers, as a cascade's results do; use its requests instead")
+        raise StartupError(
+            f"{name} is from a cascade, --agreement or single_u, where K need not answer every row; use its requests"
+        )
     if not run.origin:
         raise StartupError(f"{name} does not tell its models' names; give them with --target and --scorer")
     if run.origin.calibrated:

@@ -265,7 +265,7 @@ def _cascade(evaluation: Evaluation, page: bool) -> Iterator[Section]:
     if evaluation.escalated is not None:
         share = Text(f"K answered {evaluation.escalated:.0%} of the labelled questions.")
         advice = Text("To compare with K alone, evaluate the requests.")
-        yield Section("cascade", "These are a cascade's results", [share, advice])
+        yield Section("cascade", "These are the results of a cascade or of --agreement", [share, advice])
 
 
 def _about(group: QuestionGroup) -> str:

@@ -11,6 +11,8 @@
 5. Each model's uncalibrated answers are stored, and committed before anyone sees them.
 6. The plan builds the reply from them, and the job joins its replies into one.
 7. `run.py` adds the row's line, labels and kept cells, and hands that result to the output (`outputs.py`).
+
+`--agreement` (`../agreement/run.py`) first asks this pipeline about some rows, and then gives it only the unsure ones.
 """
 
 import time

@@ -117,6 +117,22 @@ def test_next_weeks_file_costs_less(folder):
         for week in ("one", "two")
     ]
     assert sizes[1] - sizes[0] == 2 * (48 + 3) * len(asked())
+    # A week that is too small for a shortcut passes them on.
+    write_inputs(range(3 * ROWS, 3 * ROWS + 20), {"team": QUESTIONS["team"]})
+    score(*strict, "--reuse", "two.jsonl", "-o", "small.jsonl")
+    kept = Store(Path("small.jsonl.run"), False)._one("SELECT length(value) FROM notes WHERE name LIKE 'examples%'")
+    assert kept == sizes[1]
+
+
+def test_a_student_answers_no_row_that_the_reference_would_refuse(folder):
+    rows = [{"state": f"ticket {n}", "questions": {"team": QUESTIONS["team"]}, "note": n} for n in range(ROWS)]
+    for row in rows[5::100]:
+        row["_ubatch"] = -5
+    rows[7]["note"] = "\ud800"
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    said = command("score", "in.jsonl", "--target", "k", *STUDENT, "--keep", "note", "-o", "out.jsonl", status=1)
+    failed = [number for number, result in enumerate(read_results("out.jsonl")) if result["status"] == "error"]
+    assert "and the student the rest" in said and failed == sorted([7, *range(5, ROWS, 100)])
 
 
 def test_eval_and_calibrate_see_only_final_answers(folder):
@@ -124,7 +140,7 @@ def test_eval_and_calibrate_see_only_final_answers(folder):
     score(*STUDENT, "--scorer", "k", "-o", "out.jsonl")
     figures = json.loads(CliRunner().invoke(app, ["eval", "out.jsonl", "--json", "-"]).stdout)
     assert list(figures["overall"]["models"]) == ["Duo"] and figures["overall"]["labels"] == ROWS
-    assert "lacks some of K's answers" in command("calibrate", "out.jsonl", "-o", "c.json", status=2)
+    assert "K need not answer every row" in command("calibrate", "out.jsonl", "-o", "c.json", status=2)
 
 
 @pytest.mark.parametrize(("flag", "reference"), [("--drafter", "K"), ("--scorer", "Duo")])

@@ -138,6 +138,20 @@ def test_a_sampled_row_that_fails_counts_as_disagreeing():
     assert certify(guesses, answers, np.full(10_000, UNASKED), False, 0.98, 0.05)[0] > 950
 
 
+def test_rows_that_fail_do_not_widen_the_budget():
+    """Half of the rows fail in both stages, so only the others may be what 0.98 is a share of."""
+    breaks = 0
+    for seed in range(RUNS):
+        random = np.random.default_rng([seed, 2])
+        labels, top, margin = good(random, 6000)
+        fails, file = random.random(6000) < 0.5, file_of(labels, options=3)
+        failing = replace(file, ask=lambda rows, _: np.where(fails[rows, None], np.nan, file.ask(rows, "")))  # noqa: B023
+        stage = stage_of(top, np.where(fails, np.nan, margin), 3)
+        (outcome,) = Shortcut(failing, stage, side_by_side([(False, 3)]), 0.98, seed).run()
+        breaks += not meets(labels[~fails], top[~fails], outcome.cheap[~fails], 0.98)
+    assert breaks <= MOST_BREAKS
+
+
 def student_run(vectors, *labels, options, is_noul=False):
     """The outcomes, the student, and the rows that it embedded."""
     questions, embedded = side_by_side([(is_noul, options)] * len(labels)), set()
