@@ -66,14 +66,19 @@ class FairQueue:
         self._insert(jobs, job)
 
     def put_back(self, job: Job) -> None:
-        """Returns a job to the place that it had or, if it was given a negative rank, to the front."""
+        """Returns a job to the place that it had or, if it was given a negative rank, to the front.
+
+        Return several in the reverse of the order in which they were taken.
+        """
         if job.rank < 0:
             return self._insert(self._front, job)
         share = self._end(job.client)
         self._insert(share.jobs, job)
-        while share:
+        while parent := share.parent:
             share.spent -= job.cost
-            share = share.parent
+            # Otherwise a new share would start behind all the jobs that were put back.
+            parent.clock = min(parent.clock, share.spent)
+            share = parent
 
     def remove(self, job: Job, cost: float, in_turn: bool = True) -> None:
         """Charges the job's caller. Unless it is `in_turn`, the job was taken ahead of one that stays."""

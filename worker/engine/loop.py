@@ -168,7 +168,7 @@ class Loop:
                 if len(jobs) == 1:
                     self._scheduler.parking.park(jobs.pop(), lane, failed=True)
                 half = len(jobs) - len(jobs) // 2
-                for job in jobs[half:]:
+                for job in reversed(jobs[half:]):
                     lane.jobs.put_back(job)
                 del jobs[half:]
         return None
@@ -229,7 +229,7 @@ class Loop:
                 cause = f"the device ran out of memory twice for {tokens} tokens; send a shorter state"
                 return self._advance(first, OutOfMemory(cause))
             first.lean = True
-        for job in jobs:
+        for job in reversed(jobs):
             job.alone = True
             lane.jobs.put_back(job)
 

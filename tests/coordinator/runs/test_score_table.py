@@ -71,7 +71,7 @@ def test_pairs_are_filled_and_swapped_and_a_full_queue_is_waited_for(duo):
         (pd.DataFrame({"text": []}), {}, "no rows"),
         (pa.table(COLUMNS), {"state": "body"}, "no column 'body'.*'text'"),
         (pa.table(COLUMNS), {"keep": "body"}, "no column 'body'"),
-        (pa.table(COLUMNS), {"kind": "generate"}, "only kinds that score"),
+        (pa.table(COLUMNS), {"kind": "generate"}, "other kinds have their own methods"),
         (pa.table(COLUMNS), {"prompt_order": "any"}, "_prompt_order"),
     ],
 )

@@ -104,7 +104,7 @@ def test_a_queue_that_a_batch_passed_over_does_not_delay_a_later_caller():
     queue.remove(bulk[0], 1)
     queue.put_back(bulk[0])
     queue.add(late := Job(b"", print, None, ("c",)), 1)
-    assert list(queue) == [*bulk[:2], late, *bulk[2:]]
+    assert list(queue) == [bulk[0], late, *bulk[1:]]
 
 
 @pytest.mark.parametrize("step", ["work.Work.look_up", "batch.outcomes_of"])

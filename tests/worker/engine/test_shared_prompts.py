@@ -71,7 +71,7 @@ def test_the_log_says_once_that_cloze_ignores_an_option(checkpoints, caplog):
 
 
 def test_kinds_without_questions_refuse_them(worker):
-    assert worker.ask({"_kind": "generate", "prompt": "a"} | RUBRIC)["error"].startswith("_system: only questions")
+    assert worker.ask({"_kind": "generate", "prompt": "a"} | RUBRIC)["error"].startswith("_system: generate does not")
 
 
 def test_questions_that_only_compare_equal_are_not_taken_for_each_other(worker):
