@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
 import typer
 
@@ -140,7 +140,7 @@ def with_request_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _as_flag(name: str) -> Any:
     flag, declared = FLAGS[name], FIELDS[name]
-    kind: Any = Path if flag.endswith("-file") else declared.annotation
+    kind: Any = Path if flag.endswith("-file") else get_type_hints(QuestionRequest)[name[1:]]
     names = f"{flag}/--no-{flag[2:]}" if kind is bool else flag
     metavar = None if kind is bool else flag.rpartition("-")[2].upper()
     option = typer.Option(names, help=declared.description, metavar=metavar, rich_help_panel="For every row")

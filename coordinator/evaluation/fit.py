@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -188,7 +188,8 @@ def _fit(
     if not run.paired:
         return calibration, applied, None
     k, u = (applied.p[role][run.gold[labels]] for role in ("K", "U"))
-    weight = minimize_scalar(lambda weight: -np.log(weight * k + (1 - weight) * u + 1e-300).sum(), bounds=(0, 1)).x
+    best: Any = minimize_scalar(lambda weight: -np.log(weight * k + (1 - weight) * u + 1e-300).sum(), bounds=(0, 1))
+    weight = best.x
     cascade = Cascade(applied)
     update = {"weight": round(weight, 4), "threshold": cascade.lowest_threshold(labels, tolerance)}
     calibration = calibration.model_copy(update=update)

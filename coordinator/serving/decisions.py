@@ -101,9 +101,8 @@ class DecisionsBody(Body):
 
     def response(self, line: bytes) -> bytes:
         final = final_answers(scored := from_json(line))
-        answers = [
-            _answer(*own, given) for own, given in zip(from_json(self._shown), final["answers"].values(), strict=True)
-        ]
+        asked = zip(from_json(self._shown), final["answers"].values(), strict=True)
+        answers = [_answer(name, options, given) for (name, options), given in asked]
         routes = (scored["optimization"][name] for name in ("k_route", "u_route"))
         cached, usage = sum(route["cached_tokens"] for route in routes if route), final["usage"]
         usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]

@@ -17,7 +17,7 @@ _SHOWS_ALL = "duoscore.shows_all"
 class Command(TyperCommand):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.context_settings = HELP_OPTIONS | self.context_settings
+        self.context_settings = {**HELP_OPTIONS, **self.context_settings}
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         for option in self.params:

@@ -43,7 +43,7 @@ def _check_unread(model: type[Request], fields: Mapping[str, Any], name: str, cl
         own = ", ".join(each for each in model.wire_fields() if each in OPTIONS)
         advice = f"did you mean {meant}?" if meant else f"those with a leading underscore are {own}"
         raise InvalidRequest(f"unknown field; {advice}", name[:_LONGEST_NAME])
-    elif meant == f"_{name}":
+    elif meant and meant == f"_{name}":
         if value not in (None, FIELDS[meant].default):
             raise InvalidRequest(f"the option is spelt {meant}; rename a field that is your own", name)
     elif name in model.NOT_OFFERED:

@@ -53,6 +53,8 @@ def test_a_table_of_images_is_answered_and_a_chat_equals_transformers(served, fo
     table = pd.DataFrame({"photo": [file_of(CIRCLE), b"GIF89a", str(tmp_path / "circle.png")]})
     with Client(served.endpoint) as duo:
         results = duo.score_table(table, {"colour": COLOUR}, image="photo")
+        # The table's two circles were asked once, and a state is kept when it is seen a second time.
+        duo.score("", {"colour": COLOUR}, images=[file_of(CIRCLE)])
         again = duo.score("", {"colour": COLOUR}, images=[file_of(CIRCLE)])
     assert results["colour"].tolist()[::2] == ["red", "red"]
     assert results["error"][1].startswith("images.0: ")

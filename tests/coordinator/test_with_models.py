@@ -95,13 +95,16 @@ def test_the_official_client_sees_a_wrong_path_a_timeout_and_a_full_queue(served
     ):
         client.models.list()
     os.kill(worker := served.worker_pid(), signal.SIGSTOP)
-    with official(served) as client, connected(served.endpoint) as dealer:
+    with official(served) as client, connected(served.endpoint) as dealer, connected(served.endpoint) as other:
         with pytest.raises(sdk.TypeSafeAPITimeoutError):
             client.system_one(state="text", questions=QUESTIONS, timeout=0.1)
         eventually(lambda: served.metric("duoscore_queue_requests") == 0)
         for _ in range(65):
             dealer.send(line())
         assert receive(dealer)["code"] == "overloaded"
+        # A lone caller leaves the last place to another.
+        other.send(line())
+        eventually(lambda: served.metric("duoscore_queue_requests") == 64)
         with pytest.raises(sdk.TypeSafeRateLimitError) as raised:
             client.system_one(state="text", questions=QUESTIONS)
     os.kill(worker, signal.SIGCONT)

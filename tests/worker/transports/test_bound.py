@@ -36,13 +36,14 @@ def test_replies_come_as_they_finish_to_any_kind_of_client(stage, bound):
 def test_the_queue_is_bounded_and_sigterm_answers_all_of_it(stage, bound):
     stage.set("hold")
     with connected(bound.endpoint, hwm=0) as dealer:
-        for id in range(MAX_QUEUE + 1):
+        admitted = MAX_QUEUE * 63 // 64  # A lone caller leaves the rest to others.
+        for id in range(admitted + 1):
             dealer.send(line(id, do="hold"))
         refused = receive(dealer)
-        assert (refused["id"], refused["code"]) == (MAX_QUEUE, "overloaded")
+        assert (refused["id"], refused["code"]) == (admitted, "overloaded")
         bound.terminate()
         stage.clear("hold")
-        assert [receive(dealer)["status"] for _ in range(MAX_QUEUE)] == ["ok"] * MAX_QUEUE
+        assert [receive(dealer)["status"] for _ in range(admitted)] == ["ok"] * admitted
     assert bound.wait(PATIENCE_S) == 0
     assert not bound.path.exists()
 
