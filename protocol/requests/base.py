@@ -53,7 +53,7 @@ class Request(BaseModel):
     opt: str | list[str] = option("_opt", "best", "A preset's name, or a list of patches.", record=inexact_patches)
     ubatch: Integer | None = option("_ubatch", None, "The most questions in one pass.", record=None, ge=1)
     deadline_ms: float | None = option("_deadline_ms", None, "Give up after this long.", record=None, gt=0)
-    cache: bool = option("_cache", True, "If false, share nothing with other requests.", record=None)
+    cache: bool = option("_cache", True, "If false, share no prefix with other requests.", record=None)
     cache_salt: str | None = option(
         "_cache_salt",
         None,

@@ -51,9 +51,14 @@ def check(stage, name, model, error, id=None):
         assert name in error and id not in stage.options(), (name, model, error)
 
 
+def with_own_text(fields, text):
+    """Duplicate rows are computed once, so no two lines may have the same text."""
+    return fields | {name: text for name in ("state", "query", "input", "prompt", "context") if name in fields}
+
+
 def lines_for(interface):
     return [
-        (name, fields | {"_kind": kind, "id": f"{interface} {kind} {name}", name: VALUES[name]})
+        (name, with_own_text(fields, name) | {"_kind": kind, "id": f"{interface} {kind} {name}", name: VALUES[name]})
         for kind, (fields, _, _) in CALLS.items()
         for name in WALKED
     ]
