@@ -51,7 +51,7 @@ def delimited_rows(stream: io.BufferedReader, is_tsv: bool, limit: int, grid: Gr
 
 
 def _lines(text: IO[str], limit: int) -> Iterator[str]:
-    """Of a line over the limit, only enough is held to refuse it."""
+    """Yields each line. A line over `limit` is cut short, so the caller can refuse it without holding all of it."""
     while line := text.readline(limit + 1):
         rest = line
         while rest and rest[-1] not in "\r\n":

@@ -59,7 +59,7 @@ def start(settings: Settings) -> Started:
     # Passes of ever new sizes would otherwise strand memory in blocks that fit none of them.
     if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    # A tokenizer, and later the rows in flight, hold so many objects that frequent collections would cost seconds.
+    # Run the garbage collector rarely. Repeated scans of the tokenizer and the queued rows would cost seconds.
     gc.set_threshold(200_000)
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
