@@ -16,7 +16,8 @@ from .answer_options import AnswerOptions, in_words
 from .answers import omitted_if_null
 from .checkpoints.digests import digest_of, fingerprint, short_digest
 from .checkpoints.families import is_reax_part_g
-from .checkpoints.folder import ADAPTER_FILE, CLEF_HEAD, KEV_HEAD, READOUT_FILE, locate
+from .checkpoints.folder import ADAPTER_FILE, CLEF_HEAD, KEV_HEAD, MODULES, READOUT_FILE, Contents, locate
+from .checkpoints.modules import read_modules
 from .checkpoints.parts import Parts
 from .question_fit import Strict
 from .replies import DependsOn, ModelInfo, Record
@@ -24,7 +25,7 @@ from .settings import RANDOM, ModelSpec, Settings
 
 # By format; 1 where none is listed. A release that corrects a format's prompts or readout raises its number, so that
 # stored answers and calibrations from before are not used with the new prompts.
-PROMPT_VERSIONS: dict[str, int] = {}
+PROMPT_VERSIONS: dict[str | None, int] = {"classifier": 2}
 
 # The settings that change a model's answers by more than rounding, besides its format and scheme.
 _SETTINGS = ("d3_attention", "d3_layout", "sparse_threshold", "sparse_stride")
@@ -78,7 +79,7 @@ class ModelProvenance(Strict):
             files=digests,
             settings=flags,
             stock=settings.backend == "stock",
-            prompts=PROMPT_VERSIONS.get(format or "", 1),
+            prompts=1 if parts and format == "classifier" and _is_plain(parts.base) else PROMPT_VERSIONS.get(format, 1),
             fingerprint=parts and fingerprint(spec.name),
             chosen=tuple(name for name, value in (("format", format), ("scheme", spec.scheme)) if not value),
         )
@@ -86,8 +87,8 @@ class ModelProvenance(Strict):
     def confirmed(self, info: "ModelInfo | ModelProvenance") -> Self:
         """With what a worker decided when it loaded the model."""
         decided = {name: getattr(info, name) for name in ("format", "scheme", "depends_on", "confidence")}
-        more = {"prompts": PROMPT_VERSIONS.get(info.format or "", 1), "additions": info.additions or {}}
-        return self.model_copy(update=decided | more)
+        prompts = self.prompts if self.format == info.format else PROMPT_VERSIONS.get(info.format, 1)
+        return self.model_copy(update=decided | {"prompts": prompts, "additions": info.additions or {}})
 
     def confirmed_by(self, earlier: Iterable["ModelProvenance"]) -> Self | None:
         """With what the worker of an earlier run decided, if it had the same files and was left the same choices."""
@@ -204,6 +205,15 @@ def absolute(name: str) -> str:
     """A model's or a file's name, so that it means the same from any folder."""
     path = os.path.expanduser(name)
     return os.path.realpath(path) if os.path.exists(path) else name
+
+
+def _is_plain(classifier: Contents) -> bool:
+    """Whether version 2 reads it as version 1 did, which knew no regression and no sentence-transformers setting."""
+    config, files = classifier.config, classifier.files
+    has_template = "chat_template.jinja" in files or classifier.read("tokenizer_config.json").get("chat_template")
+    # Without modules.json, sentence-transformers changes only a chat's turns and the activation of several labels.
+    has_settings = MODULES in files or has_template or len(config.get("id2label") or ()) != 1
+    return config.get("problem_type") != "regression" and not (has_settings and read_modules(classifier))
 
 
 def _files(spec: ModelSpec, parts: Parts | None) -> dict[str, str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from duoscore.coordinator.commands.cli import app
 from duoscore.coordinator.runs.store import manifest_of
+from duoscore.coordinator.tables import Source
 from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.provenance import Provenance
 from duoscore.protocol.settings import Settings
@@ -120,6 +121,36 @@ def test_an_old_run_is_not_resumed_as_another(second, file, options, cause):
     record = Path("stopped.jsonl.run").read_bytes()
     done = run("score", *SECOND, *options, "-o", "stopped.jsonl", "--resume")
     assert done.exit_code == 2 and cause in done.stderr and Path("stopped.jsonl.run").read_bytes() == record
+
+
+CROSS_ENCODER = {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "template", "has_changed"),
+    [
+        ({}, "{{ messages }}", False),
+        (CROSS_ENCODER, None, False),
+        ({"problem_type": "regression"}, None, True),
+        (CROSS_ENCODER, "{{ messages }}", True),
+        (CROSS_ENCODER | {"id2label": {0: "a", 1: "b"}}, None, True),
+    ],
+)
+def test_an_old_run_of_a_classifier_is_resumed_only_if_its_values_are_unchanged(second, config, template, has_changed):
+    config = {"architectures": ["LlamaForSequenceClassification"], "id2label": {0: "a"}} | config
+    Path("model/config.json").write_text(json.dumps(config))
+    Path("model/tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    record = json.loads(Path("stopped.jsonl.run").read_text().replace('"chat"', '"classifier"'))
+    record["facts"] = {name: fact for name, fact in record["facts"].items() if "weights" not in name}
+    Path("in.jsonl").write_text('{"_kind": "classify", "input": "a"}\n' * 6)
+    record["facts"]["the input"] = f"sha256:{Source(Path('in.jsonl')).digest()}"
+    for role in "KU":
+        record["origin"][role]["fingerprint"] = None
+    Path("stopped.jsonl.run").write_text(json.dumps(record))
+    second.set("classifier")
+    done = run("score", *SECOND, "-o", "stopped.jsonl", "--resume")
+    assert ("K's prompt version (1, now 2)" if has_changed else "Resuming after 3 rows") in done.stderr
+    assert len(read_results("stopped.jsonl")) == (3 if has_changed else 6)
 
 
 @pytest.mark.parametrize(("options", "expected"), [([], 0.7316553), (["--calibration", "calibration.json"], 0.7850588)])
