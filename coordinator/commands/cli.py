@@ -16,8 +16,7 @@ from ...protocol.cli.terminal import printable
 from ...protocol.errors import DuoscoreError, StartupError
 from ..evaluation import commands as evaluation
 from ..supervision.settings import CoordinatorSettings, RunSettings
-from .input_options import Columns, Encoding, Fill, Image, Keep, Limit, NoHeader, Reuse, Sheet, Swap, reading
-from .request_options import RequestOptions, RowKind, with_request_options
+from .source_flags import Reuse, with_source
 
 app = typer.Typer(
     help="Typed questions about a state, answered with probabilities by two models.",
@@ -55,7 +54,8 @@ class _RayCommand(Command):
 
 
 _ADDRESS = re.compile(r"auto|local|.*:\d+|\w+://.*|\d+(\.\d+){3}")
-_RAY, _KIND = "Many workers, on Ray", "With --kind"
+_SCORED_FILE = "JSON, JSON lines, CSV, TSV, a workbook or Parquet; - for stdin."
+_RAY = "Many workers, on Ray"
 _Ray = Annotated[
     str | None,
     typer.Option(metavar="[ADDRESS]", help="HOST:PORT, auto, or no address for this machine.", rich_help_panel=_RAY),
@@ -79,22 +79,10 @@ def _prepare_ray(address: str | None, workers: int | None) -> None:
 
 @app.command(cls=_RayCommand)
 @with_settings
-@with_request_options
+@with_source(_SCORED_FILE, "kind", "instruction", "max_tokens_per_doc", "swap", "keep", "limit")
 def score(
     settings: RunSettings,
-    options: RequestOptions,
-    file: Annotated[Path, typer.Argument(help="JSON, JSON lines, CSV, TSV, a workbook or Parquet; - for stdin.")],
-    questions: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The questions to ask of every row, in YAML or JSON.")
-    ] = None,
-    kind: Annotated[
-        RowKind | None,
-        typer.Option(help="In place of questions: classify or embed each row's text, or score its query and document."),
-    ] = None,
-    state: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="What the models read; repeatable. Default: all but the id and labels."),
-    ] = None,
+    source: Any,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="Write the results here: .jsonl, .csv, .tsv or .parquet.")
     ] = None,
@@ -111,59 +99,23 @@ def score(
     seed: Annotated[
         int | None, typer.Option(min=0, help="With --agreement: fixes its random samples.", rich_help_panel="Agreement")
     ] = None,
-    instruction: Annotated[
-        str | None,
-        typer.Option(metavar="TEXT", help="To rerank, what is relevant; to embed, the prompt.", rich_help_panel=_KIND),
-    ] = None,
-    max_tokens_per_doc: Annotated[
-        int | None,
-        typer.Option(min=1, help="With --kind: cut each text to this many tokens.", rich_help_panel=_KIND),
-    ] = None,
-    image: Image = None,
-    fill: Fill = None,
-    swap: Swap = None,
-    keep: Keep = None,
-    limit: Limit = None,
-    encoding: Encoding = None,
-    no_header: NoHeader = False,
-    columns: Columns = None,
-    sheet: Sheet = None,
     ray: _Ray = None,
     workers: _Workers = None,
 ) -> None:
     """Score a file of requests or a table: bars on a terminal, JSON lines otherwise. Exits with 1 if any row fails."""
     from ..agreement.promise import Promise
-    from ..runs.backends import backend_of
     from ..runs.score import score_file
-    from ..tables import Source
 
-    promise = Promise.of(agreement, student, seed)
+    how: dict[str, Any] = {"overwrite": overwrite, "resume": resume, "reuse": reuse or ()}
+    how["promise"] = Promise.of(agreement, student, seed)
     if ray and settings.server:
         raise StartupError("--ray starts workers, and --server uses a running service; pass one")
     _prepare_ray(ray, workers)
-    backend = backend_of
     if ray:
         from ..cluster.pool import Pool
 
-        backend = functools.partial(Pool, ray, workers)
-    options = options.with_kind(kind, settings, instruction=instruction, max_tokens_per_doc=max_tokens_per_doc)
-    layout = reading(encoding, no_header, columns, sheet, image)
-    source = Source(
-        file, questions, state or (), options=options, fill=fill, swap=swap, keep=keep or (), limit=limit, **layout
-    )
-    out = None if str(out) == "-" else out
-    raise typer.Exit(
-        score_file(
-            settings,
-            source,
-            out,
-            overwrite=overwrite,
-            resume=resume,
-            reuse=reuse or (),
-            backend=backend,
-            promise=promise,
-        )
-    )
+        how["backend"] = functools.partial(Pool, ray, workers)
+    raise typer.Exit(score_file(settings, source, None if str(out) == "-" else out, **how))
 
 
 @app.command(cls=_RayCommand)

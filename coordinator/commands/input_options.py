@@ -48,19 +48,6 @@ Fill = Annotated[
         rich_help_panel=_COLUMNS,
     ),
 ]
-Swap = Annotated[
-    str | None,
-    typer.Option(
-        metavar="A,B",
-        help="Also ask with these two columns swapped, and average each choice between them. "
-        "Write COLUMN=OPTION if an option is not named as its column.",
-        rich_help_panel=_COLUMNS,
-    ),
-]
-Keep = Annotated[
-    list[str] | None,
-    typer.Option(metavar="COLUMN", help="Copy this column to the results; repeatable.", rich_help_panel=_COLUMNS),
-]
 
 
 def reading(
