@@ -23,18 +23,23 @@ def blocks(x: Tensor, height: int, width: int) -> TensorDescriptor:
 
 
 @gluon.jit
-def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
+    """Allocate only barriers that the warps go on to use.
+
+    Triton gives an unused barrier's memory to a buffer. When the GPU then switches to another process, it writes the
+    barrier's state over that buffer's values.
+    """
+    words = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), count=ARRIVALS)
-    return barriers
+        mbarrier.init(words.index(stage), count=ARRIVALS)
+    return words
 
 
 @gluon.jit
 def ring(source, STAGES: gl.constexpr, LOADS: gl.constexpr):
     """Buffers for blocks of `source`, used in turn. Each has a barrier for its `LOADS`, and one for both warpgroups."""
     shape: gl.constexpr = [STAGES, source.block_type.shape[0], source.block_type.shape[1]]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout), _barriers(STAGES, LOADS), _barriers(STAGES, 2)
+    return gl.allocate_shared_memory(source.dtype, shape, source.layout), barriers(STAGES, LOADS), barriers(STAGES, 2)
 
 
 @gluon.jit

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ..attention import KeysValues
 from ..long_attention import WIDE
 from . import wide_heads
-from .hopper import blocks, claim, release, ring, take, tma_load, tma_store
+from .hopper import barriers, blocks, claim, release, ring, take, tma_load, tma_store
 
 # A warpgroup's queries; and the elements in a tile of keys, of which shared memory holds two, and two of values.
 _ROWS, _TILE = gl.constexpr(64), 64 * 256
@@ -104,7 +104,7 @@ def _attention_long(queries, keys, values, reach, count, scale, HEADS: gl.conste
     # Late rows see the most keys, so they start first.
     head, row = gl.program_id(0) % HEADS, (gl.num_programs(0) - 1 - gl.program_id(0)) // HEADS * 2 * _ROWS
     steps = gl.cdiv(gl.minimum(row + 2 * _ROWS - 1 + reach, count), keys.block_type.shape[0])
-    q, arrived, _ = ring(queries, 2, 1)
+    q, arrived = gl.allocate_shared_memory(queries.dtype, [2, _ROWS, DIM], queries.layout), barriers(2, 1)
     k, v = ring(keys, 2, 1), ring(values, 2, 1)
     hopper.fence_async_shared()
     column = head * DIM
