@@ -36,10 +36,10 @@ _TILE, _HOPPER_PICKS = tl.constexpr(128), 48
 
 @triton.jit
 def _route(
-    logits, scales, ranks, weights, tiles, tokens, stride, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
+    logits, scales, choices, weights, tiles, stride, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
     NORMALISES: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
-    """Writes each pick's weight, and `ranks[expert, token]`: the expert's rank for that token, or -1."""
+    """Writes each pick's weight, and its expert to `choices`."""
     rows, numbers = tl.program_id(0) * R + tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
     inside = numbers < EXPERTS
     x = tl.load(logits + rows * stride + numbers, mask=inside, other=0)
@@ -56,18 +56,19 @@ def _route(
     if scales is not None:
         shares *= tl.load(scales + numbers, mask=inside, other=0)
     tl.store(weights + rows * CHOSEN + rank, shares, mask=rank >= 0)
-    tl.store(ranks + numbers * tokens + rows, rank, mask=inside)
+    tl.store(choices + rows * CHOSEN + rank, numbers, mask=rank >= 0)
     if tiles is not None:
         tl.store(tiles, 0)
 
 
 @triton.jit
-def _sort(ranks, picks, counts, tiles, tokens, CHOSEN: tl.constexpr, SCAN: tl.constexpr):
+def _sort(choices, picks, counts, tiles, tokens, CHOSEN: tl.constexpr, C: tl.constexpr, SCAN: tl.constexpr):
     """One program for each expert lists its picks in `picks[expert]`, in the order of their tokens."""
     start, count = tl.program_id(0) * tokens, 0
     for first in range(0, tokens, SCAN):
-        rows = first + tl.arange(0, SCAN)
-        rank = tl.load(ranks + start + rows, mask=rows < tokens, other=-1)
+        rows, ranks = first + tl.arange(0, SCAN), tl.arange(0, C)[None, :]
+        chosen = tl.load(choices + rows[:, None] * CHOSEN + ranks, (rows < tokens)[:, None] & (ranks < CHOSEN), -1)
+        rank = tl.max(tl.where(chosen == tl.program_id(0), ranks, -1), 1)
         own = (rank >= 0).to(tl.int32)
         tl.store(picks + start + count + tl.cumsum(own, 0) - 1, rows * CHOSEN + rank, mask=rank >= 0)
         count += tl.sum(own)
@@ -243,15 +244,15 @@ def _combine(rows, out, shared, stride, gates, gate_stride, WIDTH: tl.constexpr,
 
 def experts(x: Rows, logits: Tensor, experts: Experts, shared: Shared | None = None) -> Tensor:
     tokens, count, chosen, hidden = len(logits), experts.count, experts.chosen, experts.hidden
-    ranks, picks = logits.new_empty((2, count, tokens), dtype=torch.int32)
-    weights, counts = logits.new_empty(tokens * chosen), picks.new_empty(count)
+    picks, weights = logits.new_empty((count, tokens), dtype=torch.int32), logits.new_empty(tokens * chosen)
+    choices, counts = torch.empty_like(weights, dtype=torch.int16), picks.new_empty(count)
     hopper = isinstance(experts.down, ScaledLinear) and experts.down.hopper and tokens * chosen >= _HOPPER_PICKS * count
     tiles = picks.new_empty(1 + 3 * (len(weights) // _TILE.value + count)) if hopper else None
     _route[(tokens // _ROUTED,)](
-        logits, experts.scales, ranks, weights, tiles, tokens, logits.stride(0), count, chosen, experts.normalises,
+        logits, experts.scales, choices, weights, tiles, logits.stride(0), count, chosen, experts.normalises,
         _ROUTED, triton.next_power_of_2(count), num_warps=4,
     )  # fmt: skip
-    _sort[(count,)](ranks, picks, counts, tiles, tokens, chosen, _SCAN, num_warps=8)
+    _sort[(count,)](choices, picks, counts, tiles, tokens, chosen, triton.next_power_of_2(chosen), _SCAN, num_warps=8)
     if tiles is None:
         rows = _in_tiles(x, experts, picks, counts, weights)
     else:

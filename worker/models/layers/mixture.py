@@ -39,9 +39,9 @@ def _branch_of_graph(x: Tensor) -> torch.cuda.Stream | None:
 
 
 def _width(experts: Experts) -> float:
-    """A row for each pick after each GEMM, and their sum; and the logits, ranks and picks, of 4 bytes each."""
+    """A row for each pick after each GEMM, and their sum; and the logits and picks, of 4 bytes each."""
     return (
-        experts.chosen * (experts.inner * experts.down.feed.size + experts.hidden) + experts.hidden + 6 * experts.count
+        experts.chosen * (experts.inner * experts.down.feed.size + experts.hidden) + experts.hidden + 4 * experts.count
     )
 
 
