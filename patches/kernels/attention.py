@@ -26,13 +26,15 @@ class Tiles:
     values: int
     warps: int
     stages: int
+    # A cap that lets two programs share an SM, so that one's softmax overlaps the other's matmuls.
+    registers: int | None = None
 
 
 # By head size. The first are tuned on an H100; the second fit the 99 KiB of shared memory of smaller cards.
-_ROOMY = {64: Tiles(128, 64, 64, 4, 3), 128: Tiles(128, 64, 128, 8, 3), 256: Tiles(128, 64, 256, 8, 2),
-          512: Tiles(128, 32, 256, 8, 2)}  # fmt: skip
-_TIGHT = {64: Tiles(64, 64, 64, 4, 2), 128: Tiles(64, 32, 128, 4, 2), 256: Tiles(64, 16, 256, 4, 2),
-          512: Tiles(32, 16, 256, 4, 1)}  # fmt: skip
+ROOMY = {64: Tiles(128, 64, 64, 4, 3), 128: Tiles(128, 64, 128, 8, 3), 256: Tiles(128, 64, 256, 8, 2),
+         512: Tiles(128, 32, 256, 8, 2)}  # fmt: skip
+TIGHT = {64: Tiles(64, 64, 64, 4, 2), 128: Tiles(64, 32, 128, 4, 2), 256: Tiles(64, 16, 256, 4, 2),
+         512: Tiles(32, 16, 256, 4, 1)}  # fmt: skip
 # Where a tile meets few keys, two small programs on an SM hide each other's start and end.
 _FEW_KEYS, _SHORT_PASS = Tiles(64, 64, 256, 4, 1), 2048
 # A few rows under a long cached prefix leave SMs idle, so each program gets a deep pipeline and, if there are SMs for
@@ -110,10 +112,10 @@ def _merge(sums, logs, out, splits, DIM: tl.constexpr, S: tl.constexpr):
 def _tiles(q: Tensor, window: int | None, cached: bool) -> Tiles:
     tokens, heads, dim = q.shape
     if not is_roomy(q.device):
-        return _TIGHT[dim]
+        return TIGHT[dim]
     if dim == 256 and cached and (programs := -(-tokens // _LONE.queries) * heads) <= count_sms(q.device):
         return _HALVED if 2 * programs <= count_sms(q.device) else _LONE
-    return _FEW_KEYS if dim == 256 and (window or tokens <= _SHORT_PASS) else _ROOMY[dim]
+    return _FEW_KEYS if dim == 256 and (window or tokens <= _SHORT_PASS) else ROOMY[dim]
 
 
 def _tables(layout: Layout) -> tuple[Tensor, ...]:
@@ -126,7 +128,7 @@ def _tables(layout: Layout) -> tuple[Tensor, ...]:
 def _in_splits(q: Tensor, own: KeysValues, out: Tensor, place: Place, layout: Layout, scale: float) -> None:
     (tokens, heads, dim), kv_heads = q.shape, own.keys.shape[1]
     assert tokens % ROW_TILE == 0
-    tiles, group = (_SPLIT if is_roomy(q.device) else _TIGHT)[dim], heads // kv_heads
+    tiles, group = (_SPLIT if is_roomy(q.device) else TIGHT)[dim], heads // kv_heads
     across, down = kv_heads * -(-group * ROW_TILE // tiles.queries) * (dim // tiles.values), tokens // ROW_TILE
     splits = min(max(count_sms(q.device) // (across * down), 1), _MOST_SPLITS)
     logs = q.new_empty((tokens, heads, splits), dtype=torch.float32)
@@ -150,7 +152,7 @@ def attention(
     skip: int = 0,
 ) -> Tensor:
     tokens, heads, dim = q.shape
-    if dim not in _ROOMY:
+    if dim not in ROOMY:
         raise ValueError(f"no kernel for heads of size {dim}")
     out, scale = q.new_empty(q.shape), scale * math.log2(math.e)
     if layout.keeps:

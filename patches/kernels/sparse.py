@@ -1,7 +1,6 @@
 """XAttention: each tile of queries walks the list of key blocks that the estimate kept for it."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -11,39 +10,15 @@ from torch import Tensor
 from ..attention import KeysValues
 from ..card import is_roomy
 from ..sparse import BLOCK, Sparsity, visible_blocks
+from .attention import ROOMY, TIGHT, Tiles
 from .estimate import Kept, choose
 from .tiles import blocks, fitted
+from .tree import fold
 
 _BLOCK = tl.constexpr(BLOCK)
 
-
-@dataclass(frozen=True)
-class _Tiles:
-    queries: int
-    keys: int
-    # A head of 512 has no room for its whole output in registers, so two programs each compute half.
-    values: int
-    warps: int
-    stages: int
-    # A cap that lets two programs share an SM, so that one's softmax overlaps the other's matmuls.
-    registers: int | None = None
-
-
-# By head size. The first are tuned on an H100; the second fit the 99 KiB of shared memory of smaller cards.
-_ROOMY = {64: _Tiles(64, 128, 64, 4, 2), 128: _Tiles(128, 64, 128, 8, 2, 128), 256: _Tiles(128, 64, 256, 8, 2),
-          512: _Tiles(128, 32, 256, 8, 2)}  # fmt: skip
-_TIGHT = {64: _Tiles(64, 64, 64, 4, 2), 128: _Tiles(64, 32, 128, 4, 2), 256: _Tiles(64, 16, 256, 4, 2),
-          512: _Tiles(32, 16, 256, 4, 1)}  # fmt: skip
-
-
-@triton.jit
-def _fold(acc, peak, total, scores, values, first, column, scale):
-    """Folds the keys from `first` on into the running softmax."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    shrink = tl.exp2(peak - new_peak)
-    v = values.load([first, column])
-    return tl.dot(weights.to(v.dtype), v, acc * shrink[:, None]), new_peak, total * shrink + tl.sum(weights, 1)
+# Tree attention's tiles, but for smaller heads, which let two programs share an SM.
+_ROOMY = ROOMY | {64: Tiles(64, 128, 64, 4, 2), 128: Tiles(128, 64, 128, 8, 2, registers=128)}
 
 
 @triton.jit(do_not_specialize=["tokens", "causal"])
@@ -73,7 +48,7 @@ def _sparse(
     for first in range(start, tl.minimum(start + _BLOCK, tokens), N):
         scores = tl.dot(q, keys.load([first, k_column]).T)
         scores = tl.where(first + tl.arange(0, N)[None, :] <= last_seen[:, None], scores, -float("inf"))
-        acc, peak, total = _fold(acc, peak, total, scores, values, first, v_column, scale)
+        acc, peak, total = fold(acc, peak, total, scores, values, first, v_column, scale)
 
     # Each index is loaded a step ahead. A load that waited for it would cost the pipeline half of its stages.
     block = tl.load(kept).to(tl.int32)
@@ -81,14 +56,14 @@ def _sparse(
         first = block * _BLOCK + done - done // _BLOCK * _BLOCK
         block = tl.load(kept + (done + N) // _BLOCK).to(tl.int32)
         scores = tl.dot(q, keys.load([first, k_column]).T)
-        acc, peak, total = _fold(acc, peak, total, scores, values, first, v_column, scale)
+        acc, peak, total = fold(acc, peak, total, scores, values, first, v_column, scale)
     out.store([first_row, head * DIM + part * V], (acc * (1 / total)[:, None]).to(q.dtype))
 
 
 def attend(q: Tensor, own: KeysValues, out: Tensor, scale: float, causal: bool, kept: Kept) -> None:
     tokens, heads, dim = q.shape
     kv_heads = own.keys.shape[1]
-    tiles = (_ROOMY if is_roomy(q.device) else _TIGHT)[dim]
+    tiles = (_ROOMY if is_roomy(q.device) else TIGHT)[dim]
     fitted(_sparse[heads // kv_heads * (dim // tiles.values), triton.cdiv(tokens, tiles.queries), kv_heads])(
         blocks(q, tiles.queries, dim), blocks(own.keys, tiles.keys, dim), blocks(own.values, tiles.keys, tiles.values),
         blocks(out, tiles.queries, tiles.values), kept.blocks, kept.counts, kept.blocks.shape[2], tokens, int(causal),

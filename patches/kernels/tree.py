@@ -16,6 +16,16 @@ _LEAST_KEYS = tl.constexpr(128)
 
 
 @triton.jit
+def fold(acc, peak, total, scores, values, first, column, scale):
+    """Folds the keys from `first` on, which have these `scores`, into the running softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    shrink = tl.exp2(peak - new_peak)
+    total = total * shrink + tl.sum(weights, 1)
+    return tl.dot(weights.to(values.dtype), values.load([first, column]), acc * shrink[:, None]), new_peak, total
+
+
+@triton.jit
 def _attend(
     acc, peak, total, q, keys, values, k_column, v_column, start, end, scale, rows, positions, facts,
     MASK: tl.constexpr, WINDOW: tl.constexpr, N: tl.constexpr,
@@ -37,12 +47,7 @@ def _attend(
                 if WINDOW:
                     visible &= (positions - WINDOW - facts[1])[:, None] < columns[None, :]
             scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(q.dtype), values.load([first, v_column]), acc * shrink[:, None])
-        peak = new_peak
+        acc, peak, total = fold(acc, peak, total, scores, values, first, v_column, scale)
     return acc, peak, total
 
 
