@@ -1,11 +1,13 @@
 """The cache's host tier: one pinned arena, and a CUDA stream for each direction, so that no copy holds up a pass."""
 
+import mmap
 import weakref
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,14 +34,17 @@ class HostTier:
         self.budget, self.blocks = budget, Ledger()
         gpu = device.type == "cuda"
         try:
-            self._arena = torch.empty(budget, dtype=torch.uint8)
+            pages = np.empty(budget, np.uint8)  # numpy asks for huge pages, which are quicker to pin.
+            self._arena = torch.from_numpy(pages)
             if gpu and budget:  # Not `pin_memory`, which rounds up to a power of two.
+                # While the driver faults pages in, it holds a lock that stalls every other thread's allocations.
+                pages[:: mmap.PAGESIZE] = 0
                 runtime: Any = torch.cuda.cudart()
                 torch.cuda.check_error(runtime.cudaHostRegister(self._arena.data_ptr(), budget, 0))
                 # CUDA would go on treating the freed addresses as pinned, whatever the process put there next.
                 unpin = weakref.finalize(self, lambda arena: runtime.cudaHostUnregister(arena.data_ptr()), self._arena)
                 unpin.atexit = False
-        except RuntimeError:
+        except (RuntimeError, MemoryError, ValueError):
             raise StartupError(f"--host-cache-bytes: cannot pin {budget:,} bytes of memory; ask for less") from None
         self._out, self._in = (torch.cuda.Stream(device) if gpu else None for _ in range(2))
         self._copies: dict[Block, _Copy] = {}

@@ -75,8 +75,9 @@ def start(settings: Settings) -> Started:
     host_tier = pin_host_tier(settings, device)
 
     began = time.perf_counter()
-    runners = []
-    for opened in [open_model(spec, settings, device) for spec in settings.models()]:
+    models, runners = [open_model(spec, settings, device) for spec in settings.models()], []
+    gc.freeze()  # The collection below is for tensors. Scanning the libraries and tokenizers too takes a second.
+    for opened in models:
         runners.append(load_runner(opened, settings, device))
         if gpu:
             torch.cuda.empty_cache()  # What one stream has freed, the other cannot use.
