@@ -199,5 +199,6 @@ def upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
     """Copies to the device on the current stream, without making the host wait for the work queued there."""
     host = torch.from_numpy(array)
     if device.type == "cuda":
-        host = host.pin_memory()
+        host = torch.empty(array.shape, dtype=host.dtype, pin_memory=True)
+        host.numpy()[...] = array  # torch's own copy would first wake a thread on each core.
     return host.to(device, non_blocking=True)

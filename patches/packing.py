@@ -17,8 +17,9 @@ class Packer:
 
     def __init__(self, capacity: Capacity, pinned: bool = False) -> None:
         self.capacity, places = capacity, capacity.places
-        self.array = torch.zeros(places["readouts"].stop, dtype=torch.int32, pin_memory=pinned)
+        self.array = torch.empty(places["readouts"].stop, dtype=torch.int32, pin_memory=pinned)
         packed = self.array.numpy()
+        packed.fill(0)
         self._tables = {name: packed[place] for name, place in places.items()}
 
         def matrix(names: tuple[str, ...]) -> Tokens:

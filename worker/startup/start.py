@@ -67,6 +67,8 @@ def start(settings: Settings) -> Started:
     gpu = device.type == "cuda"
     if gpu:
         torch.cuda.set_device(device)
+        # cuDNN plans its attention anew for each length, which can take a second.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if settings.small_tiles or settings.triton_gemm:
         card.forced = card.Forced(settings.small_tiles, settings.triton_gemm)
 

@@ -75,7 +75,7 @@ class Qwen3_5(Family):
         merge, patch, area = processor.merge_size, processor.patch_size, processor.size
         if processor.do_resize:
             size = smart_resize(picture.height, picture.width, merge * patch, area.shortest_edge, area.longest_edge)
-            picture = picture.resize(size[::-1], processor.resample)
+            picture = picture if picture.size == size[::-1] else picture.resize(size[::-1], processor.resample)
         height, width = picture.height // (merge * patch), picture.width // (merge * patch)
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         scale = 1 / torch.tensor(std)

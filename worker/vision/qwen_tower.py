@@ -1,7 +1,7 @@
 """The pass through Qwen3.5's vision tower, on the weights of transformers' module.
 
-That module's own pass waits for the device in every layer, and has cuDNN plan a convolution and an attention for each
-new size of image. Together those take several times as long as the arithmetic.
+That module's own pass waits for the device in every layer, and has cuDNN plan a convolution for each new size of
+image. Together those take several times as long as the arithmetic.
 """
 
 from typing import Any
@@ -9,9 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-_WITHOUT_PLANS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def embed(visual: Any, picture: Tensor) -> Tensor:
@@ -35,11 +32,10 @@ def embed(visual: Any, picture: Tensor) -> Tensor:
     frequencies = config.rope_parameters["rope_theta"] ** (torch.arange(0, dim // 2, 2, device=device) / -(dim // 2))
     angles = (by_patch(torch.stack(places))[:, :, None] * frequencies).flatten(1)[:, None, None]
     cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
-    with sdpa_kernel(_WITHOUT_PLANS):
-        for block in visual.blocks:
-            qkv = block.attn.qkv(block.norm1(x)).unflatten(1, (3, -1, dim))
-            torch.addcmul(qkv[:, :2] * cos, qkv[:, :2].roll(dim // 2, -1), sin, out=qkv[:, :2])
-            q, k, v = qkv.permute(1, 2, 0, 3)[:, None]
-            x += block.attn.proj(F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1))
-            x += block.mlp(block.norm2(x))
+    for block in visual.blocks:
+        qkv = block.attn.qkv(block.norm1(x)).unflatten(1, (3, -1, dim))
+        torch.addcmul(qkv[:, :2] * cos, qkv[:, :2].roll(dim // 2, -1), sin, out=qkv[:, :2])
+        q, k, v = qkv.permute(1, 2, 0, 3)[:, None]
+        x += block.attn.proj(F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1))
+        x += block.mlp(block.norm2(x))
     return visual.merger(x)

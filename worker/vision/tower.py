@@ -146,7 +146,7 @@ class Tower:
         shape = run.layout.shape
         run = replace(run, images=[(rows, embeddings[id][own]) for rows, id, own in placement.rows])
         if axes := self.family.axes():
-            run = replace(run, positions=upload(placement.positions(shape), self._device)[:, axes])
+            run = replace(run, positions=upload(placement.positions(shape)[:, axes], self._device))
         if self.family.bidirectional:
             blocked = Shape(placement.with_blocks(shape), shape.readouts, row_alignment(self._device))
             run = replace(run, window_layout=lay_out(blocked, self._device))
