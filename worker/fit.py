@@ -2,13 +2,12 @@
 
 import functools
 import json
-from dataclasses import asdict, dataclass
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from ..protocol.cli.help import Command
 from ..protocol.cli.options import with_settings
@@ -28,26 +27,6 @@ _SHOWN = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Longest:
-    """`tokens` is 0 if no state fits."""
-
-    limit_bytes: int
-    tokens: int
-    is_context: bool
-
-
-@dataclass(frozen=True)
-class Fit:
-    """The models under one scheme. `peak_bytes` is by model and state, and None for a state over the context."""
-
-    scheme: str
-    weight_bytes: dict[str, int]
-    graph_bytes: int
-    peak_bytes: dict[str, dict[int, int | None]]
-    longest_state: dict[str, Longest]
-
-
 @app.command(cls=Command)
 @functools.partial(with_settings, shown=_SHOWN)
 def fit(
@@ -60,47 +39,50 @@ def fit(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON, in bytes.")] = False,
 ) -> None:
     """Predict the size of the weights under each scheme, and the longest state that fits. Downloads no weights."""
+    from .engine.memory import size_text
+    from .loading.schemes import SCHEMES
     from .sizing import QUESTION_TOKENS, MetaModel, SizingInput, longest_state
 
     if settings.backend == "stock" or (settings.device or "").lower() == "cpu":
         raise StartupError("fit predicts duoscore's own backend on a GPU; leave out --backend stock and --device cpu")
-    limits, states = _limits(settings), state_tokens or _STATES
-    subjects = [SizingInput(spec, settings, question_count) for spec in settings.models()]
-    context, fits = min(subject.context for subject in subjects), []
-    every = [None] if settings.scheme else _possible_schemes(any(each.checkpoint.has_experts for each in subjects))
-    for names in dict.fromkeys(
-        tuple(each.spec.scheme or each.checkpoint.scheme or scheme or "" for each in subjects) for scheme in every
-    ):
-        models = {each.spec.role: MetaModel(each, name) for each, name in zip(subjects, names, strict=True)}
-        sketches = list(models.values())
-        fits.append(
-            Fit(
-                ",".join(dict.fromkeys(names)),
-                {role: sketch.weights for role, sketch in models.items()},
-                sum(sketch.graph_pool for sketch in sketches),
-                {role: {state: sketch.peak(state) for state in states} for role, sketch in models.items()},
-                {name: Longest(limit, *longest_state(sketches, limit, context)) for name, limit in limits.items()},
-            )
-        )
+    limits, states = _limits(settings), list(dict.fromkeys(state_tokens or _STATES))
+    inputs = [SizingInput(spec, settings, question_count) for spec in settings.models()]
+    context, routed = min(each.context for each in inputs), any(each.checkpoint.has_experts for each in inputs)
+    usable = [name for name, scheme in SCHEMES.items() if scheme.experts or not routed]
+    usable = [name for name in usable if name != "int8" or find_spec("bitsandbytes")]
+    choices = [tuple(each.spec.scheme or each.checkpoint.scheme or name for each in inputs) for name in usable]
+
+    fits: list[dict[str, Any]] = []
+    sizes = _table("Scheme", "Weights", "CUDA graphs", *limits)
+    peaks = _table("Scheme", "Model", *(f"{state:,}" for state in states))
+    for names in dict.fromkeys(choices):
+        scheme = ",".join(dict.fromkeys(names))
+        models = {each.spec.role: MetaModel(each, name) for each, name in zip(inputs, names, strict=True)}
+        weights = {role: model.weights for role, model in models.items()}
+        graphs = sum(model.graph_pool for model in models.values())
+        peak = {role: {state: model.peak(state) for state in states} for role, model in models.items()}
+        longest, cells = {}, []
+        for title, limit in limits.items():
+            tokens, is_context = longest_state([*models.values()], limit, context)
+            longest[title] = {"limit_bytes": limit, "tokens": tokens, "is_context": is_context}
+            cells.append("whole context" if is_context else f"{tokens:,}" if tokens else "does not fit")
+        figures = {"weight_bytes": weights, "graph_bytes": graphs, "peak_bytes": peak, "longest_state": longest}
+        fits.append({"scheme": scheme, **figures})
+        sizes.add_row(scheme, size_text(sum(weights.values())), size_text(graphs), *cells)
+        for role, own in peak.items():
+            peaks.add_row(scheme, role, *("too long" if size is None else size_text(size) for size in own.values()))
     if as_json:
-        return print(json.dumps(list(map(asdict, fits)), indent=2))
+        print(json.dumps(fits, indent=2))
+        return
+
     screen = Console(highlight=False, markup=False)
-    for each in subjects:
+    for each in inputs:
         format = each.format.name if each.format else "no tokenizer, so plain prompts and an LM head are assumed"
         screen.print(printable(f"{each.spec.role} is {each.spec.name} ({format})."), soft_wrap=True)
     screen.print(f"A request has {question_count} questions of {QUESTION_TOKENS} tokens each.")
     screen.print(f"The context is {context:,} tokens.\n")
-    screen.print("Memory that stays taken, and the longest state in tokens:", _sizes(fits), sep="\n")
-    screen.print("\nA request's peak above that, by the tokens of its state:", _peaks(fits), sep="\n")
-    return None
-
-
-def _possible_schemes(routed: bool) -> list[str]:
-    """Those in which our backend can run the models, which have experts if `routed`, with the installed packages."""
-    from .loading.schemes import SCHEMES
-
-    names = [name for name, scheme in SCHEMES.items() if scheme.experts or not routed]
-    return [name for name in names if name != "int8" or find_spec("bitsandbytes")]
+    screen.print("Memory that stays taken, and the longest state in tokens:", sizes, sep="\n")
+    screen.print("\nA request's peak above that, by the tokens of its state:", peaks, sep="\n")
 
 
 def _limits(settings: Settings) -> dict[str, int]:
@@ -117,42 +99,8 @@ def _limits(settings: Settings) -> dict[str, int]:
     return {f"{size} GiB card": size * _GIB - DRIVER_BYTES for size in _COMMON_CARDS}
 
 
-def _table(titles: list[str], rows: list[list[str]]) -> Table:
-    table = Table(*titles, box=None, pad_edge=False)
-    for column in table.columns[1:]:
-        column.justify = "right"
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
-def _sizes(fits: list[Fit]) -> Table:
-    from .engine.memory import size_text
-
-    def longest(state: Longest) -> str:
-        return "whole context" if state.is_context else f"{state.tokens:,}" if state.tokens else "does not fit"
-
-    rows = [
-        [
-            each.scheme,
-            size_text(sum(each.weight_bytes.values())),
-            size_text(each.graph_bytes),
-            *map(longest, each.longest_state.values()),
-        ]
-        for each in fits
-    ]
-    return _table(["Scheme", "Weights", "CUDA graphs", *fits[0].longest_state], rows)
-
-
-def _peaks(fits: list[Fit]) -> Table:
-    from .engine.memory import size_text
-
-    rows = [
-        [each.scheme, role, *("too long" if size is None else size_text(size) for size in peaks.values())]
-        for each in fits
-        for role, peaks in each.peak_bytes.items()
-    ]
-    return _table(["Scheme", "Model", *(f"{state:,}" for state in fits[0].peak_bytes["K"])], rows)
+def _table(first: str, *others: str) -> Table:
+    return Table(first, *(Column(title, justify="right") for title in others), box=None, pad_edge=False)
 
 
 if __name__ == "__main__":

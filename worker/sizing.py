@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..patches import int4
 from ..patches.linear import Linear, Weight
 from ..patches.ops import PATCHES, Ops, row_alignment, runs_kernels
 from ..protocol import presets
+from ..protocol.checkpoints.folder import Contents
 from ..protocol.errors import StartupError, TooLarge
 from ..protocol.questions import Choice
 from ..protocol.requests import QuestionRequest
@@ -27,11 +29,12 @@ from .engine.prompt import Prompt
 from .formats.base import Format
 from .formats.ranker import TextsFormat
 from .loading.checkpoint import Checkpoint
-from .loading.model import build
-from .loading.readouts import READOUTS
+from .loading.layouts import plain_name
+from .loading.lora import path_of
+from .loading.model import build, obstacle_to_our_backend
 from .loading.schemes import SCHEMES
-from .loading.sources import Int4Outline
-from .models.base import Unsupported
+from .loading.shapes import Random
+from .loading.tensors import keys_in
 from .models.footprint import Footprint
 from .models.passes import CHUNK_ROWS
 from .requests.passes import BUDGETS
@@ -68,7 +71,8 @@ class SizingInput:
                 f"q{number}": Choice(instructions=f"{number}" + " the" * (QUESTION_TOKENS // 2), criteria=options)
                 for number in range(self._questions)
             }
-            (asked,) = self.format.ask_all([QuestionRequest(state=self._text(state), questions=questions)])
+            text = " the" * round(state * 1000 / len(self.format.tokenizer.encode(" the" * 1000)))
+            (asked,) = self.format.ask_all([QuestionRequest(state=text, questions=questions)])
             if isinstance(asked, TooLarge):
                 return None
             if isinstance(asked, Exception):
@@ -78,34 +82,45 @@ class SizingInput:
         prompts = [Prompt(str(n), shared, rests[n : n + 1].repeat(QUESTION_TOKENS), [[0]]) for n in rests]
         return prompts if state + QUESTION_TOKENS <= self.context else None
 
-    def _text(self, tokens: int) -> str:
-        return " the" * round(tokens / self._tokens_a_word)
 
-    @functools.cached_property
-    def _tokens_a_word(self) -> float:
-        assert self.format
-        return len(self.format.tokenizer.encode(" the" * 1000)) / 1000
+class _Int4(Random):
+    """A checkpoint of 4-bit integers as it would load, without storage: the modules that it leaves out are not packed.
+
+    If its weights are one file that is not downloaded, nothing lists them, and every projection counts as packed.
+    """
+
+    def __init__(self, contents: Contents, group: int) -> None:
+        self._groups = int4.BLOCK // group
+        files = [path for shard in contents.shards if (path := contents.folder / shard).is_file()]
+        keys = [*contents.weight_map] or [key for path in files for key in keys_in(path)]
+        self._packed = {path_of(plain_name(key)) for key in keys if plain_name(key) != key}
+
+    def weight(self, name: str, shape: tuple[int, ...], device: torch.device, expert: int | None = None) -> Weight:
+        if not (name in self._packed if self._packed else "_proj" in name and len(shape) == 2):
+            return super().weight(name, shape, device)
+        size = -(-shape[1] // int4.BLOCK), shape[0]
+        codes = torch.empty(*size, 64, dtype=torch.uint8, device=device)
+        return int4.Packed(codes, codes.new_empty(*size, self._groups, dtype=torch.int32), shape[1])
 
 
 class MetaModel:
-    """A subject under one scheme. Sizes are in bytes, and a request does not use the prefix cache."""
+    """A model under one scheme. Sizes are in bytes, and a request does not use the prefix cache."""
 
     def __init__(self, subject: SizingInput, scheme_name: str) -> None:
         self._subject, settings, format = subject, subject.settings, subject.format
-        # Without its files, a checkpoint gives random tensors, which on this device have only a shape.
-        checkpoint = replace(subject.checkpoint, parts=None)
-        stored, contents = checkpoint.quantization, subject.checkpoint.contents
-        source = Int4Outline(contents, stored.group) if contents and scheme_name == stored.scheme == "int4" else None
-        readout = format and format.readout and functools.partial(READOUTS[format.readout], checkpoint, META)
+        checkpoint, readout = subject.checkpoint, format and format.readout
         scheme = replace(SCHEMES[scheme_name], linear=_once(SCHEMES[scheme_name].linear))
+        stored, contents = checkpoint.quantization, checkpoint.contents
         with loading(checkpoint.name):
-            try:
-                self._model = model = build(checkpoint, scheme, META, readout, subject.spec.mtp, source)
-            except Unsupported as option:
+            if obstacle := obstacle_to_our_backend(checkpoint, readout, scheme):
                 raise StartupError(
-                    f"{checkpoint.name} uses {option}, so it runs on the stock backend, whose memory is not "
+                    f"{checkpoint.name} uses {obstacle}, so it runs on the stock backend, whose memory is not "
                     "predicted; start it, and read `memory` in the reply to `stats`"
-                ) from None
+                )
+            # Without its files, a checkpoint gives random tensors, which on this device have only a shape.
+            random = _Int4(contents, stored.group) if contents and scheme_name == stored.scheme == "int4" else None
+            model = build(replace(checkpoint, parts=None), scheme, META, readout, subject.spec.mtp, random)
+        self._model = model
         self.weights = census(model)[2]
         linears = [part for part in model.parts() if isinstance(part, Linear)]
         widest = max(part.stop - part.start for layer in linears for part in layer.parts) * model.embedding.shape[1]
@@ -153,12 +168,12 @@ class MetaModel:
         return predict(plan.shape, plan.reads, self._ops, chunk, replayed) + sum(each.nbytes for each in plan.blocks)
 
 
-def longest_state(sketches: Sequence[MetaModel], limit: int, context: int) -> tuple[int, bool]:
+def longest_state(models: Sequence[MetaModel], limit: int, context: int) -> tuple[int, bool]:
     """The most tokens that fit, with the models in turn, and whether the context is what bounds them."""
-    room = limit - sum(sketch.weights + sketch.graph_pool for sketch in sketches)
+    room = limit - sum(model.weights + model.graph_pool for model in models)
 
     def needs(state: int) -> list[int | None]:
-        return [sketch.least(state) for sketch in sketches]
+        return [model.least(state) for model in models]
 
     step = max(1, context // 512)
     states = range(step, context + step + 1, step)

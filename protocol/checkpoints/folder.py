@@ -71,6 +71,9 @@ class Contents:
         present = {path.name for path in self.folder.glob("*")}
         return present | ((self.hub and self.hub.listing()) or set())
 
+    def has(self, path: str) -> bool:
+        return path in self.files or (self.folder / path).is_file()
+
     @property
     def title(self) -> str:
         """Its name in lower case, without an owner, a revision or parent folders, which say nothing of the model."""
@@ -137,7 +140,7 @@ class Contents:
     def need_weights(self, shards: list[str] | None = None) -> None:
         """Downloads the weights that are read, or these `shards`, with any head. Other copies of them are left."""
         for shard in shards or self.shards:
-            if shard not in self.files and not (self.folder / shard).is_file():
+            if not self.has(shard):
                 unlisted = self.hub and self.hub.listing() is None
                 why = " from the hub cache; download it first" if unlisted else ", and only safetensors are read"
                 raise self.refusal(f"{shard} is missing{why}")

@@ -3,7 +3,7 @@
 Each setting is a field here. One that is not, or that has a value which duoscore does not run, is refused by name.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -127,12 +127,12 @@ _KINDS = {kind.__name__: kind for kind in (Pooling, Dense, LayerNorm, Normalize,
 
 @dataclass(frozen=True)
 class Modules:
-    model: _Model
-    transformer: Transformer
     # What reads the transformer's output. A classification head has neither.
     head: Pooling | LogitScore | None
     # The layers after the pooling, by their folders.
     layers: dict[str, Layer]
+    model: _Model = field(default_factory=_Model)
+    transformer: Transformer = field(default_factory=Transformer)
 
     @property
     def embeds(self) -> bool:
@@ -146,12 +146,6 @@ class Modules:
         return sizes[-1] if sizes else self.head.embedding_dimension * len(self.head.pooling_mode)
 
 
-def random_modules(hidden_size: int, mode: PoolingMode) -> Modules:
-    """Those of an embedding model with random weights."""
-    pooling = Pooling(embedding_dimension=hidden_size, pooling_mode=[mode])
-    return Modules(_Model(), Transformer(), pooling, {"": Normalize()})
-
-
 def read_modules(contents: Contents) -> Modules | None:
     """None for a checkpoint that sentence-transformers did not save."""
     if MODULES not in contents.files:
@@ -159,9 +153,7 @@ def read_modules(contents: Contents) -> Modules | None:
     model = _validated(contents, _MODEL_FILE, _Model, contents.read(_MODEL_FILE))
     if contents.read("tokenizer_config.json").get("truncation_side", "right") != "right":
         raise contents.refusal("tokenizer_config.json sets truncation_side, and duoscore cuts only the end of a text")
-    # Dropout does nothing outside training.
-    listed = [(name, folder) for name, folder in _listed(contents) if name != "Dropout"]
-    if listed[:1] != [("Transformer", "")]:
+    if (listed := _listed(contents))[:1] != [("Transformer", "")]:
         raise contents.refusal(f"the first module in {MODULES} must be a Transformer in the model's own folder")
     file = next((file for file in _TRANSFORMER_FILES if file in contents.files), _TRANSFORMER_FILES[0])
     transformer = _validated(contents, file, Transformer, contents.read(file))
@@ -179,7 +171,7 @@ def read_modules(contents: Contents) -> Modules | None:
     if not runs:
         stack = f"a {model.model_type} of {', '.join(name for name, _ in listed)} for {transformer.transformer_task}"
         raise contents.refusal(f"duoscore does not run {stack}; use sentence-transformers")
-    return Modules(model, transformer, head, dict(zip([folder for _, folder in listed[2:]], layers, strict=True)))
+    return Modules(head, dict(zip([folder for _, folder in listed[2:]], layers, strict=True)), model, transformer)
 
 
 def _older_cross_encoder(contents: Contents) -> Modules | None:
@@ -190,11 +182,11 @@ def _older_cross_encoder(contents: Contents) -> Modules | None:
     model = _validated(contents, CONFIG, _Model, {"model_type": "CrossEncoder", **saved})
     chat = _Modality(method="forward", method_output_name="logits")
     transformer = Transformer(transformer_task="sequence-classification", modality_config={"message": chat})
-    return Modules(model, transformer, None, {})
+    return Modules(None, {}, model, transformer)
 
 
 def _listed(contents: Contents) -> list[tuple[str, str]]:
-    """Each module's class and folder."""
+    """Each module's class and folder, without Dropout, which does nothing outside training."""
     listed = []
     for module in contents.read_json(MODULES):
         package, _, name = str(module.get("type")).rpartition(".")
@@ -202,12 +194,12 @@ def _listed(contents: Contents) -> list[tuple[str, str]]:
             cause = f"{MODULES} has the module {module.get('type')}, and duoscore runs only {', '.join(_KINDS)}"
             raise contents.refusal(f"{cause} after a Transformer; use sentence-transformers")
         listed.append((name, str(module.get("path") or "")))
-    return listed
+    return [(name, folder) for name, folder in listed if name != "Dropout"]
 
 
 def _module(contents: Contents, name: str, folder: str) -> Any:
     file, weights = f"{folder}/{CONFIG}", f"{folder}/{MODULE_WEIGHTS}"
-    if name in ("Dense", "LayerNorm") and weights not in contents.files and not (contents.folder / weights).is_file():
+    if name in ("Dense", "LayerNorm") and not contents.has(weights):
         raise contents.refusal(f"{weights} is missing, and only safetensors are read; save the model again")
     saved = contents.read_json(file) if name != "Normalize" or (contents.folder / file).is_file() else {}
     return _validated(contents, file, _KINDS.get(name, Transformer), saved)

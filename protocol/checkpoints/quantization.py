@@ -77,19 +77,24 @@ def quantization_of(contents: Contents) -> Quantization:
     """Raises for a method, a variant or a key that is not read."""
     configs = (contents.config, contents.config.get("text_config") or {})
     keys = ("quantization_config", "compression_config", "quantization")
-    config = next(filter(None, (config.get(key) for config in configs for key in keys)), {})
+    config: dict[str, Any] = next(filter(None, (config.get(key) for config in configs for key in keys)), {})
     try:
         if GPTQ_CONFIG in contents.files and config.get("quant_method", "gptq") == "gptq":
             own = contents.read(GPTQ_CONFIG)
             config = own | {"quant_method": own.get("quant_method") or own.get("method") or "gptq"} | config
         elif "quant_algo" in config or (_MODELOPT_CONFIG in contents.files and "quant_method" not in config):
             config = contents.read(_MODELOPT_CONFIG) | config | {"quant_method": "modelopt"}
+        if config.get("quant_method") == "modelopt":  # Its own file has the settings under `quantization`.
+            config = (config.get("quantization") or {}) | config | {"quantization": None}
         if not config:
             return Quantization()
         method = config.get("quant_method") or "a method that config.json does not name"
         if method not in _METHODS:
             raise ValueError(f"it is quantized with {method}; {_ADVICE}")
-        return replace(_METHODS[method](config), method=method)
+        read, keys = _METHODS[method]
+        found = read(config)
+        _account(config, keys)
+        return replace(found, method=method)
     except (AttributeError, TypeError):
         raise contents.refusal("the quantization_config in config.json is malformed") from None
     except ValueError as error:
@@ -129,7 +134,6 @@ def _gptq_or_awq(config: dict[str, Any]) -> Quantization:
     ):
         if unread:
             raise ValueError(f"this {config['quant_method'].upper()} checkpoint {reason}; {_ADVICE}")
-    _account(config, f"{_GPTQ_KEYS} zero_point do_fuse fuse_max_seq_len modules_to_fuse" if awq else _GPTQ_KEYS)
     # `dynamic` gives some modules settings of their own.
     every = [config | (own or {}) for own in ({}, *(config.get("dynamic") or {}).values())]
     group = min(_group(each.get("bits"), each.get("group_size", 128)) for each in every)
@@ -138,7 +142,6 @@ def _gptq_or_awq(config: dict[str, Any]) -> Quantization:
 
 
 def _fp8(config: dict[str, Any]) -> Quantization:
-    _account(config, _FP8_KEYS)
     for key, read in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
         if (config.get(key) or read) != read:
             raise ValueError(f"its quantization has the {key} {config[key]}, and only {read} is read; {_ADVICE}")
@@ -176,24 +179,15 @@ def _compressed_tensors(config: dict[str, Any]) -> Quantization:
             case _:
                 how = f"the strategy {strategy}{' in activation order' * ordered}"
                 raise ValueError(f"its {kind} weights are quantized by {how}, which is not implemented; {_ADVICE}")
-    _account(config, _COMPRESSED_KEYS)
     return found
 
 
 def _modelopt(config: dict[str, Any]) -> Quantization:
-    """hf_quant_config.json has the settings under `quantization`, and config.json beside the others."""
-    config = (config.get("quantization") or {}) | {key: config[key] for key in config.keys() - {"quantization"}}
     mixed = config.get("quant_algo") == "MIXED_PRECISION"
     for each in (config.get("quantized_layers") or {}).values() if mixed else [config]:
         # Without an algorithm, only the KV cache was quantized.
         if (algorithm := each.get("quant_algo")) and algorithm.upper() not in _MODELOPT_ALGORITHMS:
             raise ValueError(f"it is quantized with ModelOpt's {algorithm}; {_ADVICE}")
-    _account(config, _MODELOPT_KEYS)
-    return Quantization()
-
-
-def _mxfp4(config: dict[str, Any]) -> Quantization:
-    _account(config, "quant_method modules_to_not_convert dequantize")
     return Quantization()
 
 
@@ -205,11 +199,12 @@ def _block(stated: Any) -> Block:
     raise ValueError(f"its quantization has the block size {stated}, which is not two positive numbers")
 
 
+# By `quant_method`: what reads its settings, and the keys that it may have.
 _METHODS = {
-    "gptq": _gptq_or_awq,
-    "awq": _gptq_or_awq,
-    "fp8": _fp8,
-    "compressed-tensors": _compressed_tensors,
-    "modelopt": _modelopt,
-    "mxfp4": _mxfp4,
+    "gptq": (_gptq_or_awq, _GPTQ_KEYS),
+    "awq": (_gptq_or_awq, f"{_GPTQ_KEYS} zero_point do_fuse fuse_max_seq_len modules_to_fuse"),
+    "fp8": (_fp8, _FP8_KEYS),
+    "compressed-tensors": (_compressed_tensors, _COMPRESSED_KEYS),
+    "modelopt": (_modelopt, _MODELOPT_KEYS),
+    "mxfp4": (lambda _: Quantization(), "quant_method modules_to_not_convert dequantize"),
 }

@@ -83,3 +83,15 @@ def test_what_cannot_be_predicted_is_refused(tmp_path):
     for arguments, cause in [((), "stock backend"), (("--device", "cpu"), "on a GPU")]:
         done = command("--target", tmp_path, *arguments)
         assert done.exit_code == 2 and cause in done.stderr
+
+
+def test_a_pooling_that_only_the_stock_backend_runs_gets_no_prediction(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints("llama"), tmp_path / "model")
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in paths.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    for mode, status in (("lasttoken", 0), ("mean", 2)):
+        (folder / "1_Pooling/config.json").write_text(json.dumps({"embedding_dimension": 192, "pooling_mode": mode}))
+        done = command("--target", folder, "--scheme", "bf16", "--memory-limit", "1GiB")
+        assert done.exit_code == status and ("stock backend" in done.stderr) == bool(status), done.output

@@ -16,6 +16,7 @@ from ...protocol.checkpoints.parts import Parts
 from ...protocol.checkpoints.quantization import Quantization, quantization_of
 from ...protocol.settings import RANDOM, SchemeName
 from .lora import resize
+from .shapes import config_of
 
 T = TypeVar("T")
 # transformers maps most architectures' names for the context length to the first. MPT has the second.
@@ -36,8 +37,6 @@ class Checkpoint:
     @classmethod
     def open(cls, name: str, tokenizer: str | None = None, adapter: str | None = None) -> "Checkpoint":
         if name.startswith(RANDOM):
-            from .shapes import config_of
-
             assert tokenizer
             config = config_of(name.removeprefix(RANDOM))
             return cls(name, None, locate(tokenizer, weights=False), config, _with_tower(config))
@@ -80,7 +79,8 @@ class Checkpoint:
 
     @property
     def has_experts(self) -> bool:
-        return any(getattr(self.config, key, None) for key in ("num_experts", "num_local_experts"))
+        counted = any(getattr(self.config, key, None) for key in ("num_experts", "num_local_experts"))
+        return counted and getattr(self.config, "enable_moe_block", True)
 
     @property
     def context(self) -> int | None:

@@ -143,11 +143,10 @@ def _fp4(stored: Stored, part: str, group: int, decode: Callable[[Tensor], Tenso
     return pairs.view(*scales.shape, group).mul_(decode(scales.float())[..., None]).flatten(1)
 
 
-def _nvfp4_modelopt(stored: Stored) -> Weight:
-    return _fp4(stored, "_scale", 16, lambda scales: scales * stored.part("_scale_2"))
-
-
-def _nvfp4_compressed(stored: Stored) -> Weight:
+def _nvfp4(stored: Stored) -> Weight:
+    """ModelOpt's global scale multiplies, and compressed-tensors' divides."""
+    if stored.quantization.method == "modelopt":
+        return _fp4(stored, "_scale", 16, lambda scales: scales * stored.part("_scale_2"))
     return _fp4(stored, "_scale", 16, lambda scales: scales / stored.part("_global_scale"))
 
 
@@ -163,9 +162,9 @@ _LAYOUTS: tuple[tuple[str | None, torch.dtype, str | None, Callable[[Stored], We
     ("awq", torch.int32, None, _awq),
     ("compressed-tensors", torch.int8, "_scale", _scaled),
     ("compressed-tensors", torch.int32, None, _pack_quantized),
-    ("compressed-tensors", torch.uint8, "_global_scale", _nvfp4_compressed),
+    ("compressed-tensors", torch.uint8, "_global_scale", _nvfp4),
     ("compressed-tensors", torch.uint8, None, _mxfp4),
-    ("modelopt", torch.uint8, None, _nvfp4_modelopt),
+    ("modelopt", torch.uint8, None, _nvfp4),
     # gpt-oss multiplies by its experts' weights untransposed.
     ("mxfp4", torch.uint8, None, lambda stored: _mxfp4(stored, "_scales").T),
 )

@@ -5,7 +5,6 @@ The result is the model that peft runs with the adapter loaded and not merged.
 
 import math
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -160,11 +159,4 @@ class Lora:
             raise ValueError(
                 f"the adapter {self.name} has sizes {tuple(ours)} for {key}, where its base has {tuple(base)}; "
                 "name the base that it was trained on"
-            )
-
-    def refuse_unused(self, paths: Iterable[str]) -> None:
-        if unused := sorted(paths):
-            raise ValueError(
-                f"the adapter {self.name} changes {unused[0]}, which its base does not store; name the base that it "
-                "was trained on, or merge it with peft's merge_and_unload()"
             )

@@ -11,31 +11,22 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...protocol.checkpoints.folder import CLEF_CONFIG, CLEF_HEAD, KEV_HEAD, MODULES, READOUT_FILE
-from ...protocol.checkpoints.modules import (
-    MODULE_WEIGHTS,
-    Dense,
-    LayerNorm,
-    Modules,
-    Pooling,
-    random_modules,
-    read_modules,
-)
+from ...protocol.checkpoints.modules import MODULE_WEIGHTS, Dense, LayerNorm, Modules, Normalize, Pooling, read_modules
 from ...protocol.questions import MAX_OPTIONS
 from ..models.joint import Joint, JointHead, JointSizes
-from ..models.pooling import Pooled, UnitLength
-from ..models.readout import Head, Pointer, Readout
+from ..models.readout import Head, Pointer, Pooled, Readout, UnitLength
 from .checkpoint import Checkpoint
-from .sources import LM_HEAD, SCORE, Random
+from .shapes import Random
+from .tensors import LM_HEAD
+from .weights import Own
 
 ReadoutName = Literal["codes", "score", "pointer", "joint", "pooled"]
-# Reads one of the model's own tensors, by its name and shape.
-Own = Callable[[str, tuple[int, ...]], Tensor]
 
 
 def _codes(checkpoint: Checkpoint, device: torch.device, own: Own) -> Readout:
     shape = (MAX_OPTIONS, checkpoint.config.hidden_size)
     if not checkpoint.parts:
-        return Head(Random(device).get("readout", shape).float())
+        return Head(Random().weight("readout", shape, device).float())
     tensors = load_file(checkpoint.path(READOUT_FILE))
     if others := tensors.keys() - {"weight"}:
         raise ValueError(f"{READOUT_FILE} has the tensor {min(others)}, and its format reads only its weight")
@@ -45,7 +36,7 @@ def _codes(checkpoint: Checkpoint, device: torch.device, own: Own) -> Readout:
 
 
 def _score(checkpoint: Checkpoint, device: torch.device, own: Own) -> Readout:
-    return Head(own(SCORE, (checkpoint.whole_config.num_labels, checkpoint.config.hidden_size)))
+    return Head(own("score.weight", (checkpoint.whole_config.num_labels, checkpoint.config.hidden_size)))
 
 
 def _pointer(checkpoint: Checkpoint, device: torch.device, own: Own) -> Readout:
@@ -83,9 +74,9 @@ def modules_of(checkpoint: Checkpoint) -> Modules | None:
 
 
 def pooled_modules(checkpoint: Checkpoint) -> tuple[Modules, Pooling]:
-    config = checkpoint.config
-    random = random_modules(config.hidden_size, "mean" if config.model_type == "bert" else "lasttoken")
-    modules = modules_of(checkpoint) if checkpoint.parts else random
+    mode = "mean" if checkpoint.config.model_type == "bert" else "lasttoken"
+    random = Pooling(embedding_dimension=checkpoint.config.hidden_size, pooling_mode=[mode])
+    modules = modules_of(checkpoint) if checkpoint.parts else Modules(random, {"": Normalize()})
     if not (modules and isinstance(modules.head, Pooling)):
         raise ValueError(f"it has no Pooling in {MODULES}; save it with sentence-transformers")
     return modules, modules.head
@@ -109,9 +100,9 @@ def load_pooled(checkpoint: Checkpoint, device: torch.device, own: Own | None = 
 def _fill(module: nn.Module, tensors: dict[str, Tensor] | None, file: str, device: torch.device) -> None:
     """Raises unless the file has exactly the module's tensors."""
     module.to(device, torch.float32).eval().requires_grad_(False)
-    shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     if tensors is None:
         return
+    shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     if odd := sorted(shapes.keys() ^ tensors.keys()):
         raise ValueError(f"{file} {'lacks' if odd[0] in shapes else 'has an unknown tensor,'} {odd[0]}")
     if odd := [name for name, shape in shapes.items() if tensors[name].shape != shape]:

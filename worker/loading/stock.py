@@ -7,16 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    MODEL_MAPPING,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-)
 from transformers.pytorch_utils import Conv1D
 
 from ...patches.linear import Linear
@@ -28,17 +20,18 @@ from .tensors import Tensors
 # The gates of recurrences and of expert routers stay in high precision, like the head.
 _UNQUANTIZED = {"lm_head", "in_proj_a", "in_proj_b", "in_proj_ba", "dt_proj", "gate", "router"}
 _UNQUANTIZED |= {"score", "classifier", "pre_classifier", "classification_head", "pooler"}
-# A language model, a text model with no head, or a classifier; and transformers' classes for each.
+# A language model, a text model with no head, or a classifier.
 Task = Literal["lm", "bare", "classifier"]
-_CLASSES: dict[Task, list[Any]] = {
-    "lm": [MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING],
-    "bare": [MODEL_MAPPING],
-    "classifier": [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING],
-}
-_RANDOM: dict[Task, Any] = {
-    "lm": AutoModelForCausalLM,
-    "bare": AutoModel,
-    "classifier": AutoModelForSequenceClassification,
+# transformers' auto classes for each, in order of preference, with the configs that they take.
+_CLASSES: dict[Task, list[tuple[Any, Any]]] = {
+    "lm": [
+        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+        (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+    ],
+    "bare": [(transformers.AutoModel, transformers.MODEL_MAPPING)],
+    "classifier": [
+        (transformers.AutoModelForSequenceClassification, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING)
+    ],
 }
 
 
@@ -64,25 +57,22 @@ def hide_gpu_kernels(device: torch.device) -> None:
 def load_module(checkpoint: Checkpoint, scheme: Scheme, device: torch.device, task: Task) -> Any:
     hide_gpu_kernels(device)
     config = checkpoint.whole_config if checkpoint.parts else checkpoint.config
-    kind: Any = next((table[type(config)] for table in _CLASSES[task] if type(config) in table), None)
-    if kind is None:
+    if not (found := [(auto, table[type(config)]) for auto, table in _CLASSES[task] if type(config) in table]):
         wanted = "classifier" if task == "classifier" else "causal language model"
         raise ValueError(f"transformers has no {wanted} of the type {config.model_type}")
+    auto, kind = found[0]
     if tensors := checkpoint.parts and Tensors(checkpoint, task != "lm"):
         module = _from_tensors(kind, config, tensors, scheme.activations)
     else:
         with device:
-            module = _RANDOM[task].from_config(config, dtype=scheme.activations).eval()
+            module = auto.from_config(config, dtype=scheme.activations).eval()
     if task == "bare":
         module = getattr(module, "language_model", module)
     if scheme.quantized:
         _quantize(module, scheme.for_checkpoint(checkpoint.quantization.scheme), device, tensors)
     if has_unquantized_experts(module.modules(), scheme):
-        logging.warning(
-            "the experts of %s stay in bf16, since the stock backend converts only its other layers to %s",
-            checkpoint.name,
-            scheme.name,
-        )
+        cause = f"the stock backend converts only its other layers to {scheme.name}"
+        logging.warning("the experts of %s stay in bf16, since %s", checkpoint.name, cause)
     return module.to(device)
 
 
@@ -115,9 +105,8 @@ def _from_tensors(kind: Any, config: Any, tensors: Tensors, dtype: torch.dtype) 
         experts_implementation=None,
     )
     # Nothing reads the pooler of an encoder that has no head.
-    if missing := [
-        key for key in report["missing_keys"] if not (key.startswith("pooler.") and module is module.base_model)
-    ]:
+    optional = "pooler." if module is module.base_model else ()
+    if missing := [key for key in report["missing_keys"] if not key.startswith(optional)]:
         raise ValueError(f"{min(missing)} is missing")
     tensors.account_for(report["unexpected_keys"])
     return module

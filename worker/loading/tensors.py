@@ -18,6 +18,7 @@ from .layouts import Stored, decode, plain_name
 from .lora import CLASSIFIER, EMBEDDING, Lora, path_of
 
 LM_HEAD = "lm_head.weight"
+_HOST = torch.device("cpu")
 # Fixed scales for activations and the KV cache. The scheme decides how those are quantized.
 _ACTIVATION_SCALES = (
     r"[._](input|output|activation)(_global)?_(scale|zero_point)$"
@@ -44,7 +45,7 @@ _LM_HEADS = re.compile(
 _TRANSPOSED_EXPERTS = ("gpt_oss", "aria_text", "llama4_text")
 
 
-def is_skippable(key: str) -> bool:
+def _is_skippable(key: str) -> bool:
     return bool(_SKIPPABLE.search(key) and not _HEAD.fullmatch(key))
 
 
@@ -75,11 +76,19 @@ class Tensors:
 
     def _untie(self, lora: Lora) -> None:
         """If the adapter changes a tied embedding or head, both are read from the one matrix and merged apart."""
-        embedding = next((name for name in self.names if EMBEDDING.fullmatch(name) and not is_skippable(name)), None)
+        embedding = next((name for name in self.names if EMBEDDING.fullmatch(name) and not _is_skippable(name)), None)
         head = next((name for name in self.names if path_of(name) == LM_HEAD), LM_HEAD)
         if embedding and (lora.changes(embedding) or lora.changes(head)):
             lora.tie(embedding, head)
             self.names.setdefault(head, self.names[embedding])
+
+    def text_model(self) -> tuple[str, str]:
+        """The prefix of the text model's tensors, such as `model.language_model.`, and the name of its LM head."""
+        if any(key.endswith("embed_tokens.qweight") for key in self.files):
+            raise ValueError("its embedding is quantized, and only linear layers are read that way")
+        names, norm = [name for name in self.names if not _is_skippable(name)], "layers.0.input_layernorm.weight"
+        prefix = next((name.removesuffix(norm) for name in names if name.endswith(norm)), "")
+        return prefix, min((name for name in names if f".{name}".endswith(f".{LM_HEAD}")), key=len, default=LM_HEAD)
 
     def read(self, key: str) -> Tensor:
         if key not in self.files:
@@ -121,24 +130,19 @@ class Tensors:
     def _packed_names(self) -> dict[str, str]:
         return {path_of(name): name for name, key in self.names.items() if name != key}
 
-    def account_for_adapter(self) -> None:
-        if self.lora:
-            self.lora.refuse_unused(path for path in self.lora.unused if not self._can_skip(path))
-
     def state_dict(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Every tensor, mapped from its file. Quantized and adapted weights become `dtype`, one at a time."""
         stored = {key: tensor for path in set(self.files.values()) for key, tensor in load_file(path).items()}
         stored |= self._added
-        tensors, host = {name: stored[key] for name, key in self.names.items()}, torch.device("cpu")
+        tensors = {name: stored[key] for name, key in self.names.items()}
         for name, values in tensors.items():
             is_weight = name.endswith((".weight", "_proj"))
             quantized = is_weight and (values.dtype == FP8 or not values.is_floating_point())
             if quantized or (self.lora and self.lora.changes(name)):
                 is_stack = values.dim() > 2 and (quantized or ".experts." in path_of(name))
                 experts = range(len(values)) if is_stack else [None]
-                slices = [dense(self._decoded(name, values, host, expert)).to(dtype) for expert in experts]
+                slices = [dense(self._decoded(name, values, _HOST, expert)).to(dtype) for expert in experts]
                 tensors[name] = torch.stack(slices) if is_stack else slices[0].contiguous()
-        self.account_for_adapter()
         self.account_for(key for key in self.unread if key.endswith("_zero_point"))
         used = self.files.keys() - self.unread
         # transformers renames tensors and merges experts' by patterns, which these would match too.
@@ -146,9 +150,13 @@ class Tensors:
         return {name: tensor for name, tensor in tensors.items() if name not in used and not extra.search(name)}
 
     def account_for(self, unused: Iterable[str]) -> None:
-        """Raises unless the model gives the same answers without these tensors."""
-        needed = sorted(key for key in list(unused) if not self._can_skip(key))
-        if needed:
+        """Raises unless the model gives the same answers without these tensors, and the adapter's unmerged ones."""
+        if self.lora and (unmerged := sorted(path for path in self.lora.unused if not self._can_skip(path))):
+            raise ValueError(
+                f"the adapter {self.lora.name} changes {unmerged[0]}, which its base does not store; name the base "
+                "that it was trained on, or merge it with peft's merge_and_unload()"
+            )
+        if needed := sorted(key for key in list(unused) if not self._can_skip(key)):
             others = f" and {len(needed) - 1} more" if len(needed) > 1 else ""
             raise ValueError(
                 f"the architecture in config.json has no place for the tensor {needed[0]}{others}; "
@@ -156,7 +164,7 @@ class Tensors:
             )
 
     def _can_skip(self, key: str) -> bool:
-        if is_skippable(key) or (self._readout and _LM_HEADS.search(key)):
+        if _is_skippable(key) or (self._readout and _LM_HEADS.search(key)):
             return True
         return key.endswith(_SKIPPABLE_IF_ZERO) and key in self.files and not self.read(key).float().any()
 

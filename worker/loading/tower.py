@@ -6,13 +6,13 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.initialization import no_init_weights
 
 from ...patches.linear import dense
 from ..vision.families import FAMILIES, Family
 from .checkpoint import Checkpoint
-from .sources import Random
+from .shapes import Random
 from .tensors import Tensors
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -57,21 +57,13 @@ def load_modules(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) -> 
     with no_init_weights():
         modules = nn.ModuleDict(family.modules()).eval().requires_grad_(False)
     shapes = {name: tuple(tensor.shape) for name, tensor in modules.state_dict().items()}
-    if checkpoint.parts:
-        read = _reader(Tensors(checkpoint, readout=True), list(modules), set(shapes))
-    else:
-        read = Random(torch.device("cpu")).get
-    modules.load_state_dict({name: read(name, shape).to(dtype) for name, shape in shapes.items()}, assign=True)
-    return modules
-
-
-def _reader(tensors: Tensors, modules: list[str], names: set[str]) -> Callable[[str, tuple[int, ...]], Tensor]:
-    """The tower may be under `model.` or under nothing."""
-    keys = {key.removeprefix("model."): key for key in tensors.files}
-    if missing := names - keys.keys():
-        stored = any(name.partition(".")[0] in modules for name in keys)
-        raise ValueError(f"{min(missing)} is missing" if stored else "it was saved without its tower's weights")
-    extra = [key for name, key in keys.items() if name.partition(".")[0] in modules and name not in names]
-    if extra := [key for key in extra if key.endswith((".weight", ".bias"))]:
+    source = Tensors(checkpoint, readout=True) if checkpoint.parts else Random()
+    # The tower may be under `model.` or under nothing.
+    own = {name: key for key in source.names if (name := key.removeprefix("model.")).partition(".")[0] in modules}
+    if checkpoint.parts and (missing := shapes.keys() - own.keys()):
+        raise ValueError(f"{min(missing)} is missing" if own else "it was saved without its tower's weights")
+    if extra := [key for name, key in own.items() if name not in shapes and key.endswith((".weight", ".bias"))]:
         raise ValueError(f"the tower in config.json has no place for the tensor {min(extra)}")
-    return lambda name, shape: dense(tensors.weight(keys[name], shape, torch.device("cpu")))
+    weights = ((name, source.weight(own.get(name, name), shape, torch.device("cpu"))) for name, shape in shapes.items())
+    modules.load_state_dict({name: dense(weight).to(dtype) for name, weight in weights}, assign=True)
+    return modules

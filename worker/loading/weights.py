@@ -10,31 +10,41 @@ from torch import Tensor
 from ...patches.experts import Experts
 from ...patches.linear import Int4Linear, Linear, Weight, dense, split
 from ...patches.rowwise import Activation, Norm
-from ..models.base import Unsupported
 from ..models.layers.mlp import Mlp
 from ..models.readout import Head, Readout
-from .readouts import Own
 from .schemes import Scheme
-from .sources import EMBEDDING, LM_HEAD, Source
+from .shapes import Random
+from .tensors import LM_HEAD, Tensors
+
+# Reads one of a checkpoint's tensors for a readout, by its name and shape.
+Own = Callable[[str, tuple[int, ...]], Tensor]
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A source's tensors under `prefix`; `weights / "mlp"` goes one module down."""
+    """A source's tensors under `prefix`, read one at a time to the device. `weights / "mlp"` goes one module down."""
 
-    source: Source
+    source: Tensors | Random
     scheme: Scheme
     device: torch.device
     # Loads the readout that takes the place of the LM head, if one does.
     readout: Callable[[Own], Readout] | None
     prefix: str = ""
+    # The LM head's whole name, since it lies outside the text model.
+    head: str = LM_HEAD
 
     def __truediv__(self, module: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{module}.")
 
+    def stores(self, name: str) -> bool:
+        return self.prefix + name in self.source.names
+
+    def _get(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Weight:
+        return self.source.weight(self.prefix + name, shape, self.device, expert)
+
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that stays in high precision: by default, the type of the activations."""
-        return dense(self.source.get(self.prefix + name, shape)).to(dtype or self.scheme.activations)
+        return dense(self._get(name, shape)).to(dtype or self.scheme.activations)
 
     def norm(self, name: str, size: int, eps: float, offset: float = 0.0) -> Norm:
         return Norm(self.tensor(f"{name}.weight", (size,), torch.float32) + offset, eps)
@@ -43,7 +53,7 @@ class Weights:
         """The named projections of one input, as one layer. The checkpoint may store them as one module, `fused`."""
         sizes = list(outputs.values())
         stored = {fused: sum(sizes)} if fused else outputs
-        weights = (self.source.get(f"{self.prefix}{name}.weight", (size, inputs)) for name, size in stored.items())
+        weights = (self._get(f"{name}.weight", (size, inputs)) for name, size in stored.items())
         biases = torch.cat([self.tensor(f"{name}.bias", (size,)) for name, size in stored.items()]) if bias else None
         return self.scheme.linear(split(next(weights), sizes) if fused else weights, inputs, sizes, biases, self.device)
 
@@ -61,20 +71,16 @@ class Weights:
         stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
     ) -> Experts:
         """A checkpoint has them in the two tensors that `stacks` names, or as the MLPs `experts.0`, `experts.1`, …"""
-        if not self.scheme.experts:
-            raise Unsupported(f"experts under --scheme {self.scheme.name}")
         if not 0 < chosen <= count:
             raise ValueError(f"config.json sends each token to {chosen} of {count} experts")
-        stacked = self.source.stores(self.prefix + stacks[0])
 
         def read(stack: str, names: list[str], outputs: int, inputs: int) -> Iterator[Weight]:
             for number in range(count):
-                if stacked:
-                    weight = self.source.get(self.prefix + stack, (count, len(names) * outputs, inputs), number)
+                if self.stores(stack):
+                    weight = self._get(stack, (count, len(names) * outputs, inputs), number)
                     yield from split(weight, [outputs] * len(names))
-                    continue
-                for name in names:
-                    yield self.source.get(f"{self.prefix}experts.{number}.{name}.weight", (outputs, inputs))
+                else:
+                    yield from (self._get(f"experts.{number}.{name}.weight", (outputs, inputs)) for name in names)
 
         def linear(stack: str, names: list[str], outputs: int, inputs: int) -> Linear:
             sizes = [outputs] * len(names) * count
@@ -90,13 +96,14 @@ class Weights:
         return Experts(gate_up, linear(stacks[1], ["down_proj"], hidden, inner), activation, chosen)
 
     def embedding_and_head(self, config: Any, soft_cap: float | None = None) -> tuple[Tensor, Readout]:
-        shape = (config.vocab_size, config.hidden_size)
+        shape, root = (config.vocab_size, config.hidden_size), replace(self, prefix="")
         # A tied checkpoint may store the shared matrix under either name. If it stores both, each is read.
-        stored = [name for name in (EMBEDDING, LM_HEAD) if self.source.stores(name)]
+        names = f"{self.prefix}embed_tokens.weight", self.head
+        stored = [name for name in names if root.stores(name)]
         tied = config.tie_word_embeddings and len(stored) < 2
-        embedding = self.tensor(stored[0] if tied and stored else EMBEDDING, shape)
+        embedding = root.tensor(stored[0] if tied and stored else names[0], shape)
 
         def own(name: str, shape: tuple[int, ...]) -> Tensor:
-            return embedding if tied and name == LM_HEAD else self.tensor(name, shape)
+            return root.tensor(name, shape) if name != LM_HEAD else embedding if tied else root.tensor(self.head, shape)
 
         return embedding, self.readout(own) if self.readout else Head(own(LM_HEAD, shape), soft_cap)

@@ -81,10 +81,6 @@ class Reads:
     chains: Chains | None = None
 
 
-class Unsupported(Exception):
-    """The checkpoint sets an option that our code for its architecture does not implement."""
-
-
 class Model(ABC):
     # Only our own backend has a prefix cache, CUDA graphs, images and drafts.
     backend: Literal["duoscore", "stock"] = "stock"

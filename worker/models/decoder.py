@@ -17,10 +17,32 @@ from ...patches.quantized import PLAIN, exact
 from ...patches.rowwise import Branch, Norm
 from .base import Layers, Model, Reads
 from .footprint import Footprint
-from .layers.base import Layer
+from .layers.attention import Attention
+from .layers.delta_net import DeltaNet
+from .layers.mixture import Mixture, SideBySide
+from .layers.mlp import Mlp
 from .passes import Flow, Pass
 from .readout import Head, Readout, for_any_token
 from .sampling import SamplingParams
+
+# The block through which tokens see each other. `project` takes some rows of `[tokens, hidden]` to the inputs of `mix`,
+# which alone needs all rows at once, and in the `last` layer returns only the readout rows. `output` goes back.
+Mixer = Attention | DeltaNet
+# The block that takes each token alone, from the residual stream after the layer's norm. Its `width` is the elements
+# that it holds for each row at its peak, its input included, with or without the `fused_mlp` patch.
+FeedForward = Mlp | Mixture | SideBySide
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    mixer_norm: Norm
+    mixer: Mixer
+    mlp_norm: Norm
+    mlp: FeedForward
+    after_mixer: Norm | None = None
+    after_mlp: Norm | None = None
+    scale: float = 1.0
 
 
 @dataclass

@@ -10,11 +10,10 @@ from ...patches.linear import Linear
 from ...patches.ops import Ops, runs_kernels
 from .base import Reads
 from .layers.attention import Attention
-from .layers.base import Layer
 from .passes import CHUNK_ROWS, chunk_of
 
 if TYPE_CHECKING:
-    from .decoder import Decoder
+    from .decoder import Decoder, Layer
 
 # For the allocator's rounding and tensors too small to count.
 _MARGIN, _SLACK = 1.04, 32 * 2**20
@@ -59,7 +58,7 @@ class Footprint:
             self._workspace += 4 * max(3 * widest, model.embedding.numel())
         self._token_flops = 2 * self._hidden * sum(layer.rows * layer.share for layer in linears)
 
-    def _between(self, before: Layer, after: Layer, fused: bool) -> _Widths:
+    def _between(self, before: "Layer", after: "Layer", fused: bool) -> _Widths:
         """`fused` says whether the MLP has the gate in its first GEMM."""
         hidden, old, new = self._hidden, before.mixer.widths, after.mixer.widths
         # The new residual stream, beside the MLP or the next projection. The norm between the two holds four streams.

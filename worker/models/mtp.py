@@ -20,8 +20,7 @@ from ...patches.packing import lay_out
 from ...patches.quantized import PLAIN, exact
 from ...patches.rowwise import Norm
 from .base import Branches, Layers, Reads
-from .decoder import Decoder, between_layers, end_of_layers
-from .layers.base import Layer
+from .decoder import Decoder, Layer, between_layers, end_of_layers
 from .passes import Flow, Pass
 from .sampling import PICK
 

@@ -12,7 +12,7 @@ from ...patches.layout import upload
 from ..loading.stock import parts_of
 from .base import Layers, Model, Reads
 from .passes import Pass
-from .pooling import Pooled
+from .readout import Pooled
 
 # If the tokenizer gives token types, which tell a pair's texts apart, a token holds `1 + type` from this bit on.
 TYPE_SHIFT = 24

@@ -22,6 +22,20 @@ def chunk_of(rows: int, chunk: int) -> int:
     return rows if rows <= 3 * chunk else chunk
 
 
+@dataclass(frozen=True)
+class Widths:
+    """The elements that a mixer holds for each row, from which a pass's memory is predicted."""
+
+    # The peak of `project`; its result; and that with all that it is a view of.
+    projecting: int
+    inputs: int
+    held_inputs: int
+    # What `mix` adds at its peak; its result; and that with all that it is a view of.
+    mixing: int
+    mixed: int
+    held: int
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     frequencies: Tensor

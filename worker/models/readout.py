@@ -1,7 +1,7 @@
 """Readouts: from the final hidden states at a prompt's marks to the score of each of its labels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ...patches.kv_cache import KeysKind, Place
 from ...patches.layout import Shape, upload
 from ...patches.linear import multiply
+from ...protocol.checkpoints.modules import PoolingMode
 from .base import Layers, Reads
-from .sampling import SamplingParams, columns, likeliest, tops
+from .sampling import SamplingParams, columns, summary, tops
 
 # The reads, and the rows of the whole vocabulary's logits, that are taken at a time to bound their memory.
 _READS, _ROWS = 2048, 128
@@ -96,12 +97,9 @@ class Head(Readout):
     def _summary(self, hidden: Tensor, first: int, reads: Reads) -> Tensor:
         """For a chunk of readouts, the log-sum-exp over the vocabulary and, if asked for, the top tokens."""
         logits = self._logits(hidden[first : first + _ROWS])
-        totals = logits.logsumexp(1, keepdim=True)
         if reads.reading == "normalised":
-            return totals
-        picks = tops(logits, reads.draws, first)
-        more = [] if reads.alternatives is None else [likeliest(logits, totals, picks, reads.alternatives)]
-        return torch.cat([totals, picks, *more], 1)
+            return logits.logsumexp(1, keepdim=True)
+        return summary(logits, reads.draws, reads.alternatives, first)
 
     def top(self, hidden: Tensor, draws: Mapping[int, SamplingParams]) -> Tensor:
         """Each row's likeliest token or, at a row in `draws`, the one that is drawn. The ids are in fp32."""
@@ -120,3 +118,55 @@ class Head(Readout):
 def for_any_token(readout: Readout, embedding: Tensor) -> Readout:
     """An LM head itself, and for any other readout a stand-in, with which start-up can check the layers."""
     return readout if isinstance(readout, Head) and len(readout.weight) == len(embedding) else Head(embedding)
+
+
+def _weighted(hidden: Tensor, weights: Tensor, power: float = 1.0) -> Tensor:
+    weights = weights.float()
+    return (weights[:, None] @ hidden)[:, 0] / weights.sum(1, keepdim=True).clamp(min=1e-9) ** power
+
+
+def _positions(mask: Tensor) -> Tensor:
+    """From 1 on, and 0 where masked."""
+    return mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)
+
+
+def _at(hidden: Tensor, positions: Tensor) -> Tensor:
+    return hidden[torch.arange(len(hidden), device=hidden.device), positions]
+
+
+# From `[texts, tokens, hidden]`, and a mask `[texts, tokens]` of the tokens that count, to `[texts, hidden]`.
+_POOLINGS: dict[PoolingMode, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda hidden, mask: _at(hidden, mask.argmax(1)),
+    "lasttoken": lambda hidden, mask: _at(hidden, _positions(mask).argmax(1)),
+    "max": lambda hidden, mask: hidden.masked_fill(mask[..., None] == 0, -1e9).amax(1),
+    "mean": _weighted,
+    "mean_sqrt_len_tokens": lambda hidden, mask: _weighted(hidden, mask, 0.5),
+    "weightedmean": lambda hidden, mask: _weighted(hidden, _positions(mask)),
+}
+
+
+class UnitLength(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return nn.functional.normalize(vectors, dim=-1)
+
+
+@dataclass(frozen=True)
+class Pooled(Readout):
+    """sentence-transformers': a text's hidden states become one vector in fp32, which `layers` then change."""
+
+    modes: Sequence[PoolingMode]
+    layers: nn.Module
+    # The widest vector on the way.
+    width: int
+
+    def pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        hidden = hidden.float()
+        return self.layers(torch.cat([_POOLINGS[mode](hidden, mask) for mode in self.modes], 1))
+
+    def read(self, hidden: Tensor, reads: Reads, shape: Shape, place: Place | None = None) -> Layers[Tensor]:
+        """Our backend keeps only the rows that are read, so it runs the models that pool by their last token."""
+        yield from ()
+        return self.layers(hidden[upload(reads.readouts, hidden.device)].float())
+
+    def read_bytes(self, shape: Shape, reads: Reads) -> int:
+        return 12 * len(reads.tokens) * self.width

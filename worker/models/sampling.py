@@ -48,11 +48,14 @@ def tops(logits: Tensor, draws: Mapping[int, SamplingParams], first: int = 0) ->
     return picks.float()
 
 
-def likeliest(logits: Tensor, totals: Tensor, picks: Tensor, count: int) -> Tensor:
-    """The columns from `PICK_LOGPROB` on. `totals`, the logits' log-sum-exp, and `picks` are `[rows, 1]`."""
-    best, tokens = logits.topk(count)
+def summary(logits: Tensor, draws: Mapping[int, SamplingParams], alternatives: int | None, first: int = 0) -> Tensor:
+    """The columns of each row under `tops`, with the logits' log-sum-exp in place of `LOGPROB`."""
+    totals, picks = logits.logsumexp(1, keepdim=True), tops(logits, draws, first)
+    if alternatives is None:
+        return torch.cat([totals, picks], 1)
+    best, tokens = logits.topk(alternatives)
     pairs = torch.stack([tokens.float(), best - totals], 2).flatten(1)
-    return torch.cat([logits.gather(1, picks.long()) - totals, pairs], 1)
+    return torch.cat([totals, picks, logits.gather(1, picks.long()) - totals, pairs], 1)
 
 
 def sample_batch(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,15 +15,22 @@ from torch import Tensor
 from ...patches.kv_cache import RecurrentKind
 from ...patches.layout import ROOT, Segment, upload
 from ..loading.stock import parts_of
-from . import stock_config
+from .architectures import STATIC_ROPE_TYPES, ropes
 from .base import Layers, Model, Reads
 from .passes import Pass
 from .readout import Readout, for_any_token
-from .sampling import columns, likeliest, tops
+from .sampling import PICK, columns, summary
 
 _SAMPLE_TOKENS = 8
 # A forward returns the logits of at most this many rows, if the segment can be cut.
 _LOGIT_ROWS = 512
+# How many keys a query may select. Past that, ties between keys are broken differently in passes of different lengths.
+_TOP_K_SETTINGS = ("index_topk", "indexer_budget", "keep_window_size")
+# Settings by which transformers' cache drops old keys: the layers that they apply to, and the function for their mask.
+_WINDOWS = {
+    "sliding_window": ("sliding", "create_sliding_window_causal_mask"),
+    "attention_chunk_size": ("chunked", "create_chunked_causal_mask"),
+}
 
 
 def cache_name(module: Any) -> str:
@@ -43,7 +51,7 @@ class Stock(Model):
         # Like a recurrent state, transformers' cache can be continued only from its end.
         self.kinds = {RecurrentKind(0, 0): 1}
         self.config = module.config.get_text_config()
-        self.shareable_tokens = stock_config.shareable_tokens(module)
+        self.shareable_tokens = _shareable_tokens(module)
         # Bamba starts again at position 0 after a cache, unless it is told the positions. RoBERTa's have an offset.
         self._takes_positions = "position_ids" in inspect.signature(module.forward).parameters and not any(
             hasattr(part, "create_position_ids_from_input_ids") for part in module.modules()
@@ -133,14 +141,12 @@ class Stock(Model):
         values = (logits if reads.reading == "logits" else logits.log_softmax(1))[readouts, tokens, None]
         if reads.reading != "tops":
             return values
-        by_row = [tops(logits, reads.draws)]
-        if reads.alternatives is not None:
-            by_row.append(likeliest(logits, logits.logsumexp(1, keepdim=True), by_row[0], reads.alternatives))
-        return torch.cat([values, torch.cat(by_row, 1)[readouts]], 1)
+        return torch.cat([values, summary(logits, reads.draws, reads.alternatives)[readouts, PICK:]], 1)
 
     @torch.no_grad()
     def _is_causal(self) -> bool:
-        if stock_config.says_bidirectional(self.config):
+        gemma_setting = getattr(self.config, "use_bidirectional_attention", None)
+        if getattr(self.config, "is_causal", True) is False or gemma_setting in (True, "all"):
             return False
         # With a mixture of experts or int8, later tokens change how earlier ones round. So only a model that returns
         # no cache, as an encoder does, is suspected of a small change.
@@ -167,8 +173,10 @@ class Stock(Model):
         return None
 
     def obstacle_to_bidirectional(self) -> str | None:
-        if kinds := stock_config.unmaskable_layers(self.config):
-            return f"it has {kinds[0]} layers"
+        windows = [f"{_WINDOWS[name][0]}_attention" for name in _windows(self.config)]
+        # Other kinds of layer have a mask of their own, which a bidirectional mask would replace.
+        if kinds := set(getattr(self.config, "layer_types", None) or windows) - {"full_attention", "linear_attention"}:
+            return f"it has {min(kinds)} layers"
         try:
             return "its layers ignore the mask" if self._look_ahead(True) < 1e-3 else None
         except Exception as error:  # It takes only a padding mask.
@@ -192,3 +200,41 @@ class Stock(Model):
 
     def parts(self) -> Iterator[Any]:
         return parts_of(self.module)
+
+
+def _shareable_tokens(module: Any) -> float:
+    """The longest prompt whose tokens have the same values whether it runs whole or in segments.
+
+    The config says what start-up's short sample prompts cannot show.
+    """
+    config = module.config.get_text_config()
+    limits = [*_rope_limits(config), *(getattr(config, name, None) or math.inf for name in _TOP_K_SETTINGS)]
+    sources = {inspect.getmodule(kind) for kind in set(map(type, module.modules()))}
+    for name in _windows(config):
+        # A model that builds no mask for its window attends, in a whole pass, to keys that its cache has dropped.
+        if not any(hasattr(source, _WINDOWS[name][1]) for source in sources):
+            limits.append(getattr(config, name))
+    return min(limits)
+
+
+def _windows(config: Any) -> list[str]:
+    """The window settings that apply to one of its layers."""
+    kinds = getattr(config, "layer_types", None)
+    return [
+        name
+        for name, (word, _) in _WINDOWS.items()
+        if (not kinds or any(word in kind for kind in kinds)) and getattr(config, name, None)
+    ]
+
+
+def _rope_limits(config: Any) -> Iterator[int]:
+    """The lengths past which a rotary embedding changes for every token of the prompt, the first ones too."""
+    for rope in ropes(config):
+        kind = rope.get("rope_type", "default")
+        # Phi-MoE switches its scale at this length under every type but the default.
+        if kind == "longrope" or (kind != "default" and "long_mscale" in rope):
+            yield rope["original_max_position_embeddings"]
+        elif kind == "dynamic":
+            yield config.max_position_embeddings
+        elif kind not in STATIC_ROPE_TYPES:
+            yield 0

@@ -53,6 +53,12 @@ def test_yarn_answers_past_an_unchanged_max_position_embeddings(tmp_path):
     [
         ("gemma3_text", dict(use_bidirectional_attention=True), "use_bidirectional_attention True"),
         ("gemma3_text", dict(attn_logit_softcapping=50.0), "attn_logit_softcapping 50.0"),
+        ("llama", dict(hidden_act="relu"), "hidden_act relu"),
+        ("llama", dict(rope_parameters=tiny.DYNAMIC_ROPE), "rope_type dynamic"),
+        ("qwen3_5_text", dict(hidden_act="gelu_pytorch_tanh"), "hidden_act gelu_pytorch_tanh"),
+        ("qwen3_5_text", dict(linear_conv_kernel_dim=5), "linear_conv_kernel_dim 5"),
+        ("gemma4_text", {}, "hidden_size_per_layer_input 256"),
+        ("gemma4_text", dict(hidden_size_per_layer_input=0, num_kv_shared_layers=6), "num_kv_shared_layers 6"),
         ("mistral", dict(is_causal=False), "is_causal false"),
         ("llama", dict(per_layer_config={1: {"rms_norm_eps": 0.1}}), "rms_norm_eps in per_layer_config"),
         ("qwen3", dict(per_layer_config={1: {"skip": ["mlp"]}}), "skip in per_layer_config"),
@@ -63,7 +69,7 @@ def test_a_setting_that_is_not_implemented_is_named(model_type, options, cause):
 
 
 def test_so_is_a_setting_that_a_later_transformers_adds(monkeypatch):
-    monkeypatch.setattr(architectures.llama, "SETTINGS", "")
+    monkeypatch.setattr(architectures.Llama, "SETTINGS", "")
     assert unimplemented(AutoConfig.for_model("llama")) is None
     assert unimplemented(AutoConfig.for_model("llama", mlp_bias=True)) == "mlp_bias True"
 
@@ -71,7 +77,7 @@ def test_so_is_a_setting_that_a_later_transformers_adds(monkeypatch):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_the_check_sees_every_setting_that_transformers_reads(model_type):
     """It compares the settings that a config declares, so transformers' code must read no others."""
-    config = AutoConfig.for_model(model_type)
+    config = AutoConfig.for_model(model_type, hidden_size_per_layer_input=0)  # Gemma-4's default is not implemented.
     assert unimplemented(config) is None
     with torch.device("meta"):
         model = MODEL_MAPPING[type(config)](AutoConfig.for_model(model_type, num_hidden_layers=4, head_dim=64))

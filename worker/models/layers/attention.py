@@ -1,14 +1,12 @@
-"""Attention, with its rotary positions."""
+"""Attention, as a layer's mixer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ....patches.attention import KeysValues, seen_by
 from ....patches.kv_cache import KeysKind, Kind, Place
@@ -17,26 +15,10 @@ from ....patches.long_attention import HEAD_SIZES, long_segments
 from ....patches.ops import Ops
 from ....patches.quantized import Feed, Rows
 from ....patches.rowwise import HeadNorms
-from ..base import Unsupported
-from ..passes import Pass, Rotary
-from .base import Widths
+from ..passes import Pass, Rotary, Widths
 
 # A shorter state has no block that `sparse` could drop.
 SPARSE_TOKENS = 384
-# The other types change their frequencies with the length of the prompt.
-STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
-
-
-def rotary_of(config: Any, dim: int, device: torch.device, layer_type: str | None = None) -> Rotary:
-    """`dim` is how many of a head's dimensions turn."""
-    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind = parameters["rope_type"]
-    if kind == "default":
-        return Rotary((1.0 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim)).to(device), 1.0)
-    if kind not in STATIC_ROPE_TYPES:
-        raise Unsupported(f"rope_type {kind!r}")
-    frequencies, scaling = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    return Rotary(frequencies.to(device), scaling)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from ....patches.linear import Linear
 from ....patches.ops import Ops
 from ....patches.quantized import Feed, Rows
 from ....patches.rowwise import Norm
-from ..passes import Pass
-from .base import Widths
+from ..passes import Pass, Widths
 
 
 @dataclass(frozen=True)

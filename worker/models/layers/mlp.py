@@ -9,13 +9,6 @@ from ....patches.ops import Ops
 from ....patches.quantized import Feed, Rows
 from ....patches.rowwise import Activation
 from ....patches.scaled import ScaledLinear
-from ..base import Unsupported
-
-
-def activation(name: str) -> Activation:
-    if name not in ("silu", "gelu_pytorch_tanh"):
-        raise Unsupported(f"the activation {name!r}")
-    return name
 
 
 @dataclass(frozen=True)
