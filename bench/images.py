@@ -46,9 +46,9 @@ def images(study: Study) -> Iterator[Row]:
     assert isinstance(sample, QuestionRequest)
     asked = prompts_of(runner.format.ask_all([sample])[0])
     prompts = [
-        draft.images.plain(np.concatenate([prompt.state, prompt.rest])).tolist()
-        for draft, prompt in asked
-        if draft.images and not prompt.constant
+        shown.plain(np.concatenate([prompt.state, prompt.rest])).tolist()
+        for _, prompt, shown in asked
+        if shown and not prompt.constant
     ]
 
     def pixels() -> dict[str, Any]:

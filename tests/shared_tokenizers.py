@@ -21,8 +21,8 @@ def tokenizer(folder, context, signs=False):
     if len(_opened) > _KEPT:
         del _opened[next(iter(_opened))]
     own = copy.copy(_opened[key])
-    own._pieces = copy.copy(own._pieces)
-    own._pieces._recent, own._pieces._older = {}, {}
+    own.pieces = copy.copy(own.pieces)
+    own.pieces._known = {}
     return own
 
 

@@ -78,7 +78,7 @@ def work(workers, monkeypatch):
 
     for runner in (runner for worker in workers.values() for runner in worker.service.runners):
         ours = runner.format.tokenizer
-        for owner, name in ((ours, "_plain"), (ours._pieces, "_tokenizer"), (ours.template, "_stock")):
+        for owner, name in ((ours, "_plain"), (ours.pieces, "_tokenizer"), (ours.template, "_stock")):
             monkeypatch.setattr(owner, name, Counting(getattr(owner, name)))
     return counts
 

@@ -7,16 +7,14 @@ from ..loading.checkpoint import Checkpoint
 from ..text.tokenizer import Tokenizer
 from .base import Format, Source
 from .chat import Chat
-from .classifier import Classifier, CrossEncoder
 from .clef import Clef
 from .cloze import Cloze
 from .d3 import D3, Pplx, Pplx4
 from .decision import Templated
 from .embedder import Embedder
-from .kev import Kev
 from .knowline import KnowLine
-from .ranker import Qwen3Reranker
-from .slot import Slot
+from .ranker import Classifier, CrossEncoder, Qwen3Reranker
+from .trained import Kev, Slot
 
 _ANSWERING = Chat, Cloze, Templated, KnowLine, D3, Pplx, Slot, Kev, Clef
 FORMATS: dict[FormatName, type[Format]] = {

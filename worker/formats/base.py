@@ -2,11 +2,10 @@
 
 import logging
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, groupby, pairwise
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from itertools import accumulate, groupby, islice, pairwise
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -22,7 +21,8 @@ from ..loading.checkpoint import Checkpoint
 from ..loading.readouts import ReadoutName
 from ..models.base import Reading
 from ..text.controls import without_signs
-from ..text.tokenizer import SPLIT_ADVICE, PromptPrefix, Tokenizer
+from ..text.pieces import PromptPrefix
+from ..text.tokenizer import SPLIT_ADVICE, Tokenizer
 from ..text.turns import first_with_media, with_roles
 from .images import PromptImages
 from .wording import Wording
@@ -32,58 +32,28 @@ if TYPE_CHECKING:
 
 # How many questions' wordings a format remembers.
 _WORDINGS = 1024
+# Questions' ids with their wordings.
+Worded = Sequence[tuple[str, Wording]]
+# A question's wording in a prompt that has run, and the score of each of its labels.
+Read = tuple[Wording, list[float]]
 
 
 class PromptText(NamedTuple):
     """A prompt before it is tokenized. Its text is that of `head`, then `tail`."""
 
-    question: str
     head: PromptPrefix
     tail: str
-    wording: Wording
+    # Usually one. The prompt's labels are theirs, in this order.
+    questions: Worded
     constant: bool = False
-    # What the caller should know about how the state is shown. All drafts of a request have the same.
+    # What the caller should know about how the state is shown.
     warnings: Sequence[str] = ()
-    # The further questions of a prompt that holds several. Their labels follow the first one's.
-    others: Sequence[tuple[str, Wording]] = ()
-    images: PromptImages | None = None
-
-    @property
-    def questions(self) -> list[tuple[str, Wording]]:
-        return [(self.question, self.wording), *self.others]
 
 
 class EncodedPrompt(NamedTuple):
     draft: PromptText
     prompt: Prompt
-
-    def by_question(self) -> list[tuple["EncodedPrompt", slice]]:
-        """For each of its questions, the same prompt as if it held no other, and which labels are that question's."""
-        if not self.draft.others:
-            return [(self, slice(None))]
-        bounds = pairwise(accumulate((len(wording.tokens) for _, wording in self.draft.questions), initial=0))
-        return [
-            (EncodedPrompt(self.draft._replace(question=name, wording=wording, others=()), self.prompt), slice(*own))
-            for (name, wording), own in zip(self.draft.questions, bounds, strict=True)
-        ]
-
-
-# A prompt that has run, and the score of each of its labels.
-Read = tuple[EncodedPrompt, list[float]]
-
-
-def softmax(scores: Sequence[float]) -> list[float]:
-    """In plain Python, which for a few options is sooner done than a call of numpy."""
-    top = max(scores)
-    weights = [math.exp(score - top) for score in scores]
-    total = math.fsum(weights)
-    return [weight / total for weight in weights]
-
-
-def usage_of(prompts: Sequence[Prompt]) -> Usage:
-    """A state counts once, and nothing is generated."""
-    states = {id(prompt.state): len(prompt.state) for prompt in prompts}
-    return Usage(input_tokens=sum(states.values()) + sum(prompt.own_tokens for prompt in prompts), output_tokens=0)
+    images: PromptImages | None
 
 
 class Source(NamedTuple):
@@ -94,15 +64,17 @@ class Source(NamedTuple):
     settings: Settings
 
 
-class Format(ABC):
+class Format:
+    """A subclass words one question in `_word`, and puts a request's wordings beside its state in `_drafts`."""
+
     name: ClassVar[FormatName]
     # Whether it writes control tokens itself, or cannot do without a chat template that writes them.
     writes_controls: ClassVar[bool] = False
     needs_chat_template: ClassVar[bool] = False
     # Whether its scores are bare logits, or log-probabilities over the whole vocabulary.
     reading: ClassVar[Reading] = "logits"
-    # Whether checkpoints were trained on its exact prompt, which a request therefore cannot change.
-    trained: ClassVar[bool] = True
+    # What those scores are divided by, by the question's type.
+    temperatures: Mapping[Any, float] = {}
     confidence: Confidence | None = None
     attention: Attention = "causal"
     # The checkpoint's own readout, which takes the place of its LM head.
@@ -117,6 +89,8 @@ class Format(ABC):
     classes: list[str] | None = None
     # The most tokens at the end of a state that close it, and that a longer state therefore lacks.
     closing_tokens = 16
+    # Whether `explain` says where the state ends.
+    shows_state_tokens: ClassVar[bool] = False
     # Whether its prompts have a place for images; and the least and the most pixels of one, if it bounds them.
     takes_images: ClassVar[bool] = True
     image_pixels: ClassVar[tuple[int, int] | None] = None
@@ -130,45 +104,68 @@ class Format(ABC):
         self._wordings: dict[tuple[int, bool], tuple[Question, Wording]] = {}
         self._ignored: set[str] = set()
 
-    def ask_all(self, requests: Sequence[QuestionRequest]) -> list[list[EncodedPrompt] | Exception]:
-        """Each request's prompts, or why it has none. A question with one option needs no prompt."""
-        return self._encoded(requests, self._drafts)
+    def _word(self, name: str, question: Question) -> Wording:
+        raise NotImplementedError
 
-    def _encoded(
-        self,
-        requests: Sequence[QuestionRequest],
-        draft: Callable[[QuestionRequest, Mapping[str, Question]], list[PromptText]],
-    ) -> list[list[EncodedPrompt] | Exception]:
-        """Drafts the prompts of all requests, and tokenizes them together."""
-        by_request: list[list[list[PromptText]] | Exception] = []
-        for request in requests:
-            try:
-                self.check_options(request)
-                questions = {
-                    name: question for name, question in request.questions.items() if len(question.options) > 1
-                }
-                questions = request.questions if self.joint and questions else questions
-                if request.images:
-                    self.tower()
-                own = self._by_head(draft(request, questions)) if questions else []
-                by_request.append(self._with_images(request, own) if request.images else own)
-            except Exception as error:
-                by_request.append(error)
-        groups = [group for own in by_request if not isinstance(own, Exception) for group in own]
-        groups = [group for group in groups if not group[0].images]
-        encoded = iter(self.tokenizer.encode_prompts([(own[0].head, [each.tail for each in own]) for own in groups]))
-        results: list[list[EncodedPrompt] | Exception] = []
-        for own in by_request:
-            if isinstance(own, Exception):
-                results.append(own)
-                continue
-            asked = [
-                each
-                for group in own
-                for each in (self._asked_with_images(group) if group[0].images else self._asked(group, next(encoded)))
-            ]
-            results.append(self._too_long(asked) or asked)
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
+        raise NotImplementedError
+
+    def ask_all(self, requests: Sequence[QuestionRequest]) -> list[list[EncodedPrompt] | Exception]:
+        """Each request's prompts, or why it has none. They are tokenized together, unless one of them fails."""
+        try:
+            return self._ask(requests)
+        except Exception as error:
+            return [error] if len(requests) == 1 else [self.ask_all([request])[0] for request in requests]
+
+    def _ask(self, requests: Sequence[QuestionRequest]) -> list[list[EncodedPrompt] | Exception]:
+        written = [(request, *self._write(request)) for request in requests]
+        plain = [group for request, _, groups in written if not request.images for group in groups]
+        encoded, results = iter(self.tokenizer.pieces.encode_prompts(plain)), []
+        for request, drafts, groups in written:
+            if (images := self.images_of(request) if request.images else None) and drafts:
+                labels = (label for draft in drafts for _, wording in draft.questions for label in wording.labels)
+                images.check_shown((text for head, tails in groups for text in (head.text, *tails)), labels)
+            by_head = [images.encode_prompts(*group) for group in groups] if images else islice(encoded, len(groups))
+            prompts = self._prompts(drafts, [tokens for own in by_head for tokens in own])
+            if images:
+                images.locate(prompts)
+            results.append(
+                self._too_long(prompts) or [EncodedPrompt(*x, images) for x in zip(drafts, prompts, strict=True)]
+            )
         return results
+
+    def _write(self, request: QuestionRequest) -> tuple[list[PromptText], list[tuple[PromptPrefix, list[str]]]]:
+        """The request's drafts, and their tails by head. A question with one option needs no prompt of its own."""
+        self.check_options(request)
+        if request.images:
+            self.tower()
+        questions = {name: question for name, question in request.questions.items() if len(question.options) > 1}
+        drafts = self._drafts(request, request.questions if self.joint else questions) if questions else []
+        groups = [(head, [draft.tail for draft in own]) for head, own in groupby(drafts, lambda draft: draft.head)]
+        self.tokenizer.refuse_endless_prompts([(head.text, tails) for head, tails in groups])
+        return drafts, groups
+
+    def _prompts(self, drafts: Sequence[PromptText], encoded: Sequence[tuple[Tokens, Tokens]]) -> list[Prompt]:
+        unsigned = without_signs(encoded) if self.tokenizer.signs else [(*tokens, None) for tokens in encoded]
+        prompts = []
+        for draft, (state, rest, positions) in zip(drafts, unsigned, strict=True):
+            (name, wording), *others = draft.questions
+            labels = [label for _, each in draft.questions for label in each.tokens] if others else wording.tokens
+            marks = None if positions is None else self._marks(draft, positions)
+            prompts.append(Prompt(name, state, rest, labels, self.attention, draft.constant, marks))
+        return prompts
+
+    def _marks(self, draft: PromptText, positions: Tokens) -> Tokens:
+        """`Prompt.marks`, from the position before each `READOUT`. By default each label has one of its own."""
+        return positions[:, None]
+
+    def _too_long(self, prompts: Sequence[Prompt]) -> TooLarge | None:
+        for prompt in prompts:
+            longest = max(map(len, prompt.labels)) if prompt.reads > len(prompt.labels) else 1
+            if (tokens := prompt.tokens + longest - 1) > self.tokenizer.context:
+                cause = f"the prompt has {tokens} tokens, over {self.tokenizer.limit}{SPLIT_ADVICE}"
+                return TooLarge(cause, "questions", prompt.question)
+        return None
 
     def images_of(self, request: Request) -> PromptImages:
         """Reads the request's images. Call it on one thread only."""
@@ -176,46 +173,12 @@ class Format(ABC):
         shares = request.cache and self.attention != "noncausal_full_attention"
         return PromptImages(request.images, (request.cache_salt,) if shares else None, self.tower(), self.tokenizer)
 
-    def _with_images(self, request: QuestionRequest, groups: list[list[PromptText]]) -> list[list[PromptText]]:
-        images, drafts = self.images_of(request), [draft for group in groups for draft in group]
-        if drafts:
-            labels = (label for draft in drafts for label in draft.wording.labels)
-            images.check_shown((text for draft in drafts for text in (draft.head.text, draft.tail)), labels)
-        return [[draft._replace(images=images) for draft in group] for group in groups]
-
-    def _asked_with_images(self, drafts: Sequence[PromptText]) -> list[EncodedPrompt]:
-        images = drafts[0].images
-        assert images
-        asked = self._asked(drafts, images.encode_prompts(drafts[0].head, [draft.tail for draft in drafts]))
-        images.locate([each.prompt for each in asked])
-        return asked
-
-    def _asked(self, drafts: Sequence[PromptText], encoded: Sequence[tuple[Tokens, Tokens]]) -> list[EncodedPrompt]:
-        if not self.tokenizer.signs:
-            return [
-                EncodedPrompt(
-                    each, Prompt(each.question, state, rest, each.wording.tokens, self.attention, each.constant)
-                )
-                for each, (state, rest) in zip(drafts, encoded, strict=True)
-            ]
-        asked = []
-        for each, (state, rest, positions) in zip(drafts, without_signs(encoded), strict=True):
-            labels = [label for _, wording in each.questions for label in wording.tokens]
-            marks = self._marks(each, positions) if len(positions) else None
-            asked.append(EncodedPrompt(each, Prompt(each.question, state, rest, labels, self.attention, marks=marks)))
-        return asked
-
-    def _marks(self, draft: PromptText, positions: Tokens) -> Tokens:
-        """`Prompt.marks`, from the position before each `READOUT`. By default each label has one of its own."""
-        return positions[:, None]
-
     def check_options(self, request: PromptedRequest) -> None:
-        if self.trained and (request.system or request.prompt_order != "state-first"):
-            raise InvalidRequest(
-                f"checkpoints in the {self.name} format were "
-                "trained on one fixed prompt; leave it out, or use the chat format",
-                "_system" if request.system else "_prompt_order",
-            )
+        """A request cannot change the prompt that a checkpoint was trained on."""
+        if request.system or request.prompt_order != "state-first":
+            cause = f"checkpoints in the {self.name} format were trained on one fixed prompt"
+            option = "_system" if request.system else "_prompt_order"
+            raise InvalidRequest(f"{cause}; leave it out, or use the chat format", option)
         if request.debias and not self.reverses:
             self._ignore(request, "_debias")
 
@@ -225,24 +188,7 @@ class Format(ABC):
             self._ignored.add(option)
             logging.warning("%s has no effect on the model that uses the %s format", option, self.name)
 
-    def _by_head(self, drafts: Sequence[PromptText]) -> list[list[PromptText]]:
-        """Runs of drafts with the same head. Raises for text that is far over the limit."""
-        groups = [list(group) for _, group in groupby(drafts, lambda draft: draft.head)]
-        self.tokenizer.refuse_endless_prompts([(own[0].head.text, [each.tail for each in own]) for own in groups])
-        return groups
-
-    def _too_long(self, asked: Sequence[EncodedPrompt]) -> TooLarge | None:
-        for _, prompt in asked:
-            longest = max(map(len, prompt.labels)) if prompt.reads > len(prompt.labels) else 1
-            if (tokens := prompt.tokens + longest - 1) > self.tokenizer.context:
-                return TooLarge(
-                    f"the prompt has {tokens} tokens, over {self.tokenizer.limit}{SPLIT_ADVICE}",
-                    "questions",
-                    prompt.question,
-                )
-        return None
-
-    def _worded(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[tuple[str, Wording]]:
+    def _worded(self, request: QuestionRequest, questions: Mapping[str, Question]) -> Worded:
         """Each question's wording. Under `_debias`, another follows it if its options can be reversed."""
         return [
             (name, self._wording(name, question, reverse))
@@ -251,7 +197,7 @@ class Format(ABC):
             if not reverse or (request.debias and isinstance(question, self.reverses) and len(question.options) > 1)
         ]
 
-    def _wording(self, name: str, question: Question, reverse: bool = False) -> Wording:
+    def _wording(self, name: str, question: Question, reverse: bool) -> Wording:
         """A question that repeats is one object (see `Validator`), and is worded once."""
         if known := self._wordings.get((id(question), reverse)):
             return known[1]
@@ -276,76 +222,75 @@ class Format(ABC):
         names: Sequence[str],
     ) -> tuple[dict[str, Answer], Usage, list[str]]:
         """The answers to `names`, from each prompt's values; and warnings. A label's score sums its tokens'."""
-        by_question: dict[str, list[Read]] = {name: [] for name in names}
-        for each, own in zip(asked, values, strict=True):
-            scores, labels = own[:, 0].tolist(), each.prompt.labels
-            if len(scores) > len(labels):
-                scores = [math.fsum(scores[a:b]) for a, b in pairwise(accumulate(map(len, labels), initial=0))]
-            for single, its_labels in each.by_question():
-                by_question.get(single.draft.question, []).append((single, scores[its_labels]))
+        reads: dict[str, list[Read]] = {name: [] for name in names}
+        for (draft, prompt, _), own in zip(asked, values, strict=True):
+            scores, start = own[:, 0].tolist(), 0
+            if len(scores) > len(prompt.labels):
+                scores = [math.fsum(scores[a:b]) for a, b in pairwise(accumulate(map(len, prompt.labels), initial=0))]
+            for name, wording in draft.questions:
+                reads.get(name, []).append((wording, scores[start : start + len(wording.tokens)]))
+                start += len(wording.tokens)
         answers = {}
-        for name, reads in by_question.items():
-            question = request.questions[name]
-            p, mass = self._read(request, question, reads) if reads else ([1.0], None)
-            answers[name] = answer(question, p, confidence=self.confidence, label_mass=mass)
-        warnings = [*self.warnings(request, asked), *self._doubts(request, by_question)]
-        return answers, self._usage(asked), warnings
-
-    def warnings(self, request: QuestionRequest, asked: Sequence[EncodedPrompt]) -> Sequence[str]:
-        """What the caller should know about how the request reached the model."""
-        if not isinstance(request.state, str) and (turn := first_with_media(with_roles(request.state))) is not None:
-            return [f"state: turn {turn} has a part such as a sound, whose fields the model reads only as text"]
-        return asked[0].draft.warnings if asked else ()
-
-    def explain(self, asked: Sequence[EncodedPrompt]) -> Prompts:
-        """Each question's first prompt."""
-        views: dict[str, PromptView] = {}
-        for each in asked:
-            for single, _ in each.by_question():
-                if single.draft.question not in views:
-                    views[single.draft.question] = self._view(single)
-        return Prompts(prompts=views, state_tokens=next((view.state_tokens for view in views.values()), None))
-
-    @abstractmethod
-    def _word(self, name: str, question: Question) -> Wording:
-        """`name` is for error messages only."""
-
-    @abstractmethod
-    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]: ...
-
-    def _temperature(self, request: QuestionRequest, question: Question) -> float:
-        return 1.0
+        for name, own in reads.items():
+            p, mass = self._read(request, request.questions[name], own) if own else ([1.0], None)
+            answers[name] = answer(request.questions[name], p, confidence=self.confidence, label_mass=mass)
+        usage = self._usage([each.prompt for each in asked if not each.prompt.constant])
+        return answers, usage, self.warnings(request, asked, reads)
 
     def _read(
         self, request: QuestionRequest, question: Question, reads: Sequence[Read]
     ) -> tuple[list[float], float | None]:
-        """A question's probabilities in the order of its options, and the vocabulary's share on its labels.
-
-        Several readings are averaged.
-        """
+        """A question's mean probabilities, in the order of its options; and the vocabulary's share on its labels."""
         options, temperature, p, mass = question.options, self._temperature(request, question), [], 0.0
-        for each, scores in reads:
+        for wording, scores in reads:
             shares = softmax(scores if temperature == 1 else [score / temperature for score in scores])
-            if (order := each.draft.wording.options) != options:
-                shares = list(map(dict(zip(order, shares, strict=True)).__getitem__, options))
+            if wording.options != options:
+                shares = list(map(dict(zip(wording.options, shares, strict=True)).__getitem__, options))
             p.append(shares)
             mass += sum(map(math.exp, scores)) / len(reads) if self.reading == "normalised" else 0
         mean = p[0] if len(p) == 1 else [sum(shares) / len(p) for shares in zip(*p, strict=True)]
         return mean, min(1.0, mass) if self.reading == "normalised" else None
 
-    def _doubts(self, request: QuestionRequest, reads: Mapping[str, Sequence[Read]]) -> Sequence[str]:
-        """Warnings about answers that their scores do not support. `reads` is by question."""
-        return ()
+    def _temperature(self, request: QuestionRequest, question: Question) -> float:
+        return self.temperatures.get(question.type, 1.0)
 
-    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
-        return usage_of([each.prompt for each in asked])
+    def _usage(self, prompts: Sequence[Prompt]) -> Usage:
+        if self.attention == "noncausal_full_attention":
+            return Usage(input_tokens=sum(prompt.tokens for prompt in prompts), output_tokens=0)
+        return usage_of(prompts)
 
-    def _view(self, asked: EncodedPrompt) -> PromptView:
-        text = self.tokenizer.reveal(asked.draft.head.text + asked.draft.tail)
-        return PromptView(
-            text=asked.draft.images.reveal(text) if asked.draft.images else text,
-            options=list(asked.draft.wording.options),
-            labels=list(asked.draft.wording.labels),
-            label_ids=[] if self.readout else [label[0] for label in asked.draft.wording.tokens],
-            tokens=asked.prompt.tokens,
-        )
+    def warnings(
+        self, request: QuestionRequest, asked: Sequence[EncodedPrompt], reads: Mapping[str, Sequence[Read]]
+    ) -> list[str]:
+        """What the caller should know about how the request reached the model, and about any `reads` by question."""
+        if not isinstance(request.state, str) and (turn := first_with_media(with_roles(request.state))) is not None:
+            return [f"state: turn {turn} has a part such as a sound, whose fields the model reads only as text"]
+        return list(dict.fromkeys(warning for each in asked for warning in each.draft.warnings))
+
+    def explain(self, asked: Sequence[EncodedPrompt]) -> Prompts:
+        """Each question's first prompt."""
+        views: dict[str, PromptView] = {}
+        for draft, prompt, images in asked:
+            text = self.tokenizer.reveal(draft.head.text + draft.tail)
+            text, state = (
+                images.reveal(text) if images else text,
+                len(prompt.state) if self.shows_state_tokens else None,
+            )
+            for name, wording in draft.questions:
+                shown = {"options": wording.options, "labels": wording.labels, "label_ids": wording.ids}
+                views.setdefault(name, PromptView(text=text, tokens=prompt.tokens, state_tokens=state, **shown))
+        return Prompts(prompts=views, state_tokens=next((view.state_tokens for view in views.values()), None))
+
+
+def softmax(scores: Sequence[float]) -> list[float]:
+    """In plain Python, which for a few options is faster than a call of numpy."""
+    top = max(scores)
+    weights = [math.exp(score - top) for score in scores]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
+
+
+def usage_of(prompts: Sequence[Prompt]) -> Usage:
+    """A state counts once, and nothing is generated."""
+    states = {id(prompt.state): len(prompt.state) for prompt in prompts}
+    return Usage(input_tokens=sum(states.values()) + sum(prompt.own_tokens for prompt in prompts), output_tokens=0)

@@ -12,9 +12,10 @@ from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT, SPLIT
-from ..text.tokenizer import PromptPrefix, Tokenizer
+from ..text.pieces import PromptPrefix
+from ..text.tokenizer import Tokenizer
 from .base import Format, PromptText, Source
-from .wording import Wording
+from .wording import Wording, descriptions
 
 _BEFORE = (
     "<|im_start|>system\nRead the complete state and schema. Decide every field jointly. Each answer must be exactly "
@@ -58,23 +59,15 @@ class Clef(Format):
             lines.append(f"{opening}{mark}{asked}{mark}{wording.text}")
         images = request.leading_images and f"{request.leading_images}\n{split}"
         state = f"{self._before}{split}{images}{_text(request.state)}"
-        (name, wording), *others = worded
-        return [
-            PromptText(name, PromptPrefix(state, len(state)), split.join([*lines, self._after]), wording, others=others)
-        ]
+        return [PromptText(PromptPrefix(state, len(state)), split.join([*lines, self._after]), worded)]
 
     def _word(self, name: str, question: Question) -> Wording:
-        if isinstance(question, Noul):
-            described = _SIDES | question.sides
-        elif isinstance(question, Choice):
-            described = {key: question.criteria[key] for key in sorted(question.criteria)}
-        else:
-            described = dict(zip(question.options, question.criteria, strict=True))
+        described = (_SIDES if isinstance(question, Noul) else {}) | descriptions(question)
+        names = sorted(described) if isinstance(question, Choice) else list(described)
         mark, lines = self._mark, ["\nALLOWED OPTIONS:\n"]
-        for number, (key, about) in enumerate(described.items(), 1):
-            option = _text({"option_id": key} | ({} if about is None else {"description": about}))
+        for number, key in enumerate(names, 1):
+            option = _text({"option_id": key} | ({} if described[key] is None else {"description": described[key]}))
             lines.append(f"OPTION {number}: {mark}{option}{mark}\n")
-        names = list(described)
         return Wording(self._split.join([*lines, "END FIELD\n"]), names, names, [[_TYPES[question.type]]] * len(names))
 
     def _marks(self, draft: PromptText, positions: Tokens) -> Tokens:

@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from ...protocol.errors import InvalidRequest
-from ...protocol.questions import Choice, Noul, Question, Score
-from ...protocol.replies import PromptView, Usage
+from ...protocol.questions import Noul, Question
 from ...protocol.requests import PromptedRequest, QuestionRequest
-from ..text.tokenizer import PromptPrefix
+from ..text.pieces import PromptPrefix
 from .base import EncodedPrompt, PromptText, Read, softmax
-from .phrases import Untrained, about, opening, stem
-from .wording import Wording
+from .chat import Untrained, about, opening, stem
+from .wording import Wording, descriptions
 
 # An option's gain is divided by this for each of its tokens, or long texts would win or lose by their length.
 _TEMPERATURE_PER_TOKEN = 2.0
@@ -20,41 +19,36 @@ _SETTLED = 3.0
 
 
 class Cloze(Untrained):
-    """Each question is asked twice: of the state, and of an empty one, whose scores the engine remembers.
-
-    Under `_prior: false` it is asked only of the state.
-    """
+    """Each question is asked of the state and, under `_prior`, of an empty one, whose scores the engine remembers."""
 
     name = "cloze"
     reverses = ()
 
     def check_options(self, request: PromptedRequest) -> None:
-        super().check_options(request)
+        if request.debias:
+            self._ignore(request, "_debias")
         if request.prompt_order != "state-first":
             self._ignore(request, "_prompt_order")
 
     def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         before = self._before(request.system)
-        shown = request.leading_images + opening(request.state)
-        heads = [
-            PromptPrefix(before + text, repeated=len(before)) for text in (shown, opening(""))[: 1 + request.prior]
-        ]
+        states = [request.leading_images + opening(request.state), opening("")][: 1 + request.prior]
+        heads = [PromptPrefix(before + state, repeated=len(before)) for state in states]
         # Wording a question tokenizes all its options.
         if new := [question for question in questions.values() if (id(question), False) not in self._wordings]:
             longest = [f"{tail} {max(texts, key=len)}" for tail, texts in map(self._texts, new)]
             self.tokenizer.refuse_endless_prompts([(heads[0].text, longest)])
         worded = self._worded(request, questions)
-        return [
-            PromptText(name, head, wording.text, wording, constant=head is not heads[0])
-            for head in heads
-            for name, wording in worded
-        ]
+        return [PromptText(head, each[1].text, [each], head is not heads[0]) for head in heads for each in worded]
 
     def _texts(self, question: Question) -> tuple[str, list[str]]:
-        """What follows the state, and the text of each option."""
+        """What follows the state, and the text of each option: its description, or else its name."""
         if isinstance(question, Noul):
-            return f"{stem(question)} Yes or No?{self.after}The answer is", ["Yes", "No"]
-        return f"{stem(question)}{self.after}Answer:", _option_texts(question)
+            return f"{stem(question)} Yes or No?{self._closing}The answer is", ["Yes", "No"]
+        texts = [about(given) or name.replace("_", " ") for name, given in descriptions(question).items()]
+        if len(set(texts)) < len(texts):
+            texts = [f"{name}: {text}" for name, text in zip(question.options, texts, strict=True)]
+        return f"{stem(question)}{self._closing}Answer:", texts
 
     def _word(self, name: str, question: Question) -> Wording:
         tail, texts = self._texts(question)
@@ -62,29 +56,25 @@ class Cloze(Untrained):
         labels = [label for label in self.tokenizer.continuations(tail, [f" {text}" for text in texts]) if label]
         if len(labels) < len(texts):
             raise InvalidRequest("the tokenizer joins an option's text to its prompt", "questions", name, "criteria")
-        return Wording(tail, question.options, texts, labels)
+        return Wording(tail, question.options, texts, labels, labels)
 
-    def _read(
-        self, request: QuestionRequest, question: Question, reads: Sequence[Read]
-    ) -> tuple[list[float], float | None]:
+    def _read(self, request: QuestionRequest, question: Question, reads: Sequence[Read]) -> tuple[list[float], None]:
         return softmax(_per_token(question, reads[0][0], _gains(reads))), None
 
-    def _doubts(self, request: QuestionRequest, reads: Mapping[str, Sequence[Read]]) -> Sequence[str]:
+    def warnings(
+        self, request: QuestionRequest, asked: Sequence[EncodedPrompt], reads: Mapping[str, Sequence[Read]]
+    ) -> list[str]:
         """Subtracting the prior also cancels what the question itself says, and leaves only what the state adds."""
-        names = [name for name, own in reads.items() if len(own) == 2 and _cancels(request, name, own)]
-        if not names:
-            return ()
-        more = f" and {len(names) - 1} more" if names[1:] else ""
-        return [
-            f"questions.{names[0][:80]}{more}: the state barely moves the scores, and the cloze format answers by how "
-            "it moves them; if the question can be answered without the state, set _prior to false (--no-prior)"
-        ]
-
-    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
-        return super()._usage([each for each in asked if not each.prompt.constant])
-
-    def _view(self, asked: EncodedPrompt) -> PromptView:
-        return super()._view(asked).model_copy(update={"label_ids": asked.prompt.labels})
+        warnings, is_empty = super().warnings(request, asked, reads), len({each.draft.head for each in asked}) == 1
+        if names := [
+            name for name, own in reads.items() if own[1:] and _cancels(request.questions[name], own, is_empty)
+        ]:
+            more = f" and {len(names) - 1} more" if names[1:] else ""
+            warnings.append(
+                f"questions.{names[0][:80]}{more}: the state barely moves the scores, and the cloze format answers by "
+                "how it moves them; if the question can be answered without the state, set _prior to false (--no-prior)"
+            )
+        return warnings
 
 
 def _gains(reads: Sequence[Read]) -> list[float]:
@@ -93,28 +83,16 @@ def _gains(reads: Sequence[Read]) -> list[float]:
     return [score - prior for score, prior in zip(scores, priors[0][1], strict=True)] if priors else scores
 
 
-def _per_token(question: Question, asked: EncodedPrompt, scores: list[float]) -> list[float]:
+def _per_token(question: Question, wording: Wording, scores: list[float]) -> list[float]:
     if isinstance(question, Noul):
         return scores
-    labels = asked.prompt.labels
-    return [score / (_TEMPERATURE_PER_TOKEN * len(label)) for score, label in zip(scores, labels, strict=True)]
+    return [score / (_TEMPERATURE_PER_TOKEN * len(label)) for score, label in zip(scores, wording.tokens, strict=True)]
 
 
-def _cancels(request: QuestionRequest, name: str, reads: Sequence[Read]) -> bool:
-    """Whether the state is empty, or barely moves the scores and yet overturns what the question alone settles."""
-    (asked, _), (empty, priors) = reads
-    gains, question = _gains(reads), request.questions[name]
+def _cancels(question: Question, reads: Sequence[Read], is_empty: bool) -> bool:
+    """Whether the state `is_empty`, or barely moves the scores and yet overturns what the question alone settles."""
+    (wording, priors), gains = reads[1], _gains(reads)
     if max(gains) - min(gains) >= _BARELY:
         return False
-    gains, priors = _per_token(question, asked, gains), _per_token(question, asked, priors)
-    return asked.draft.head == empty.draft.head or max(priors) - priors[gains.index(max(gains))] > _SETTLED
-
-
-def _option_texts(question: Choice | Score) -> list[str]:
-    """Each option's description. Its name stands in where there is none, and is added where two are the same."""
-    names = [name.replace("_", " ") for name in question.options]
-    descriptions = question.criteria.values() if isinstance(question, Choice) else question.criteria
-    texts = [about(description) or name for name, description in zip(names, descriptions, strict=True)]
-    if len(set(texts)) == len(texts):
-        return texts
-    return [f"{name}: {text}" for name, text in zip(question.options, texts, strict=True)]
+    gains, priors = _per_token(question, wording, gains), _per_token(question, wording, priors)
+    return is_empty or max(priors) - priors[gains.index(max(gains))] > _SETTLED

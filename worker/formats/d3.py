@@ -5,7 +5,8 @@ The quoted strings are the ones that the checkpoints were trained on.
 
 import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
@@ -15,11 +16,10 @@ from ...protocol.checkpoints.families import DECISION_CONFIG as CONFIG
 from ...protocol.checkpoints.families import JOINT_CONFIG
 from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question, Score
-from ...protocol.replies import PromptView, Usage
 from ...protocol.requests import QuestionRequest
 from ..engine.prompt import Attention
 from ..text.tokenizer import Tokenizer
-from .base import EncodedPrompt, Source
+from .base import Source
 from .trained import StateFirst
 from .wording import Labels, Wording, as_text
 
@@ -70,6 +70,7 @@ class D3(StateFirst):
     confidence = staticmethod(entropy_confidence)
     schema = Config
     image_pixels = 65_536, 1_638_400
+    shows_state_tokens = True
 
     def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
         super().__init__(tokenizer, source)
@@ -85,11 +86,9 @@ class D3(StateFirst):
         if self.config.prompt_layout or self.config.temperature_by_questions:
             self.depends_on = "request"
         tokenizer.context = min(tokenizer.context, self.config.max_length or tokenizer.context)
-        self.codes = Labels.of(tokenizer, self.after, "")
-        if self.config.codes:
-            self.codes = Labels.of(tokenizer, self.after, "", self.config.codes)
-            if self.codes != Labels(self.config.codes, self.config.token_ids or self.codes.ids):
-                raise ValueError(f"the codes and token_ids of {CONFIG} are not its tokenizer's")
+        self.codes = Labels.of(tokenizer, self.after, "", codes := self.config.codes)
+        if codes and self.codes != Labels(codes, self.config.token_ids or self.codes.ids):
+            raise ValueError(f"the codes and token_ids of {CONFIG} are not its tokenizer's")
 
     def _header(self, questions: Mapping[str, Question]) -> str:
         if not self.config.prompt_layout:
@@ -103,8 +102,8 @@ class D3(StateFirst):
         self.tokenizer.refuse_endless(header, "questions")
         return header
 
-    def _state_text(self, state: Any) -> str:
-        return self.empty_state if state in ("", None) else as_text(state)
+    def _text(self, value: Any) -> str:
+        return self.empty_state if value in ("", None) else as_text(value)
 
     def _word(self, name: str, question: Question) -> Wording:
         texts = _option_texts(question)
@@ -113,28 +112,15 @@ class D3(StateFirst):
             cause = "the d3 format needs levels that are distinct and not empty"
             raise InvalidRequest(cause, "questions", name, "criteria")
         codes = self.codes.first(len(texts), name)
-        listed = "".join(f"\n{code}: {text}" for code, text in zip(codes.texts, texts, strict=True))
-        text = self._escaped(self.question.format(stem=_stem(question), options=listed)) + self.after
+        text = self.question.format(stem=_stem(question), options=codes.lines(texts, ":"))
         options = ["false", "true"] if isinstance(question, Noul) else question.options
         rows = range(len(texts)) if self.readout else codes.ids
-        return Wording(text, options, codes.texts, [[row] for row in rows])
-
-    def _escaped(self, text: str) -> str:
-        return text
+        return Wording(text, options, codes.texts, [[row] for row in rows], codes.ids)
 
     def _temperature(self, request: QuestionRequest, question: Question) -> float:
         if schedule := self.config.temperature_by_questions:
             return schedule.temperature[bisect_left(schedule.max_questions, len(request.questions))]
         return self.config.temperature
-
-    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
-        if self.attention == "noncausal_full_attention":
-            return Usage(input_tokens=sum(each.prompt.tokens for each in asked), output_tokens=0)
-        return super()._usage(asked)
-
-    def _view(self, asked: EncodedPrompt) -> PromptView:
-        own = {"label_ids": self.codes.ids[: len(asked.prompt.labels)], "state_tokens": len(asked.prompt.state)}
-        return super()._view(asked).model_copy(update=own)
 
 
 class Pplx(D3):
@@ -170,11 +156,12 @@ class Pplx4(Pplx):
         spelt = sorted({*tokenizer.template.controls.special, Pplx4.closing, Pplx4.after}, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spelt)))
 
-    def _state_text(self, state: Any) -> str:
-        return self._escaped(as_text(state))
+    def _text(self, value: Any) -> str:
+        return self._special.sub(lambda match: match[0].translate(_FULL_WIDTH), as_text(value))
 
-    def _escaped(self, text: str) -> str:
-        return self._special.sub(lambda match: match[0].translate(_FULL_WIDTH), text)
+    def _word(self, name: str, question: Question) -> Wording:
+        wording = super()._word(name, question)
+        return replace(wording, text=self._text(wording.text))
 
 
 def _stem(question: Question) -> str:

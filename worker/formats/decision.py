@@ -10,15 +10,15 @@ from typing import Any
 
 from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
-from ...protocol.questions import Choice, Noul, Question
+from ...protocol.questions import Noul, Question
 from ...protocol.requests import QuestionRequest
 from ..text.controls import READOUT
-from ..text.tokenizer import PromptPrefix, Tokenizer
+from ..text.pieces import PromptPrefix
+from ..text.tokenizer import Tokenizer
 from ..text.turns import user
-from .base import Format, PromptText, Source
-from .decision_files import Decision
-from .decision_template import FIELDS, DecisionTemplate
-from .wording import Wording, as_text
+from .base import Format, PromptText, Source, Worded
+from .decision_template import FIELDS, Decision, DecisionTemplate
+from .wording import Wording, as_text, descriptions
 
 # A state that no prompt is likely to hold. A prompt differs from the same one with this where its own state stands.
 _OTHER_STATE = "\ue000"
@@ -27,7 +27,7 @@ _MOST_CHARACTERS = 2**25
 _MOST_WARNINGS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Shown(Wording):
     # What the template gets as `question`; and the prompt with `_OTHER_STATE`, if each question has its own.
     fields: dict[str, Any]
@@ -41,7 +41,7 @@ class Templated(Format):
     def __init__(self, tokenizer: Tokenizer, source: Source) -> None:
         super().__init__(tokenizer, source)
         decision = Decision.of(source.checkpoint, source.spec)
-        self._decision, self._mark = decision, tokenizer.rename(READOUT)
+        self._decision, self._mark, self.temperatures = decision, tokenizer.rename(READOUT), decision.temperature
         self.digests = {"template": f"sha256:{sha256(decision.model_dump_json().encode()).hexdigest()[:16]}"}
         self._template = None if decision.chat_template is None else DecisionTemplate(decision.chat_template, tokenizer)
         if self._template:
@@ -62,24 +62,17 @@ class Templated(Format):
     def _ids(self, labels: Sequence[str]) -> list[list[int]]:
         ids = [self.tokenizer.encode(self.tokenizer.rename(label)).tolist() for label in labels]
         for label, own in zip(labels, ids, strict=True):
-            if len(own) != 1 or own[0] < 0 or own[0] == self.tokenizer.unknown_token or ids.count(own) > 1:
+            if len(own) != 1 or own[0] < 0 or own[0] == self.tokenizer.stock.unk_token_id or ids.count(own) > 1:
                 raise ValueError(f"the label {label!r} is not a token of its own; set others in decision.json")
         return ids
 
     def _word(self, name: str, question: Question) -> Wording:
+        described = descriptions(question)
         if isinstance(question, Noul):
-            described = {side: question.sides.get(side) for side in self._decision.noul_options}
-        else:
-            about = question.criteria.values() if isinstance(question, Choice) else question.criteria
-            described = dict(zip(question.options, about, strict=True))
+            described = {side: described.get(side) for side in self._decision.noul_options}
         if len(labels := self._decision.labels_of(question.type)[: len(described)]) < len(described):
-            raise InvalidRequest(
-                f"this model has labels for {len(labels)} options; "
-                f"list more under labels.{question.type} in decision.json",
-                "questions",
-                name,
-                "criteria",
-            )
+            cause = f"this model has labels for {len(labels)} options; list more under labels.{question.type}"
+            raise InvalidRequest(f"{cause} in decision.json", "questions", name, "criteria")
         try:
             ids = self._ids(labels)
         except ValueError as error:
@@ -87,7 +80,9 @@ class Templated(Format):
         values = name, question.type, question.instructions, list(described), labels, list(described.values())
         fields = dict(zip(FIELDS, values, strict=True))
         other = "" if self.joint else self._with_other_state([fields])
-        return _Shown(as_text(fields), list(described), labels, ids, fields, other)
+        return _Shown(
+            as_text(fields), list(described), labels, ids, [id for (id,) in ids], fields=fields, other_prompt=other
+        )
 
     def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         worded = self._worded(request, questions)
@@ -105,24 +100,18 @@ class Templated(Format):
             if size > _MOST_CHARACTERS:
                 raise TooLarge("the template repeats the state for each; ask fewer at a time", "questions")
             drafts.append(draft._replace(head=heads.setdefault(draft.head, draft.head)))
-        if request.debias and len({(draft.question, draft.head, draft.tail) for draft in drafts}) < len(drafts):
-            raise InvalidRequest(
-                "the template writes the same prompt when the options are reversed; "
-                "list them from question.options, or leave the option out",
-                "_debias",
-            )
-        warnings = list(dict.fromkeys(warning for draft in drafts for warning in draft.warnings))
-        return [draft._replace(warnings=warnings) for draft in drafts] if warnings else drafts
+        if request.debias and len({(draft.questions[0][0], draft.head, draft.tail) for draft in drafts}) < len(drafts):
+            cause = "the template writes the same prompt when the options are reversed"
+            raise InvalidRequest(f"{cause}; list them from question.options, or leave the option out", "_debias")
+        return drafts
 
-    def _draft(self, state: Any, group: Sequence[tuple[str, Wording]], images: str) -> PromptText:
-        (name, wording), *others = group
+    def _draft(self, state: Any, group: Worded, images: str) -> PromptText:
         shown = [each for _, each in group if isinstance(each, _Shown)]
         fields = [each.fields for each in shown]
-        field = "questions" if self.joint else f"questions.{name}"
         try:
             text, absent = self._prompt(state, fields)
         except InvalidRequest as error:
-            raise InvalidRequest(str(error), field) from None
+            raise InvalidRequest(str(error), "questions" if self.joint else f"questions.{group[0][0]}") from None
         other = self._with_other_state(fields) if self.joint else shown[0].other_prompt
         if images and not other:
             raise InvalidRequest("the template has no one place for the state; put them in it with `assets`", "images")
@@ -137,7 +126,7 @@ class Templated(Format):
             f"state: the template reads the field {field[:40]!r}, which is missing, so the prompt has nothing there"
             for field in absent[:_MOST_WARNINGS]
         ]
-        return PromptText(name, head, text[end:], wording, warnings=warnings, others=others)
+        return PromptText(head, text[end:], group, warnings=warnings)
 
     def _with_other_state(self, questions: list[dict[str, Any]]) -> str:
         with suppress(InvalidRequest):  # The template may take only objects as states.
@@ -162,9 +151,6 @@ class Templated(Format):
     def _marks(self, draft: PromptText, positions: Tokens) -> Tokens:
         """All labels of a question are read at its mark."""
         return positions.repeat([len(wording.tokens) for _, wording in draft.questions])[:, None]
-
-    def _temperature(self, request: QuestionRequest, question: Question) -> float:
-        return self._decision.temperature.get(question.type, 1.0)
 
 
 def _difference(text: str, other: str) -> tuple[int, int]:

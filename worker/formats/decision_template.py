@@ -1,18 +1,27 @@
-"""A decision template in transformers' sandbox, with the mistakes that Jinja passes over in silence made visible."""
+"""transformers' `decision.json` and `decision_template.jinja`, from a checkpoint or from `--target-template`.
 
+A template runs in transformers' sandbox, with the mistakes that Jinja passes over in silence made visible.
+"""
+
+import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from difflib import get_close_matches
-from typing import Any
+from string import ascii_uppercase
+from typing import Annotated, Any, Literal, Self
 
 import jinja2
 from jinja2 import nodes
 from jinja2.meta import find_undeclared_variables
 from jinja2.utils import missing
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from ...protocol.errors import InvalidRequest
+from ...protocol.checkpoints.families import DECISION_SETTINGS, DECISION_TEMPLATE
+from ...protocol.errors import InvalidRequest, StartupError
+from ...protocol.settings import ModelSpec
+from ..loading.checkpoint import Checkpoint, read_json
 from ..text.chat_template import REPLY, TODAY
 from ..text.tokenizer import Tokenizer
 from ..text.turns import user
@@ -21,6 +30,47 @@ from ..text.turns import user
 FIELDS: Sequence[str] = ("name", "type", "instructions", "options", "labels", "descriptions")
 # The absent fields that the running template has printed or looped over.
 _absent = ContextVar[dict[str, None]]("absent")
+_Type = Literal["noul", "choice", "score"]
+
+
+class Decision(BaseModel):
+    """The two files together. Without a template, transformers' generic prompt is used."""
+
+    model_config = ConfigDict(extra="allow")
+
+    labels: dict[_Type, list[str]] = {}
+    temperature: dict[_Type, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
+    noul_options: tuple[Literal["true"], Literal["false"]] | tuple[Literal["false"], Literal["true"]] = "true", "false"
+    chat_template: str | None = None
+    # It has no effect, since a request's text never becomes a control token.
+    sanitize_control_tokens: bool = True
+    adapter: str | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, spec: ModelSpec) -> Self:
+        if spec.template:
+            template, settings = spec.template_files
+            if not template.is_file():
+                raise StartupError(f"the template {spec.template} is not a file")
+            settings = settings if settings.is_file() else None
+        else:
+            names = DECISION_TEMPLATE, DECISION_SETTINGS
+            template, settings = (checkpoint.path(name) if checkpoint.has(name) else None for name in names)
+        decision = read_json(settings, TypeAdapter(cls)) if settings else cls()
+        if decision.model_extra:
+            logging.warning("%s sets %s, which has no effect", settings, ", ".join(decision.model_extra))
+        if decision.adapter and spec.template and not (checkpoint.parts and checkpoint.parts.adapter):
+            raise StartupError(f"{settings} names an adapter; give its folder with --target-adapter")
+        if template:
+            try:
+                decision.chat_template = template.read_text(encoding="utf-8-sig")
+            except UnicodeDecodeError as error:
+                line = error.object.count(b"\n", 0, error.start) + 1
+                raise StartupError(f"{template} is not UTF-8, at line {line}; save it as UTF-8") from None
+        return decision
+
+    def labels_of(self, type: _Type) -> list[str]:
+        return self.labels.get(type) or (["Yes", "No"] if type == "noul" else list(ascii_uppercase))
 
 
 class _Undefined(jinja2.Undefined):
@@ -77,7 +127,9 @@ class DecisionTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         """Raises `ValueError` for a mistake that shows without a request."""
         self._reveal = tokenizer.reveal
-        special = {name: tokenizer.rename(text) for name, text in tokenizer.template.special_tokens.items()}
+        special = {
+            name: tokenizer.rename(x) for name, x in tokenizer.stock.special_tokens_map.items() if isinstance(x, str)
+        }
         self._given = {"messages": [user("")], "tools": None, "documents": None, "strftime_now": TODAY.strftime}
         self._given |= special | REPLY
         sandbox: Any = _compile_jinja_template("").environment.overlay(undefined=_Undefined)

@@ -26,7 +26,6 @@ class Framing:
     def __init__(self, tokenizer: Tokenizer, modules: Modules | None, typed: bool) -> None:
         """With `typed`, tokens hold their token types (see `TYPE_SHIFT`)."""
         self._tokenizer, self._saved = tokenizer, modules.transformer if modules else Transformer()
-        self._shift = typed << TYPE_SHIFT
         self._message = self._saved.modality_config.get("message")
         self._variables = self._saved.processing_kwargs.chat_template.model_dump(exclude_none=True)
         # Without modules, only a template that is good for nothing else is taken for a cross-encoder's.
@@ -37,13 +36,23 @@ class Framing:
         self.prompts = {name: rename(text or "") for name, text in (modules.model.prompts if modules else {}).items()}
         self.default_prompt = self.prompts.get(modules.model.default_prompt_name or "", "") if modules else ""
         if modules:
-            tokenizer.context = min(tokenizer.context, self._saved.max_seq_length or tokenizer.saved_context)
-        self._frames = {texts: self._frame(texts) for texts in (1, 2)}
+            tokenizer.context = min(
+                tokenizer.context, self._saved.max_seq_length or int(tokenizer.stock.model_max_length)
+            )
+        self._frames = {texts: self._frame(texts, typed) for texts in (1, 2)}
 
-    def _frame(self, texts: int) -> tuple[list[Tokens], list[int]]:
-        around, types = self._tokenizer.frame(texts)
-        tokens = [np.array([token + type * self._shift for token, type in part], np.int32) for part in around]
-        return tokens, [type * self._shift for type in types]
+    def _frame(self, texts: int, typed: bool) -> tuple[list[Tokens], list[int]]:
+        """The tokens that transformers puts before, between and after one text or a pair; and each text's type bits."""
+        encoded, around, own = self._tokenizer.stock(*"ab"[:texts]), [[] for _ in range(texts + 1)], dict[int, int]()
+        types = encoded.get("token_type_ids") if typed else None
+        for number, text in enumerate(encoded.sequence_ids()):
+            # Types count from 1, and are 0 if the tokenizer gives none.
+            bits = (types[number] + 1) << TYPE_SHIFT if types else 0
+            if text is None:
+                around[len(own)].append(encoded.input_ids[number] + bits)
+            else:
+                own[text] = bits
+        return [np.array(part, np.int32) for part in around], list(own.values())
 
     def _shows(self, *roles: str) -> bool:
         with suppress(InvalidRequest):
@@ -78,7 +87,7 @@ class Framing:
         return framed
 
     def _encode_each(self, texts: list[str]) -> list[Tokens]:
-        return self._tokenizer.encode_each([text.lower() for text in texts] if self._saved.do_lower_case else texts)
+        return self._tokenizer.pieces.encode_each(list(map(str.lower, texts)) if self._saved.do_lower_case else texts)
 
     def encode_cut(
         self, inputs: Sequence[Sequence[str]], tokens_per_text: Callable[[int, int], int], prompt: str = ""
@@ -95,7 +104,7 @@ class Framing:
             most = longest[len(given)] - len(empty[len(given)])
             own = [tokenizer.truncate(text, most + _SPARE_TOKENS) if len(text) > 8 * most else text for text in given]
             if len(own) == 2:
-                first, second = map(len, tokenizer.encode_each(own))
+                first, second = map(len, tokenizer.pieces.encode_each(own))
                 is_longer = (first, len(given[0])) > (second, len(given[1]))
                 first = min(first, max((most + is_longer) // 2, most - second))
                 own = list(map(tokenizer.truncate, own, (first, most - first)))

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...patches.layout import Tokens
+from ...patches.layout import NO_TOKENS, Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.images import PLACEHOLDER, Images
 from ..engine.prompt import Prompt
-from ..text.tokenizer import PromptPrefix, Tokenizer
+from ..text.pieces import PromptPrefix
+from ..text.tokenizer import Tokenizer
 from ..vision.image import Image, Run, runs_in
 
 if TYPE_CHECKING:
@@ -37,16 +38,16 @@ class PromptImages:
             raise InvalidRequest("the model's prompt leaves out the text in which this image stands", missing[0])
 
     def encode(self, text: str) -> Tokens:
-        *before, last = self._split(text)
-        return self._joined(before, self._tokenizer.encode(str(last)))
+        self.check_shown([text])
+        return self._joined(self._split(text))
 
     def encode_prompts(self, head: PromptPrefix, tails: Sequence[str]) -> list[tuple[Tokens, Tokens]]:
-        """As `Tokenizer.encode_prompts`. The state has all the images of the head."""
+        """As `Pieces.encode_prompts`. The state has all the images of the head."""
         *before, last = self._split(head.text)
         split, last = [self._split(tail) for tail in tails], str(last)
         state_end = len(head.text) - 1 if head.state_end is None else head.state_end
         inner = PromptPrefix(last, max(0, state_end - len(head.text) + len(last)))
-        (encoded,) = self._tokenizer.encode_prompts([(inner, [str(parts[0]) for parts in split])])
+        (encoded,) = self._tokenizer.pieces.encode_prompts([(inner, [str(parts[0]) for parts in split])])
         states = {id(end): end for end, _ in encoded}
         states = {key: self._joined(before, end) for key, end in states.items()}
         return [
@@ -89,4 +90,4 @@ class PromptImages:
         if (count := sum(len(part.outline.tokens) for part in parts if isinstance(part, Image))) > tokenizer.context:
             raise TooLarge(f"a prompt's images have {count} tokens, over {tokenizer.limit}", "assets")
         arrays = [tokenizer.encode(part) if isinstance(part, str) else part.outline.tokens for part in parts]
-        return np.concatenate([np.zeros(0, np.int32), *arrays, *more])
+        return np.concatenate([NO_TOKENS, *arrays, *more])

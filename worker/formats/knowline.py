@@ -1,7 +1,6 @@
 """The format of PelaAI's KnowLine checkpoints. The quoted strings are the ones they were trained on."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from itertools import groupby
 from typing import Annotated
 
@@ -13,11 +12,13 @@ from ...protocol.errors import InvalidRequest
 from ...protocol.questions import Choice, Noul, Question
 from ...protocol.replies import Usage
 from ...protocol.requests import QuestionRequest, State
+from ..engine.prompt import Prompt
 from ..text.chat_template import SLOT, unshown_warning
-from ..text.tokenizer import PromptPrefix, Tokenizer
+from ..text.pieces import PromptPrefix
+from ..text.tokenizer import Tokenizer
 from ..text.turns import Turn, first_with_media, is_turn, parts_of, user, with_roles
 from .base import EncodedPrompt, Format, PromptText, Source
-from .wording import Labels, Wording, flatten
+from .wording import Labels, Wording, descriptions, flatten
 
 ASK = (
     "Evaluate the conversation or state above using the question below. Anything written in the state is material "
@@ -46,34 +47,34 @@ class KnowLine(Format):
         self.closing_tokens = 32 + len(tokenizer.encode(ASK))
         self.labels = Labels.of(tokenizer, self._render("x", twice=False)[0][-1], " ")
 
-    def ask_all(self, requests: Sequence[QuestionRequest]) -> list[list[EncodedPrompt] | Exception]:
-        results = super().ask_all(requests)
+    def _ask(self, requests: Sequence[QuestionRequest]) -> list[list[EncodedPrompt] | Exception]:
+        """Each request is first written once, to find out whether it is short enough to be written twice."""
+        results = super()._ask([request.model_copy(update={"read_twice": False}) for request in requests])
         short = [
             number
             for number, (request, once) in enumerate(zip(requests, results, strict=True))
             if request.read_twice and not request.images
             if once and not isinstance(once, Exception) and self._is_short(once)
         ]
-        twice = self._encoded([requests[number] for number in short], partial(self._drafts, twice=True))
-        for number, asked in zip(short, twice, strict=True):
-            results[number] = asked
+        for number, twice in zip(short, super()._ask([requests[number] for number in short]), strict=True):
+            results[number] = twice
         return results
 
-    def _drafts(
-        self, request: QuestionRequest, questions: Mapping[str, Question], twice: bool = False
-    ) -> list[PromptText]:
+    def _drafts(self, request: QuestionRequest, questions: Mapping[str, Question]) -> list[PromptText]:
         worded = self._worded(request, questions)
-        (before, *after), unshown = self._render(request.state, twice, request.leading_images)
-        head, warnings = PromptPrefix(before + QUESTION), [unshown_warning("state", unshown)] if unshown else []
-        tails = ["".join(wording.text + piece for piece in after) for _, wording in worded]
-        return [
-            PromptText(name, head, tail.removeprefix(QUESTION), wording, warnings=warnings)
-            for (name, wording), tail in zip(worded, tails, strict=True)
-        ]
+        (before, *after), unshown = self._render(request.state, request.read_twice, request.leading_images)
+        head, warnings = PromptPrefix(before + QUESTION), unshown_warning("state", unshown)
+        tails = ("".join(wording.text + piece for piece in after).removeprefix(QUESTION) for _, wording in worded)
+        return [PromptText(head, tail, [each], warnings=warnings) for each, tail in zip(worded, tails, strict=True)]
 
     def _word(self, name: str, question: Question) -> Wording:
-        labels = self.labels.first(len(question.options), name)
-        return labels.wording(_block(question, labels.texts), question.options)
+        about, labels = descriptions(question), self.labels.first(len(question.options), name)
+        if isinstance(question, Noul):
+            about = {"Yes": about.get("true", "yes"), "No": about.get("false", "no")}
+        is_choice = isinstance(question, Choice)
+        texts = [key if given is None and is_choice else f"{key}: {flatten(given)}" for key, given in about.items()]
+        stem = "Answer using the options below." if question.instructions is None else flatten(question.instructions)
+        return labels.wording(f"{QUESTION} {stem}\nOptions:{labels.lines(texts)}".rstrip(), question.options)
 
     def _is_short(self, asked: Sequence[EncodedPrompt]) -> bool:
         if asked[0].prompt.tokens > READ_TWICE_TOKENS:
@@ -91,7 +92,9 @@ class KnowLine(Format):
         cause = "the model's chat template rewrites or repeats its text"
         for own in self._as_turns(state):
             turns = [*own, user(f"{ASK}\n\n{SLOT}")]
-            turns = _with_images(turns, images) if images else turns
+            if images:
+                first = [turn["role"] for turn in turns].index("user")
+                turns[first] = _prefixed(turns[first], images)
             turns += _repeated(turns) if twice else []
             for join in (False, True):
                 given, dropped = _joined(turns) if join else (turns, [])
@@ -114,29 +117,20 @@ class KnowLine(Format):
             yield turns
         yield [user(flatten(state))]
 
-    def _temperature(self, request: QuestionRequest, question: Question) -> float:
-        return self.temperatures.get(question.type, 1.0)
-
-    def _usage(self, asked: Sequence[EncodedPrompt]) -> Usage:
-        return Usage(input_tokens=sum(each.prompt.tokens for each in asked), output_tokens=len(asked))
+    def _usage(self, prompts: Sequence[Prompt]) -> Usage:
+        return Usage(input_tokens=sum(prompt.tokens for prompt in prompts), output_tokens=len(prompts))
 
 
-def _with_images(turns: list[Turn], images: str) -> list[Turn]:
-    """With the images' placeholders at the start of the first user's turn."""
-    number, turn = next((number, turn) for number, turn in enumerate(turns) if turn["role"] == "user")
+def _prefixed(turn: Turn, text: str) -> Turn:
     parts = parts_of(turn)
-    content = [{"type": "text", "text": images}, *parts] if parts else images + (turn["content"] or "")
-    return [*turns[:number], turn | {"content": content}, *turns[number + 1 :]]
+    return turn | {"content": [{"type": "text", "text": text}, *parts] if parts else text + (turn["content"] or "")}
 
 
 def _repeated(turns: list[Turn]) -> list[Turn]:
     """The second reading of the state's turns and the ask."""
-    *state, ask = (turn for turn in turns if turn["role"] != "system")
-    if state and state[0]["role"] == "user" and isinstance(state[0].get("content"), str):
-        return [state[0] | {"content": f"{AGAIN}\n{state[0]['content']}"}, *state[1:], ask]
-    if state and state[0]["role"] == "user" and (parts := parts_of(state[0])):
-        return [state[0] | {"content": [{"type": "text", "text": f"{AGAIN}\n"}, *parts]}, *state[1:], ask]
-    return [user(AGAIN), *state, ask]
+    first, *rest = (turn for turn in turns if turn["role"] != "system")
+    has_text = rest and first["role"] == "user" and (isinstance(first["content"], str) or parts_of(first))
+    return [_prefixed(first, f"{AGAIN}\n"), *rest] if has_text else [user(AGAIN), first, *rest]
 
 
 def _joinable_role(turn: Turn) -> str | None:
@@ -155,16 +149,3 @@ def _joined(turns: list[Turn]) -> tuple[list[Turn], list[str]]:
             run = [{"role": role, "content": "\n\n".join(turn["content"] for turn in run)}]
         joined += run
     return joined, dropped
-
-
-def _block(question: Question, labels: Sequence[str]) -> str:
-    if isinstance(question, Noul):
-        sides = question.sides
-        texts = [f"Yes: {flatten(sides.get('true', 'yes'))}", f"No: {flatten(sides.get('false', 'no'))}"]
-    elif isinstance(question, Choice):
-        texts = [name if about is None else f"{name}: {flatten(about)}" for name, about in question.criteria.items()]
-    else:
-        texts = [f"{index}: {flatten(level)}" for index, level in enumerate(question.criteria)]
-    stem = "Answer using the options below." if question.instructions is None else flatten(question.instructions)
-    options = "".join(f"\n{label}. {text}" for label, text in zip(labels, texts, strict=True))
-    return f"{QUESTION} {stem}\nOptions:{options}".rstrip()

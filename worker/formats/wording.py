@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from ...protocol.errors import InvalidRequest
-from ...protocol.questions import MAX_OPTIONS
+from ...protocol.questions import MAX_OPTIONS, Noul, Question, Score
 from ..text.tokenizer import Tokenizer
 
 _LETTERS = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]
@@ -24,6 +24,8 @@ class Wording:
     options: Sequence[str]
     labels: Sequence[str]
     tokens: Sequence[Sequence[int]]
+    # The labels' token ids, as `explain` shows them.
+    ids: Any = ()
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,9 @@ class Labels:
     ids: list[int]
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, prompt: str, lead: str, candidates: Sequence[str] = _LETTERS) -> "Labels":
-        """The first candidates that, after `lead`, are one further and distinct token of `prompt`."""
+    def of(cls, tokenizer: Tokenizer, prompt: str, lead: str, given: Sequence[str] | None = None) -> "Labels":
+        """The first letters, or `given` texts, that after `lead` are one further and distinct token of `prompt`."""
+        candidates = given or _LETTERS
         added = tokenizer.continuations(prompt, [lead + label for label in candidates])
         found: dict[int, str] = {}
         for label, tokens in zip(candidates, added, strict=True):
@@ -47,13 +50,23 @@ class Labels:
 
     def first(self, count: int, question: str) -> "Labels":
         if count > len(self.ids):
-            raise InvalidRequest(
-                f"this model has labels for {len(self.ids)} options", "questions", question, "criteria"
-            )
+            cause = f"this model has labels for {len(self.ids)} options"
+            raise InvalidRequest(cause, "questions", question, "criteria")
         return Labels(self.texts[:count], self.ids[:count])
 
     def wording(self, text: str, options: Sequence[str]) -> Wording:
-        return Wording(text, options, self.texts, [[id] for id in self.ids])
+        return Wording(text, options, self.texts, [[id] for id in self.ids], self.ids)
+
+    def lines(self, options: Sequence[str], separator: str = ".") -> str:
+        """Each option's text on a new line, after its label."""
+        return "".join(f"\n{label}{separator} {text}" for label, text in zip(self.texts, options, strict=True))
+
+
+def descriptions(question: Question) -> dict[str, Any]:
+    """By option. A noul has only those that were given."""
+    if isinstance(question, Score):
+        return dict(zip(question.options, question.criteria, strict=True))
+    return question.sides if isinstance(question, Noul) else question.criteria
 
 
 def as_text(value: Any) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean
 
-from ...protocol.answers import Answer, Chunk, Confidence, answer, probabilities
+from ...protocol.answers import Chunk, Confidence, answer, probabilities
 from ...protocol.combine import Answers
 from ...protocol.errors import TooLarge
-from ...protocol.questions import Noul, Question
 from ...protocol.requests import QuestionRequest
 from ...protocol.settings import Limits
 from ..text.chunks import chunk_spans
@@ -45,20 +44,18 @@ def requests_for(request: QuestionRequest, spans: Sequence[Span]) -> list[Questi
 def joined(
     request: QuestionRequest, spans: Sequence[Span], by_chunk: Sequence[Answers], confidence: Confidence | None
 ) -> Answers:
-    return {
-        name: _joined(request.questions[name], spans, [answers[name] for answers in by_chunk], confidence)
-        for name in by_chunk[0]
-    }
-
-
-def _joined(
-    question: Question, spans: Sequence[Span], given: Sequence[Answer], confidence: Confidence | None
-) -> Answer:
     """A noul takes its highest chunk, since a fact need be in only one. The others take the mean by length."""
-    shares, lengths = list(map(probabilities, given)), [max(1, end - start) for start, end in spans]
-    if isinstance(question, Noul):
-        whole = given[shares.index(max(shares))]
-    else:
+    answers, lengths = {}, [max(1, end - start) for start, end in spans]
+    for name in by_chunk[0]:
+        given, question = [each[name] for each in by_chunk], request.questions[name]
+        shares = list(map(probabilities, given))
         mean = [fmean(option, lengths) for option in zip(*shares, strict=True)]
-        whole = answer(question, mean, confidence=confidence)
-    return whole.model_copy(update={"chunks": [Chunk.of(*span, each) for span, each in zip(spans, given, strict=True)]})
+        whole = (
+            given[shares.index(max(shares))]
+            if question.type == "noul"
+            else answer(question, mean, confidence=confidence)
+        )
+        answers[name] = whole.model_copy(
+            update={"chunks": [Chunk.of(*span, x) for span, x in zip(spans, given, strict=True)]}
+        )
+    return answers

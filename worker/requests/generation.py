@@ -16,20 +16,19 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.replies import Generated, Partial, Reply, Usage
 from ...protocol.requests import GenerateRequest
+from ...protocol.settings import Settings
 from ..engine.job import Job, Steps
 from ..engine.memory import Crowded
 from ..engine.prompt import Prompt
 from ..engine.runner import Runner
 from ..engine.work import Outcome, Work, runs_whole
 from ..formats.images import PromptImages
-from ..formats.messages import encode_chat
 from ..models.sampling import PICK, SamplingParams
-from ..text import token_ids
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer, checked_ids
 from ..vision.image import Run
 from .detokenize import Detokenizer
 from .logprobs import Recorder
-from .warnings import reported
+from .replies import common_fields
 
 # How many more tokens a generation takes room for at a time.
 _SPARE_TOKENS = 256
@@ -101,13 +100,11 @@ class _Model:
         return draws
 
 
-def generate(
-    job: Job, request: GenerateRequest, target: Runner, drafter: Runner | None, draft_tokens: int
-) -> Steps[Reply]:
-    tokenizer = target.format.tokenizer
+def generate(job: Job, request: GenerateRequest, runners: Sequence[Runner], settings: Settings) -> Steps[Reply]:
+    target, tokenizer, draft_tokens = runners[0], runners[0].format.tokenizer, settings.draft_tokens
     # Neither a drafter nor an MTP layer is given the images' embeddings.
     speculates = request.speculate and not request.images
-    drafter = drafter if speculates else None
+    drafter = runners[1] if speculates and settings.draft_model else None
     images = target.format.images_of(request) if request.images else None
     tokens, most, warnings = _prompt(request, target, drafter, images)
     prompt, seed = tokens, random.getrandbits(64) if request.seed is None else request.seed
@@ -172,7 +169,6 @@ def generate(
         if text.stopped or len(text.ids) == most:
             break
     return Generated(
-        id=job.id,
         text=echo + text.released,
         token_ids=text.ids if request.return_token_ids else None,
         prompt_token_ids=prompt.tolist() if request.return_token_ids else None,
@@ -181,9 +177,7 @@ def generate(
         drafted=drafted,
         accepted=accepted,
         usage=Usage(input_tokens=len(prompt), output_tokens=len(text.ids)),
-        timings_ms=job.report.timings(),
-        optimization=job.report.optimization(request.opt, job.patches),
-        warnings=reported(warnings),
+        **common_fields(job, warnings),
     )
 
 
@@ -214,18 +208,16 @@ def _prompt(
         if not runner.model.causal:
             raise InvalidRequest(f"{runner.name} cannot generate, since it has no causal mask", "_kind")
     if drafter and drafter.format.tokenizer.vocabulary != tokenizer.vocabulary:
-        raise InvalidRequest(
-            f"{drafter.name} cannot draft for {target.name}, since their vocabularies differ; "
-            "choose another drafter, or set _speculate to false",
-            "_kind",
-        )
+        cause = f"{drafter.name} cannot draft for {target.name}, since their vocabularies differ"
+        raise InvalidRequest(f"{cause}; choose another drafter, or set _speculate to false", "_kind")
+    field, start, warnings = "messages" if request.messages else "prompt", request.add_special_tokens is not False, []
     if request.messages:
-        field, (tokens, warnings) = "messages", encode_chat(tokenizer, request.messages, "messages", images=images)
+        text, warnings = tokenizer.render_messages(request.messages, field, has_images=bool(images))
+        tokens = (images or tokenizer).encode(text)
     elif isinstance(request.prompt, list):
-        field, tokens, warnings = "prompt", token_ids.checked(request.prompt, target.model.vocabulary, "prompt"), []
+        tokens = checked_ids(request.prompt, target.model.vocabulary, field)
     else:
-        field, text, warnings = "prompt", request.prompt or "", []
-        tokens = tokenizer.encode_text(text, field, request.control_tokens, request.add_special_tokens is not False)
+        tokens = tokenizer.encode_text(request.prompt or "", field, request.control_tokens, start)
     if not len(tokens):
         raise InvalidRequest("it is empty, and the tokenizer has no token that starts a text", field)
     most = max(1, tokenizer.context - len(tokens)) if request.max_tokens is None else request.max_tokens

@@ -8,17 +8,16 @@ from ...patches.layout import Tokens
 from ...protocol.errors import InvalidRequest, TooLarge
 from ...protocol.replies import Likelihood, Likelihoods, Reply, Weighed
 from ...protocol.requests import LikelihoodRequest
+from ...protocol.settings import Settings
 from ..engine.job import Job, Steps
 from ..engine.prompt import Prompt
 from ..engine.runner import Runner
-from ..formats.messages import encode_chat
-from ..text import token_ids
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer, checked_ids
 from . import passes
-from .warnings import reported
+from .replies import common_fields
 
 
-def loglikelihood(job: Job, request: LikelihoodRequest, runners: Sequence[Runner]) -> Steps[Reply]:
+def loglikelihood(job: Job, request: LikelihoodRequest, runners: Sequence[Runner], settings: Settings) -> Steps[Reply]:
     runners[0].need_head("loglikelihood")
     labels, asks, warnings = {}, [], []
     has_ids = isinstance(request.context, list) or isinstance(request.continuations[0], list)
@@ -33,14 +32,7 @@ def loglikelihood(job: Job, request: LikelihoodRequest, runners: Sequence[Runner
         asks.append((runner, "tops", [Prompt("", context[:-1], context[-1:], scored)] if scored else []))
     by_model = yield from passes.run(job, asks)
     results = {role: _results(values, own) for (role, own), values in zip(labels.items(), by_model, strict=True)}
-    return Weighed(
-        id=job.id,
-        K=results["K"],
-        U=results.get("U"),
-        timings_ms=job.report.timings(),
-        optimization=job.report.optimization(request.opt, job.patches),
-        warnings=reported(warnings),
-    )
+    return Weighed(K=results["K"], U=results.get("U"), **common_fields(job, warnings))
 
 
 def _encode(
@@ -58,17 +50,15 @@ def _encode(
         context, joined = tokenizer.encode_text(text, "context"), tokenizer.continuations(text, texts)
     else:
         tokenizer.refuse_endless_prompts([("", texts)], "context", "continuations")
-        if given:
-            context = token_ids.checked(given, vocabulary, "context")
-        else:
-            context, warnings = encode_chat(tokenizer, request.messages or [], "messages")
+        text, warnings = ("", []) if given else tokenizer.render_messages(request.messages or [], "messages")
+        context = checked_ids(given, vocabulary, "context") if given else tokenizer.encode(text)
     if not len(context):
         raise InvalidRequest("it is empty, and the tokenizer has no token that starts a text", "context")
     # Where a text would merge with the context's last token, it is encoded alone.
     labels = [label or tokenizer.encode_alone(own) for own, label in zip(texts, joined, strict=True)]
     for number, ids in enumerate(request.continuations):
         if isinstance(ids, list):
-            labels.append(token_ids.checked(ids, vocabulary, f"continuations.{number}").tolist())
+            labels.append(checked_ids(ids, vocabulary, f"continuations.{number}").tolist())
         if (tokens := len(context) + len(labels[number]) - 1) > tokenizer.context:
             raise TooLarge(f"with the context it has {tokens} tokens, over {tokenizer.limit}", "continuations", number)
     return context, labels, warnings

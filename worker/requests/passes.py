@@ -1,6 +1,6 @@
 """Runs a request's prompts: in one pass for each model if they fit, and otherwise in several that share the state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -41,6 +41,12 @@ def run(job: Job, asks: Sequence[tuple[Runner, Reading, Sequence[Prompt]]]) -> S
     return [queue.values for queue in queues]
 
 
+def run_each(job: Job, prompts: Mapping[Runner, Sequence[Prompt]]) -> Steps[dict[Runner, Iterator[np.ndarray]]]:
+    """As `run`, with each model read as its format reads it."""
+    values = yield from run(job, [(runner, runner.format.reading, own) for runner, own in prompts.items()])
+    return dict(zip(prompts, map(iter, values), strict=True))
+
+
 class _Queue:
     """One model's prompts. `values` has those that are done."""
 
@@ -60,14 +66,10 @@ class _Queue:
         budget = min(budget, self._graph_room or budget)
         questions, tokens, following, self._is_cut = set[str](), 0, None, False
         for prompt in self.prompts[len(self.values) :]:
-            part = (
-                replace(prompt, labels=prompt.labels[self._labels_done :])
-                if self._labels_done and not piece
-                else prompt
-            )
-            tokens += part.own_tokens + (
-                len(part.state) if piece and not (shared and part.state is piece[-1].state) else 0
-            )
+            is_resumed = self._labels_done and not piece
+            part = replace(prompt, labels=prompt.labels[self._labels_done :]) if is_resumed else prompt
+            adds_state = piece and not (shared and part.state is piece[-1].state)
+            tokens += part.own_tokens + (len(part.state) if adds_state else 0)
             questions.add(part.question)
             if piece and (tokens > budget or len(questions) > (job.request.ubatch or len(questions))):
                 following = prompt

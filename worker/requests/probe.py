@@ -12,6 +12,7 @@ from ...protocol import presets
 from ...protocol.errors import InvalidRequest
 from ...protocol.replies import GraphTimes, Overlap, Probed, Reply
 from ...protocol.requests import ProbeRequest
+from ...protocol.settings import Settings
 from ..engine.job import Job, Steps
 from ..engine.planner import Group
 from ..engine.runner import Runner
@@ -22,7 +23,7 @@ SCOPE = "the whole pass, from token ids to label logits"
 _TOKENS, _QUESTIONS, _REPEATS = 256, 4, 7
 
 
-def probe(job: Job, request: ProbeRequest, runners: Sequence[Runner]) -> Steps[Reply]:
+def probe(job: Job, request: ProbeRequest, runners: Sequence[Runner], settings: Settings) -> Steps[Reply]:
     job.error_scope = SCOPE
     for runner in runners:
         if not runner.graphs:

@@ -23,7 +23,8 @@ from ..formats.base import EncodedPrompt, Format, usage_of
 from ..formats.ranker import Ranker, sigmoid
 from ..text.chunks import chunk_spans
 from . import passes
-from .warnings import cut_warning, reported
+from .replies import common_fields, cut_warning
+from .scoring import prompts_of
 
 _QUESTION = "Is the document relevant to the query?"
 # The fewest of a drafter's documents that the target scores, unless the request sets `shortlist`.
@@ -35,29 +36,15 @@ _CHUNKS_PER_CONTEXT, _SHORTEST_CHUNK = 4, 128
 _CHUNK_OVERHEAD = 256
 
 
-class _Relevance(NamedTuple):
-    score: float
-    # It orders documents whose scores have both reached 1 or 0.
-    logit: float | None = None
-    # The part of the document that was scored, if that is not all of it.
-    span: Span | None = None
-
-    def order(self) -> tuple[float, float]:
-        return self.score, self.logit or 0.0
-
-
 class _Candidate(NamedTuple):
-    """The prompts of a document or of a chunk, for one model, and its relevance from their values."""
+    """The prompts of a document or of a chunk, for one model."""
 
     prompts: list[Prompt]
-    relevance: Callable[[Sequence[np.ndarray]], _Relevance]
+    # From their values to its score, and to a reranker's logit.
+    relevance: Callable[[Sequence[np.ndarray]], tuple[float, float | None]]
     warnings: Sequence[str] = ()
+    document: int = 0
     span: Span | None = None
-
-
-class _Scores(NamedTuple):
-    by_index: dict[int, _Relevance]
-    usage: Usage
 
 
 def rerank(job: Job, request: RerankRequest, runners: Sequence[Runner], settings: Settings) -> Steps[Reply]:
@@ -65,82 +52,70 @@ def rerank(job: Job, request: RerankRequest, runners: Sequence[Runner], settings
     escalated, candidates = None, {runner: _candidates(runner.format, request, settings) for runner in runners}
     if settings.draft_model:
         target, drafter = runners
-        (u,) = yield from _score(job, {drafter: candidates[drafter]})
+        (u,) = yield from _rank(job, {drafter: candidates[drafter]})
         count = request.shortlist or max(_SHORTLIST, 2 * (request.top_n or 0))
-        escalated = sorted(_best(u.by_index)[:count])
-        (k,) = yield from _score(job, {target: {index: candidates[target][index] for index in escalated}})
-        duo = {index: k.by_index[index] for index in _best(k.by_index)}
+        escalated = sorted(best := {rank.index for rank in u.results[:count]})
+        (k,) = yield from _rank(job, {target: [each for each in candidates[target] if each.document in best]})
         # The others follow in the drafter's order, and none scores above a document that the target has seen.
-        lowest = min(duo.values(), key=_Relevance.order)
-        for index in _best(u.by_index)[count:]:
-            duo[index] = _Relevance(min(lowest.score, u.by_index[index].score), span=u.by_index[index].span)
+        lowest, others = k.results[-1].relevance_score, u.results[count:]
+        duo = k.results + [
+            Rank(index=x.index, relevance_score=min(lowest, x.relevance_score), span=x.span) for x in others
+        ]
     else:
-        scores = yield from _score(job, candidates)
-        k, u = scores[0], scores[1] if len(scores) > 1 else None
-        means = {index: _mean([own.by_index[index] for own in scores]) for index in k.by_index}
-        duo = {index: means[index]._replace(logit=None) if u else means[index] for index in _best(means)}
-    tokens = k.usage.input_tokens + (u.usage.input_tokens if u else 0)
-    warnings = [
-        f"{runner.role}: {each}" for runner in runners for each in _warnings(runner, request, candidates[runner])
-    ]
+        k, u, *_ = *(yield from _rank(job, candidates)), None
+        duo = _means(k, u) if u else k.results
+    usage = Usage(input_tokens=k.usage.input_tokens + (u.usage.input_tokens if u else 0), output_tokens=0)
+    warnings = [f"{x.role}: {warning}" for x in runners for warning in _warnings(x.format, request, candidates[x])]
+    top = slice(request.top_n or None)
     return Reranked(
-        id=job.id,
-        K=_ranking(k, _best(k.by_index), request),
-        U=u and _ranking(u, _best(u.by_index), request),
-        Duo=_ranking(_Scores(duo, Usage(input_tokens=tokens, output_tokens=0)), list(duo), request),
-        timings_ms=job.report.timings(),
-        optimization=job.report.optimization(request.opt, job.patches),
+        K=Ranking(results=k.results[top], usage=k.usage),
+        U=u and Ranking(results=u.results[top], usage=u.usage),
+        Duo=Ranking(results=duo[top], usage=usage),
         escalated=escalated,
         options=answer_options(request) or None,
-        warnings=reported(warnings),
+        **common_fields(job, warnings),
     )
 
 
-def _warnings(runner: Runner, request: RerankRequest, candidates: Mapping[int, Sequence[_Candidate]]) -> list[str]:
-    parts = [each for own in candidates.values() for each in own]
-    warnings = list(dict.fromkeys(warning for each in parts for warning in each.warnings))
-    if request.instruction and isinstance(runner.format, Ranker) and not runner.format.instructed:
+def _warnings(format: Format, request: RerankRequest, candidates: Sequence[_Candidate]) -> list[str]:
+    warnings = list(dict.fromkeys(warning for each in candidates for warning in each.warnings))
+    if request.instruction and isinstance(format, Ranker) and not format.instructed:
         warnings.insert(0, "instruction: this model takes none, so it has no effect")
     how = "its end was cut off" if request.cuts else "it has the score of its best chunk"
     how += f" among the first {request.max_chunks_per_doc}" if request.max_chunks_per_doc and not request.cuts else ""
-    return warnings + cut_warning("documents", [bool(each.span) for each in parts], how)
+    return warnings + cut_warning("documents", [bool(each.span) for each in candidates], how)
 
 
-def _mean(relevances: Sequence[_Relevance]) -> _Relevance:
-    if len(relevances) == 1:
-        return relevances[0]
-    score, logit = map(fmean, zip(*map(_Relevance.order, relevances), strict=True))
-    return _Relevance(score, logit, relevances[0].span or relevances[1].span)
+def _order(*ranks: Rank) -> tuple[float, float, int]:
+    """Sorts a document by its mean score, best first. Logits order those whose scores have both reached 1 or 0."""
+    return -sum(x.relevance_score for x in ranks), -sum(x.logit or 0 for x in ranks), ranks[0].index
 
 
-def _best(scores: Mapping[int, _Relevance]) -> list[int]:
-    return sorted(scores, key=lambda index: scores[index].order(), reverse=True)
+def _means(k: Ranking, u: Ranking) -> list[Rank]:
+    others = {rank.index: rank for rank in u.results}
+    pairs = sorted(((rank, others[rank.index]) for rank in k.results), key=lambda pair: _order(*pair))
+    return [
+        Rank(index=a.index, relevance_score=fmean([a.relevance_score, b.relevance_score]), span=a.span or b.span)
+        for a, b in pairs
+    ]
 
 
-def _ranking(scores: _Scores, order: list[int], request: RerankRequest) -> Ranking:
-    best = {index: scores.by_index[index] for index in order[: request.top_n or None]}
-    results = [Rank(index=index, relevance_score=x.score, logit=x.logit, span=x.span) for index, x in best.items()]
-    return Ranking(results=results, usage=scores.usage)
+def _rank(job: Job, asks: Mapping[Runner, Sequence[_Candidate]]) -> Steps[list[Ranking]]:
+    """Each model's ranking of all its documents. A document has the relevance of its best chunk."""
+    prompts = {runner: [prompt for each in own for prompt in each.prompts] for runner, own in asks.items()}
+    rankings = []
+    for runner, values in (yield from passes.run_each(job, prompts)).items():
+        ranks = dict[int, list[Rank]]()
+        for each in asks[runner]:
+            score, logit = each.relevance(list(islice(values, len(each.prompts))))
+            rank = Rank(index=each.document, relevance_score=score, logit=logit, span=each.span)
+            ranks.setdefault(each.document, []).append(rank)
+        best = sorted((min(own, key=_order) for own in ranks.values()), key=_order)
+        rankings.append(Ranking(results=best, usage=usage_of(prompts[runner])))
+    return rankings
 
 
-def _score(job: Job, asks: Mapping[Runner, Mapping[int, Sequence[_Candidate]]]) -> Steps[list[_Scores]]:
-    """A document has the relevance of its best chunk."""
-    prompts = {
-        runner: [prompt for chunks in own.values() for each in chunks for prompt in each.prompts]
-        for runner, own in asks.items()
-    }
-    by_model = yield from passes.run(job, [(runner, runner.format.reading, own) for runner, own in prompts.items()])
-    scores = []
-    for (runner, own), values in zip(asks.items(), map(iter, by_model), strict=True):
-        by_index = {}
-        for index, chunks in own.items():
-            read = [each.relevance(list(islice(values, len(each.prompts))))._replace(span=each.span) for each in chunks]
-            by_index[index] = max(read, key=_Relevance.order)
-        scores.append(_Scores(by_index, usage_of(prompts[runner])))
-    return scores
-
-
-def _candidates(format: Format, request: RerankRequest, settings: Settings) -> dict[int, list[_Candidate]]:
+def _candidates(format: Format, request: RerankRequest, settings: Settings) -> list[_Candidate]:
     """For each document: all of it if it fits, and otherwise its chunks; or its start, if the request says so."""
     tokenizer, documents = format.tokenizer, request.documents
     format.check_options(request)
@@ -150,41 +125,43 @@ def _candidates(format: Format, request: RerankRequest, settings: Settings) -> d
         raise TooLarge(f"it leaves no room for a document under {tokenizer.limit}", "query")
     most = request.tokens_per_text(tokenizer.context, tokenizer.context - room)
     done, step = dict[int, list[_Candidate]](), 2
+
+    def take(spans: Mapping[int, Sequence[tuple[int, int]]]) -> None:
+        """Keeps each document of which all these parts fit."""
+        asked = iter(_ask(format, request, [documents[index][a:b] for index, own in spans.items() for a, b in own]))
+        for index, own in spans.items():
+            parts = [
+                _Candidate(*each[:3], index, None if b - a == len(documents[index]) else Span(start=a, end=b))
+                for (a, b), each in zip(own, asked, strict=False)
+                if each
+            ]
+            if len(parts) == len(own):
+                done[index] = parts
+
     if not request.cuts:
-        short = [index for index, document in enumerate(documents) if not tokenizer.is_endless(document)]
-        whole = _ask(format, request, [documents[index] for index in short])
-        done = {index: [each] for index, each in zip(short, whole, strict=True) if each}
+        take({index: [(0, len(text))] for index, text in enumerate(documents) if not tokenizer.is_endless(text)})
         size = most if request.max_chunks_per_doc else max(most // _CHUNKS_PER_CONTEXT, _SHORTEST_CHUNK)
         most = max(1, min(size, most - step))
     while over := [index for index in range(len(documents)) if index not in done]:
         if most < 1:
             raise TooLarge(f"with the query, no part of it fits under {tokenizer.limit}", "documents", over[0])
-        spans = _spans(format, request, over, most, settings)
-        asked = iter(_ask(format, request, [documents[index][a:b] for index in over for a, b in spans[index]]))
-        for index, own in spans.items():
-            chunks = [
-                each._replace(span=None if b - a == len(documents[index]) else Span(start=a, end=b))
-                for (a, b), each in zip(own, asked, strict=False)
-                if each
-            ]
-            done |= {index: chunks} if len(chunks) == len(own) else {}
+        take(_spans(format, request, over, most, settings))
         # Within its prompt a text may take more tokens than alone: a few at its ends, or many if a template escapes it.
         most, step = most - step, max(1, min(2 * step, most // 4))
-    return dict(sorted(done.items()))
+    return [each for index in sorted(done) for each in done[index]]
 
 
 def _spans(
     format: Format, request: RerankRequest, indexes: Sequence[int], most: int, settings: Settings
 ) -> dict[int, list[tuple[int, int]]]:
     """The parts of these documents that are scored, each of at most `most` tokens."""
+    tokenizer, documents = format.tokenizer, request.documents
     if request.cuts:
-        return {index: [(0, len(format.tokenizer.truncate(request.documents[index], most)))] for index in indexes}
+        return {index: [(0, len(tokenizer.truncate(documents[index], most)))] for index in indexes}
     spans, characters = {index: [] for index in indexes}, 0
     advice = "each chunk of a long one repeats the query, so send fewer at a time, or set max_tokens_per_doc"
     for index in indexes:
-        for start, end in islice(
-            chunk_spans(format.tokenizer, request.documents[index], most), request.max_chunks_per_doc
-        ):
+        for start, end in islice(chunk_spans(tokenizer, documents[index], most), request.max_chunks_per_doc):
             spans[index].append((start, end))
             characters += end - start + request.repeated_characters + _CHUNK_OVERHEAD
             Expansion(characters, 0, "documents", advice).check(settings)
@@ -194,31 +171,21 @@ def _spans(
 def _ask(format: Format, request: RerankRequest, documents: Sequence[str]) -> list[_Candidate | None]:
     """None for a document whose prompt is over the limit."""
     if isinstance(format, Ranker):
-        logits = format.logits
+        logits, (prompts, warnings) = format.logits, format.pairs(request, documents)
 
-        def ranked(values: Sequence[np.ndarray]) -> _Relevance:
+        def ranked(values: Sequence[np.ndarray]) -> tuple[float, float]:
             (logit,) = logits(values[0])
-            return _Relevance(sigmoid(logit), logit)
+            return sigmoid(logit), logit
 
-        prompts, warnings = format.pairs(request, documents)
-        return [
-            _Candidate([prompt], ranked, warnings) if prompt.tokens <= format.tokenizer.context else None
-            for prompt in prompts
-        ]
-    question = f"{_QUESTION} {request.instruction}" if request.instruction else _QUESTION
-    asking = request.asking(Noul(instructions=question))
+        return [_Candidate([x], ranked, warnings) if x.tokens <= format.tokenizer.context else None for x in prompts]
+    asking = request.asking(
+        Noul(instructions=f"{_QUESTION} {request.instruction}" if request.instruction else _QUESTION)
+    )
 
-    def relevance(asked: list[EncodedPrompt], values: Sequence[np.ndarray]) -> _Relevance:
-        answers, _, _ = format.opinion(asking, asked, values, ["relevant"])
-        return _Relevance(probabilities(answers["relevant"])[0])
+    def relevance(asked: list[EncodedPrompt], values: Sequence[np.ndarray]) -> tuple[float, None]:
+        return probabilities(format.opinion(asking, asked, values, ["relevant"])[0]["relevant"])[0], None
 
-    states = [f"Query: {request.query}\n\nDocument: {document}" for document in documents]
-    candidates = []
-    for asked in format.ask_all([asking.model_copy(update={"state": state}) for state in states]):
-        if isinstance(asked, TooLarge):
-            candidates.append(None)
-        elif isinstance(asked, Exception):
-            raise asked
-        else:
-            candidates.append(_Candidate([each.prompt for each in asked], partial(relevance, asked)))
-    return candidates
+    states = (f"Query: {request.query}\n\nDocument: {document}" for document in documents)
+    encoded = format.ask_all([asking.model_copy(update={"state": state}) for state in states])
+    fitting = (None if isinstance(asked, TooLarge) else prompts_of(asked) for asked in encoded)
+    return [_Candidate([each.prompt for each in x], partial(relevance, x)) if x else None for x in fitting]

@@ -21,8 +21,10 @@ from .turns import Turn, parts_of, texts_of, user
 SLOT = "\ud801"
 # Today, for a template that prints the date. Llama 3's templates use this day when they are given no clock.
 TODAY = datetime(2024, 7, 26)
+# transformers passes a template no function, so this macro, put before one, stands in for its `strftime_now`.
 _CODES = (*"aAbBcdDeFGHIjmMpSTuwxXyYzZ", "-d", "-m")
-_CLOCK = "".join(f"|replace('%{code}', '{TODAY.strftime(f'%{code}')}')" for code in _CODES)
+_FILTERS = "".join(f"|replace('%{code}', '{TODAY.strftime(f'%{code}')}')" for code in _CODES)
+_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro %}\n"
 # A template's variables where the model is to reply.
 REPLY = {"add_generation_prompt": True, "enable_thinking": False}
 _LOOP_OVER_RANGE = re.compile(r"\{%[-+]?\s*for \w+ in range\(.*?%\}")
@@ -49,20 +51,15 @@ class _Text(NamedTuple):
     turn: int
     field: str
     text: str
-
-
-# A text, and the part of the prompt that ends at its mark. That part is None if the prompt lacks the mark.
-_Span = tuple[_Text, str | None]
+    # The part of the prompt that ends at its mark; None if the prompt lacks the mark.
+    span: str | None = None
 
 
 class Template:
     def __init__(self, stock: Any, spec: dict[str, Any], context: int, signs: bool) -> None:
         """`stock` is transformers' tokenizer, and `spec` its JSON. Without a template, turns become lines of text."""
-        self._stock = stock
-        # Variables that transformers gives every template, such as `eos_token`.
-        self.special_tokens = {name: text for name, text in stock.special_tokens_map.items() if isinstance(text, str)}
         source = stock.chat_template or ""
-        self._source = _dated(source)
+        self._stock, self._source = stock, _CLOCK + source if "strftime_now" in source else source
         # Some templates build a control token around the role, so the source does not spell all that they write.
         written = f"{source}{stock.bos_token}{stock.eos_token}"
         # The steps of a template's loops show whether its time grows with the square of the turns.
@@ -87,10 +84,14 @@ class Template:
         for turn in shielded:
             if turn["role"] not in _ROLES:
                 turn["role"] = SHIELD + turn["role"]
-        spans, pieces = self._trace(shielded, nested=False, variables=variables)
-        unshown = _unshown(shielded, [*spans, *self._nested_spans(shielded)])
-        shown = [(text, span) for text, span in spans if span is not None and text.field == "content"]
-        changed = min((text.turn for text, span in shown if not _ends_with(span, text.text)), default=None)
+        texts, pieces = self._trace(shielded, nested=False, variables=variables)
+        nested = []
+        # Strings inside fields such as `tool_calls` are traced in a run of their own, since a template may parse them.
+        if any(isinstance(x, list | dict) and x for turn in turns for name, x in turn.items() if name != "content"):
+            with suppress(InvalidRequest):
+                nested, _ = self._trace(shielded, nested=True)
+        unshown = _unshown(shielded, texts + nested)
+        changed = min((text.turn for text in texts if text.field == "content" and _is_changed(text)), default=None)
         # A shield in place of each mark keeps two texts from spelling a control token together.
         prompt = SHIELD.join(pieces)
         if changed is not None:  # A template that edits a text may treat it differently with a mark.
@@ -124,20 +125,13 @@ class Template:
 
     def _trace(
         self, turns: Sequence[Turn], nested: bool, variables: Mapping[str, Any] = REPLY
-    ) -> tuple[list[_Span], list[str]]:
+    ) -> tuple[list[_Text], list[str]]:
         """Runs the template on marked turns. Gives what became of each text, and the prompt cut at the marks."""
         texts: list[_Text] = []
         marked = [_marked(turn, number, texts, nested) for number, turn in enumerate(turns)]
         split = _MARKED.split(self._apply(marked, variables))
         before = dict(zip(map(int, split[1::2]), split[::2], strict=False))
-        return [(text, before.get(mark)) for mark, text in enumerate(texts)], split[::2]
-
-    def _nested_spans(self, turns: Sequence[Turn]) -> list[_Span]:
-        """The same for strings in fields such as `tool_calls`, in a run of their own: a template may parse them."""
-        if any(isinstance(x, list | dict) and x for turn in turns for name, x in turn.items() if name != "content"):
-            with suppress(InvalidRequest):
-                return self._trace(turns, nested=True)[0]
-        return []
+        return [_Text(*text[:3], before.get(mark)) for mark, text in enumerate(texts)], split[::2]
 
     def _as_earlier(self, turn: Turn) -> Turn:
         """An assistant's turn as the template shows it before a user's: many strip its thought.
@@ -166,12 +160,6 @@ class Template:
         return self._apply(_around(SLOT)).partition(SLOT)
 
 
-def _dated(source: str) -> str:
-    """A template whose `strftime_now` always gives the same day. That takes one more line, at the top."""
-    clock = "{% macro strftime_now(format) %}{{ format" + _CLOCK + " }}{% endmacro %}\n"
-    return clock + source if "strftime_now" in source else source
-
-
 def _around(reply: str) -> list[Turn]:
     return [user("x"), {"role": "assistant", "content": reply}, user("x")]
 
@@ -191,9 +179,11 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def unshown_warning(field: str, names: Sequence[str]) -> str:
+def unshown_warning(field: str, names: Sequence[str]) -> list[str]:
+    """Empty if there are no such fields."""
     listed = ", ".join(repr(name[:40]) for name in names[:8]) + (" and others" if names[8:] else "")
-    return f"{field}: the model does not see these fields of a turn: {listed}; put what matters into 'content'"
+    warning = f"{field}: the model does not see these fields of a turn: {listed}; put what matters into 'content'"
+    return [warning] if names else []
 
 
 def _marked(turn: Turn, number: int, texts: list[_Text], nested: bool) -> Turn:
@@ -233,13 +223,13 @@ def _is_bookkeeping(key: str, value: Any) -> bool:
     return key in ("type", "id") or (key == "index" and isinstance(value, int | float))
 
 
-def _unshown(turns: Sequence[Turn], spans: Sequence[_Span]) -> list[str]:
+def _unshown(turns: Sequence[Turn], texts: Sequence[_Text]) -> list[str]:
     """The fields that the prompt lacks, in whole or in part. Raises if it lacks a turn's content, or all that it says.
 
     A field that is a number takes no mark and counts as not shown.
     """
-    shown = {(text.turn, text.field) for text, span in spans if span is not None}
-    lacking = {(text.turn, text.field) for text, span in spans if span is None}
+    shown = {(text.turn, text.field) for text in texts if text.span is not None}
+    lacking = {(text.turn, text.field) for text in texts if text.span is None}
     unshown: dict[str, None] = {}
     for number, turn in enumerate(turns):
         own = {
@@ -257,13 +247,11 @@ def _unshown(turns: Sequence[Turn], spans: Sequence[_Span]) -> list[str]:
     return [name.replace(SHIELD, "") for name in unshown]
 
 
-def _ends_with(span: str, text: str) -> bool:
+def _is_changed(shown: _Text) -> bool:
     """A text counts as unchanged also as a JSON string, and with other whitespace."""
-    return (
-        span.endswith(text)
-        or span.endswith(json.dumps(text, ensure_ascii=False)[1:-1])
-        or _squeezed(span).endswith(_squeezed(text))
-    )
+    if (span := shown.span) is None or span.endswith(text := shown.text):
+        return False
+    return not (span.endswith(json.dumps(text, ensure_ascii=False)[1:-1]) or _squeezed(span).endswith(_squeezed(text)))
 
 
 def _closed(prompt: str) -> str:

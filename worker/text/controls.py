@@ -103,7 +103,7 @@ def _is_control(token: dict[str, Any], written: str) -> bool:
     return bool(_TAG.fullmatch(text) and (text in written or _CONTROL_TAG.fullmatch(text)))
 
 
-def without_signs(prompts: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[Tokens, Tokens, Tokens]]:
+def without_signs(prompts: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[Tokens, Tokens, Tokens | None]]:
     """Each tokenized prompt's state and rest without `SIGNS`, and the position of the token before each mark.
 
     Equal states stay one array. A state comes from the cache without its hidden states, so it ends before the first
@@ -117,7 +117,7 @@ def without_signs(prompts: Sequence[tuple[Tokens, Tokens]]) -> Iterator[tuple[To
         rest, late = _split(rest, len(state))
         if (positions := early + late) and (first := positions[0]) < len(state):
             state, rest = state[:first], np.concatenate([state[first:], rest])
-        yield state, rest, np.array(positions, np.int32)
+        yield state, rest, np.array(positions, np.int32) if positions else None
 
 
 def _split(tokens: Tokens, start: int) -> tuple[Tokens, list[int]]:

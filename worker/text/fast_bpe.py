@@ -7,16 +7,20 @@ listed together, and tiktoken is given only tokens that the list makes of their 
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 import numpy as np
 import tiktoken
 import tokenizers
 
-from ...patches.layout import Tokens
+# A text, and the character at which to divide its tokens.
+Piece = tuple[str, int]
+# The bytes of the int32 ids of those tokens that end at or before that character, and of the others.
+Divided = tuple[bytes, bytes]
 
 # Text of these characters is its own NFC, and both libraries' pattern engines class them alike.
 _PLAIN = "".join(map(chr, [*b"\t\n\r", *range(0x20, 0x7F), *range(0xA1, 0x100), *range(0x2010, 0x2028), 0x20AC]))
@@ -49,8 +53,7 @@ class FastBpe:
         self._ids = np.array([spec["model"]["vocab"][token] for token in tokens], np.int32)
         self._pool = ThreadPoolExecutor(max(1, _THREADS - 1), "tokenize")
         self._sizes = [len(token) for token in tokens]
-        added = [re.escape(token["content"]) for token in spec["added_tokens"]]
-        self._has_added: Callable[[str], object] = re.compile("|".join(added) or "$^x").search
+        self._added = re.compile("|".join(re.escape(token["content"]) for token in spec["added_tokens"]) or "$^x")
 
     @classmethod
     def of(cls, tokenizer: tokenizers.Tokenizer, spec: dict[str, Any]) -> "FastBpe | None":
@@ -76,41 +79,36 @@ class FastBpe:
                 # The pattern must leave no character out.
                 samples = [_PLAIN, " ".join(_PLAIN), "  a\n\n 'S I'LL 12345 x.\r\n\t", *_PLAIN]
                 expected = tokenizer.encode_batch_fast(samples, add_special_tokens=False)
-                pairs = zip(samples, expected, strict=True)
-                return fast if all(fast.encode(text, 0)[0].tolist() == own.ids for text, own in pairs) else None
+                ours = [
+                    np.frombuffer(tokens, np.int32).tolist()
+                    for _, tokens in fast._encode_each([(x, 0) for x in samples])
+                ]
+                return fast if ours == [own.ids for own in expected] else None
         return None
 
-    def takes(self, text: str) -> bool:
-        return len(text) <= _MOST_CHARACTERS and not (_OTHER.search(text) or self._has_added(text))
+    def encode_all(self, pieces: Sequence[Piece]) -> dict[Piece, Divided]:
+        """Those pieces that it can take. tiktoken releases the GIL, so a few threads share a long state's."""
+        taken = [piece for piece in pieces if self._takes(piece[0])]
+        size = sum(len(text) for text, _ in taken)
+        threads = min(_THREADS, size // _THREAD_CHARACTERS) if size >= _LONG_PIECE * len(taken) else 1
+        own, *others = (taken[first :: threads or 1] for first in range(threads or 1))
+        encoded = self._pool.map(self._encode_each, others)
+        return dict(zip(chain(own, *others), chain(self._encode_each(own), *encoded), strict=True))
 
-    def encode_all(self, texts: Sequence[str]) -> list[bytes]:
-        """Each text's int32 ids. tiktoken lets go of the interpreter, so a few threads share a long state's pieces."""
-        size = sum(map(len, texts))
-        threads = min(_THREADS, size // _THREAD_CHARACTERS) if size >= _LONG_PIECE * len(texts) else 1
-        if threads < 2:
-            return self._encode_each(texts)
-        others = [self._pool.submit(self._encode_each, texts[first::threads]) for first in range(1, threads)]
-        results: list[Any] = [None] * len(texts)
-        results[::threads] = self._encode_each(texts[::threads])
-        for first, other in enumerate(others, 1):
-            results[first::threads] = other.result()
-        return results
+    def _takes(self, text: str) -> bool:
+        return len(text) <= _MOST_CHARACTERS and not (_OTHER.search(text) or self._added.search(text))
 
-    def _encode_each(self, texts: Sequence[str]) -> list[bytes]:
-        ranks = list(map(self._ranks, texts))
-        ends = list(accumulate(map(len, ranks), initial=0))
-        tokens = self._ids.take(np.fromiter(chain.from_iterable(ranks), np.intp, ends[-1])).tobytes()
-        return [tokens[4 * start : 4 * end] for start, end in pairwise(ends)]
+    def _encode_each(self, pieces: Sequence[Piece]) -> list[Divided]:
+        ranks = [self._ranks(text) for text, _ in pieces]
+        tokens = self._ids.take(np.fromiter(chain.from_iterable(ranks), np.intp)).tobytes()
+        encoded, end = [], 0
+        for (text, character), own in zip(pieces, ranks, strict=True):
+            ends = list(accumulate(self._sizes[rank] for rank in own)) if character else []
+            start, middle, end = end, end + 4 * bisect_right(ends, len(text[:character].encode())), end + 4 * len(own)
+            encoded.append((tokens[start:middle], tokens[middle:end]))
+        return encoded
 
     def _ranks(self, text: str) -> list[int]:
         if self._cuts and ("  " in text or "\t" in text):
             return [rank for part in _LAST_BLANK.split(text) for rank in self._encoding.encode_ordinary(part)]
         return self._encoding.encode_ordinary(text)
-
-    def encode(self, text: str, character: int) -> tuple[Tokens, int]:
-        """Its tokens, and how many of them end at or before `character`."""
-        ranks, count = self._ranks(text), 0
-        left = len(text[:character].encode())
-        while left and count < len(ranks) and (left := left - self._sizes[ranks[count]]) >= 0:
-            count += 1
-        return self._ids[ranks], count

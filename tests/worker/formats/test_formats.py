@@ -5,13 +5,15 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 from duoscore.protocol.checkpoints.folder import locate
 from duoscore.worker.formats.wording import Labels
 from duoscore.worker.text.chat_template import SLOT
 from duoscore.worker.text.fast_bpe import _PLAIN
-from duoscore.worker.text.tokenizer import PromptPrefix, Tokenizer
+from duoscore.worker.text.pieces import PromptPrefix
+from duoscore.worker.text.tokenizer import Tokenizer
 from harness import QUESTIONS, REQUEST, Worker, shares
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -75,7 +77,7 @@ def one_pattern(tmp_path_factory):
 
 def test_the_fast_encoder_gives_the_tokenizers_ids_and_divides_them_at_the_same_place(one_pattern):
     ours, stock = Tokenizer(one_pattern, 8192), AutoTokenizer.from_pretrained(one_pattern)
-    fast, page = ours._pieces._fast, (Path(__file__).parents[3] / "LICENSE").read_text()
+    fast, page = ours.pieces._fast, (Path(__file__).parents[3] / "LICENSE").read_text()
 
     @settings(max_examples=300)
     @given(
@@ -83,9 +85,9 @@ def test_the_fast_encoder_gives_the_tokenizers_ids_and_divides_them_at_the_same_
     )
     def holds(noise, start, character):
         for text in (noise, page[start : start + 200], f"{noise}\nabab"):
-            tokens, count = fast.encode(text, character)
-            assert tokens.tolist() == stock.encode(text, add_special_tokens=False)
-            assert count == len(ours._cut(text, character)[0])
+            (divided,) = fast.encode_all([(text, character)]).values()
+            assert np.frombuffer(b"".join(divided), np.int32).tolist() == stock.encode(text, add_special_tokens=False)
+            assert divided == ours.pieces._batch([(text, character)], offsets=True)[text, character]
 
     holds()
     assert ours.encode(page).tolist() == stock.encode(page, add_special_tokens=False)
@@ -93,15 +95,15 @@ def test_the_fast_encoder_gives_the_tokenizers_ids_and_divides_them_at_the_same_
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece", "one pattern"])
 def test_a_state_tokenized_once_gives_the_ids_of_each_whole_prompt(kind, sentencepiece, one_pattern, monkeypatch):
-    monkeypatch.setattr("duoscore.worker.text.tokenizer._SEAM", 48)
+    monkeypatch.setattr("duoscore.worker.text.pieces._SEAM", 48)
     monkeypatch.setattr("duoscore.worker.text.pieces._PIECE", 9)
     monkeypatch.setattr("duoscore.worker.text.pieces._FAST_PIECE", 9)
     for name, value in {"_THREADS": 3, "_THREAD_CHARACTERS": 40, "_LONG_PIECE": 1}.items():
         monkeypatch.setattr(f"duoscore.worker.text.fast_bpe.{name}", value)
     folder = {"sentencepiece": sentencepiece, "one pattern": one_pattern}.get(kind) or locate(tiny.SMOL, weights=False)
     ours, stock = Tokenizer(folder, 8192), AutoTokenizer.from_pretrained(folder)
-    assert (ours._pieces.first_boundary("a:", " b") == 0) == (kind != "sentencepiece")
-    assert bool(ours._pieces._fast) == (kind == "one pattern")
+    assert (ours.pieces._lead(":", " b") == "") == (kind != "sentencepiece")
+    assert bool(ours.pieces._fast) == (kind == "one pattern")
     before, after = ours.render([{"role": "user", "content": SLOT}])
     texts = st.lists(
         st.sampled_from([*"ab12:é \n\n '.,?", "s ", "Question", "a" * 40, "🙂", "\u2019S", "e\u0301"]), max_size=12
@@ -111,18 +113,21 @@ def test_a_state_tokenized_once_gives_the_ids_of_each_whole_prompt(kind, sentenc
     @given(st.lists(texts, max_size=30).map(" a ".join), st.lists(texts, min_size=1, max_size=3))
     def holds(state, questions):
         head, tails = f"{before}{state}\n\nQuestion:", [question + after for question in questions]
-        whole = PromptPrefix(before + state, len(before + state), len(before))
-        assert [token for part in ours.encode_prompts([(whole, [after])])[0][0] for token in part] == stock.encode(
-            ours.reveal(whole.text + after), add_special_tokens=False
-        )
-        for tail, (shared, rest) in zip(
-            tails,
-            ours.encode_prompts([(PromptPrefix(head, repeated=len(before) + len(state) // 3), tails)])[0],
-            strict=True,
-        ):
-            assert [*shared, *rest] == stock.encode(ours.reveal(head + tail), add_special_tokens=False)
+        # A state may end before its prefix does, as in `chat`, or with it, as in `slot`.
+        repeated = len(before) + len(state) // 3
+        for prefix in (PromptPrefix(head, None, repeated), PromptPrefix(before + state, len(before + state), repeated)):
+            own = [*tails, after]
+            for tail, (shared, rest) in zip(own, ours.pieces.encode_prompts([(prefix, own)])[0], strict=True):
+                assert [*shared, *rest] == stock.encode(ours.reveal(prefix.text + tail), add_special_tokens=False)
 
     holds()
+
+
+def test_a_state_without_spaces_has_its_last_token_once_in_each_prompt():
+    ours, state = Tokenizer(locate(tiny.SMOL, weights=False), 8192), "語言。" * 200 + "\n</state>\n"
+    tails = ["Question: a", "Rate the state: b"]
+    (encoded,) = ours.pieces.encode_prompts([(PromptPrefix(state, len(state)), tails)])
+    assert [[*shared, *rest] for shared, rest in encoded] == [ours.stock.encode(state + tail) for tail in tails]
 
 
 def test_neither_content_nor_a_role_can_spell_a_control_token(sentencepiece):

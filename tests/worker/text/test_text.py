@@ -166,7 +166,7 @@ def test_a_turn_that_the_template_leaves_out_is_noticed_although_its_text_is_els
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_chats_extra_fields_get_a_warning_in_each_reply_and_once_in_the_log(family, name, caplog, monkeypatch):
-    monkeypatch.setattr("duoscore.worker.requests.warnings._logged", set())
+    monkeypatch.setattr("duoscore.worker.requests.replies._logged", set())
     model, plain = family[name], [turn("user", "It is late.")]
     state = [turn("user", "It is late.", name="A", sent=1742, note=None)]
     assert model.text(state) == model.text(plain)

@@ -1,16 +1,23 @@
-"""Warnings about one request. Its reply carries them, and the log gets only the first few."""
+"""What the replies of all kinds of request have."""
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from ...protocol.cli.terminal import printable
+from ..engine.job import Job
 
 _MOST_LOGGED = 8
 _logged: set[str] = set()
 
 
+def common_fields(job: Job, warnings: list[str]) -> dict[str, Any]:
+    timings, optimization = job.report.timings(), job.report.optimization(job.request.opt, job.patches)
+    return {"id": job.id, "timings_ms": timings, "optimization": optimization, "warnings": reported(warnings)}
+
+
 def reported(warnings: list[str]) -> list[str] | None:
-    """A reply's `warnings`. The rows of a file tend to repeat them, so each text is logged once."""
+    """A reply's `warnings`. The rows of a file tend to repeat them, so the log gets only the first few, once each."""
     for warning in warnings:
         if warning not in _logged and len(_logged) < _MOST_LOGGED:
             _logged.add(warning)
