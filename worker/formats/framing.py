@@ -1,8 +1,10 @@
 """Turns a text, or a pair of texts, into the tokens that transformers or sentence-transformers gives a model."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property, partial
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -41,18 +43,16 @@ class Framing:
             )
         self._frames = {texts: self._frame(texts, typed) for texts in (1, 2)}
 
-    def _frame(self, texts: int, typed: bool) -> tuple[list[Tokens], list[int]]:
-        """The tokens that transformers puts before, between and after one text or a pair; and each text's type bits."""
-        encoded, around, own = self._tokenizer.stock(*"ab"[:texts]), [[] for _ in range(texts + 1)], dict[int, int]()
-        types = encoded.get("token_type_ids") if typed else None
-        for number, text in enumerate(encoded.sequence_ids()):
-            # Types count from 1, and are 0 if the tokenizer gives none.
-            bits = (types[number] + 1) << TYPE_SHIFT if types else 0
-            if text is None:
-                around[len(own)].append(encoded.input_ids[number] + bits)
-            else:
-                own[text] = bits
-        return [np.array(part, np.int32) for part in around], list(own.values())
+    def _frame(self, texts: int, typed: bool) -> list[tuple[Tokens | None, int]]:
+        """What transformers makes of one text or a pair: special tokens, or None for a text; each with type bits."""
+        encoded = self._tokenizer.stock(*"ab"[:texts])
+        # Types count from 1, and are 0 if the tokenizer gives none.
+        types = (typed and encoded.get("token_type_ids")) or [-1] * len(encoded.input_ids)
+        runs = groupby(zip(encoded.sequence_ids(), types, encoded.input_ids, strict=True), lambda token: token[:2])
+        return [
+            (np.array([id for *_, id in run], np.int32) if text is None else None, (type + 1) << TYPE_SHIFT)
+            for (text, type), run in runs
+        ]
 
     def _shows(self, *roles: str) -> bool:
         with suppress(InvalidRequest):
@@ -79,49 +79,55 @@ class Framing:
             chats = [system | dict(zip(roles[len(texts)], texts, strict=True)) for texts in inputs]
             return self._encode_each([self.chat(turns)[0] for turns in chats])
         encoded = iter(self._encode_each([text for first, *rest in inputs for text in (prompt + first, *rest)]))
-        framed = []
-        for texts in inputs:
-            (before, *afters), types = self._frames[len(texts)]
-            parts = [part for type, after in zip(types, afters, strict=True) for part in (next(encoded) + type, after)]
-            framed.append(np.concatenate([before, *parts]))
-        return framed
+        frames = [self._frames[len(texts)] for texts in inputs]
+        # One array for all, since a call of numpy for each short text takes about as long as a GPU does to embed it.
+        parts = [next(encoded) if special is None else special for frame in frames for special, _ in frame]
+        sizes, types = list(map(len, parts)), [bits for frame in frames for _, bits in frame]
+        tokens = np.concatenate(parts) + np.array(types, np.int32).repeat(sizes)
+        ends = np.cumsum(sizes)[np.cumsum(list(map(len, frames))) - 1]
+        return [tokens[start:end] for start, end in pairwise([0, *ends.tolist()])]
 
     def _encode_each(self, texts: list[str]) -> list[Tokens]:
         return self._tokenizer.pieces.encode_each(list(map(str.lower, texts)) if self._saved.do_lower_case else texts)
 
     def encode_cut(
-        self, inputs: Sequence[Sequence[str]], tokens_per_text: Callable[[int, int], int], prompt: str = ""
+        self, inputs: Sequence[list[str]], tokens_per_text: Callable[[int, int], int], prompt: str = ""
     ) -> tuple[list[Tokens], list[bool]]:
         """As `encode`, and which inputs were cut. Of a pair, the longer text is cut first.
 
         `tokens_per_text` says how many to keep, from the context and the number of tokens around the text.
         """
-        tokenizer, sizes = self._tokenizer, {len(texts) for texts in inputs}
-        empty, one, other = ({n: self.encode([[text] * n], prompt)[0] for n in sizes} for text in ("", "a", "b"))
-        longest = {n: len(tokens) + tokens_per_text(tokenizer.context, len(tokens)) for n, tokens in empty.items()}
-        shortened, cut = [], []
-        for given in inputs:
-            most = longest[len(given)] - len(empty[len(given)])
-            own = [tokenizer.truncate(text, most + _SPARE_TOKENS) if len(text) > 8 * most else text for text in given]
-            if len(own) == 2:
-                first, second = map(len, tokenizer.pieces.encode_each(own))
-                is_longer = (first, len(given[0])) > (second, len(given[1]))
-                first = min(first, max((most + is_longer) // 2, most - second))
-                own = list(map(tokenizer.truncate, own, (first, most - first)))
-            shortened.append(own)
-            cut.append(own != list(given))
-        encoded = self.encode(shortened, prompt)
-        for number, (given, tokens) in enumerate(zip(inputs, encoded, strict=True)):
-            if len(tokens) > (length := longest[len(given)]):
-                closing = common_length(one[len(given)][::-1], other[len(given)][::-1])
-                encoded[number] = np.concatenate([tokens[: length - closing], tokens[len(tokens) - closing :]])
-                cut[number] = True
+        around = {count: len(self.encode([[""] * count], prompt)[0]) for count in set(map(len, inputs))}
+        most = {count: tokens_per_text(self._tokenizer.context, tokens) for count, tokens in around.items()}
+        shortened = [self._shortened(texts, most[len(texts)]) for texts in inputs]
+        encoded, cut = self.encode(shortened, prompt), list(map(operator.ne, shortened, inputs))
+        closing = cache(partial(self._closing, prompt))
+        for number, (count, tokens) in enumerate(zip(map(len, inputs), encoded, strict=True)):
+            if (over := len(tokens) - around[count] - most[count]) > 0:
+                end = len(tokens) - closing(count)
+                encoded[number], cut[number] = np.concatenate([tokens[: end - over], tokens[end:]]), True
         return encoded, cut
+
+    def _shortened(self, texts: list[str], most: int) -> list[str]:
+        """A pair with `most` tokens between its texts. One text only loses what is plainly beyond those."""
+        tokenizer = self._tokenizer
+        if len(texts) == 1:
+            return [tokenizer.truncate(texts[0], most + _SPARE_TOKENS)] if len(texts[0]) > 8 * most else texts
+        own = [self._shortened([text], most)[0] for text in texts]
+        first, second = map(len, tokenizer.pieces.encode_each(own))
+        is_longer = (first, len(texts[0])) > (second, len(texts[1]))
+        first = min(first, max((most + is_longer) // 2, most - second))
+        return list(map(tokenizer.truncate, own, (first, most - first)))
+
+    def _closing(self, prompt: str, count: int) -> int:
+        """How many tokens follow the last of `count` texts."""
+        one, other = self.encode([["a"] * count, ["b"] * count], prompt)
+        return common_length(one[::-1], other[::-1])
 
     def prompt_length(self, prompt: str) -> int:
         """How many first tokens a pooling leaves out to exclude the prompt, as sentence-transformers counts them."""
-        (_, after), _ = self._frames[1]
-        return len(self.encode([[prompt]])[0]) - bool(len(after)) if prompt and not self.is_chat else 0
+        ends_in_special = self._frames[1][-1][0] is not None
+        return len(self.encode([[prompt]])[0]) - ends_in_special if prompt and not self.is_chat else 0
 
 
 def common_length(one: Tokens, other: Tokens) -> int:

@@ -1,12 +1,15 @@
 """`classify` and `embed`: a classifier's labels, or a vector, for each of several texts."""
 
-from base64 import b64encode
+from binascii import b2a_base64
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import orjson
+from pydantic import Field
 
 from ...protocol.errors import InvalidRequest
-from ...protocol.replies import Classifications, Classified, Embedded, Embedding, Embeddings, Reply
+from ...protocol.replies import Classifications, Classified, Embedded, Reply
 from ...protocol.requests import ClassifyRequest, EmbedRequest
 from ...protocol.settings import Settings
 from ..engine.job import Job, Steps
@@ -40,6 +43,15 @@ def classify(job: Job, request: ClassifyRequest, runners: Sequence[Runner], sett
     return Classified(K=results["K"], U=results.get("U"), **common_fields(job, warnings))
 
 
+class _Embedded(Embedded):
+    """`K` is plain JSON, since a record for each short text takes about as long as a GPU does to embed it."""
+
+    K: Any = Field(exclude=True)
+
+    def line(self) -> bytes:
+        return b"".join([super().line()[:-1], b',"K":', orjson.dumps(self.K), b"}"])
+
+
 def embed(job: Job, request: EmbedRequest, runners: Sequence[Runner], settings: Settings) -> Steps[Reply]:
     """K embeds, and U does not."""
     if not isinstance(format := (runner := runners[0]).format, Embedder):
@@ -48,10 +60,10 @@ def embed(job: Job, request: EmbedRequest, runners: Sequence[Runner], settings: 
     prompts, lengths, cut = format.inputs(request)
     values = yield from passes.run_each(job, {runner: prompts})
     vectors = np.ascontiguousarray(format.vectors(request, list(values[runner])), "<f4")
-    written = [b64encode(row).decode() for row in vectors] if request.encoding_format == "base64" else vectors.tolist()
-    results = [
-        Embedding(embedding=vector, tokens=tokens, truncated=own or None)
-        for vector, tokens, own in zip(written, lengths, cut, strict=True)
-    ]
+    as_text = request.encoding_format == "base64"
+    written = [b2a_base64(row, newline=False).decode() for row in vectors] if as_text else vectors.tolist()
+    results = [{"embedding": vector, "tokens": tokens} for vector, tokens in zip(written, lengths, strict=True)]
+    for number in np.flatnonzero(cut):
+        results[number]["truncated"] = True
     warnings = [f"K: {warning}" for warning in cut_warning("input", cut)]
-    return Embedded(K=Embeddings(results=results, usage=usage_of(prompts)), **common_fields(job, warnings))
+    return _Embedded(K={"results": results, "usage": usage_of(prompts).model_dump()}, **common_fields(job, warnings))

@@ -7,7 +7,7 @@ control token, provided that none takes the spaces beside it. With any other tok
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from string import ascii_letters, digits
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ _WORD = 160
 _SEAM, OVERLAP = 256, 32
 # Less new text than this is tokenized sooner than the tokenizer's threads wake.
 _PARALLEL_CHARACTERS = 512
+# This many texts keep the tokenizer's threads busy without being cut.
+_MANY_TEXTS = 32
 # The cache is emptied once it holds this much text. Each piece also counts a fixed overhead.
 _KEPT_CHARACTERS, _OVERHEAD = 2**23, 64
 
@@ -83,7 +85,15 @@ class Pieces:
 
     def encode_each(self, texts: Sequence[str]) -> list[Tokens]:
         """All new text is tokenized in one batch."""
+        if len(texts) >= _MANY_TEXTS and not self._fast:
+            return self.encode_whole(texts)
         return self._encode_cut(list(map(self._cut, texts)))
+
+    def encode_whole(self, texts: Sequence[str]) -> list[Tokens]:
+        """Without cuts or the cache, which cost more for each text than this does."""
+        ids = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+        tokens = self._ids[np.fromiter(chain.from_iterable(ids), np.intp)]
+        return [tokens[start:end] for start, end in pairwise(accumulate(map(len, ids), initial=0))]
 
     def encode_prompts(self, groups: Sequence[tuple[PromptPrefix, Sequence[str]]]) -> list[list[tuple[Tokens, Tokens]]]:
         """For each prefix and each of its tails, the tokens of the two together, as a state and the rest.

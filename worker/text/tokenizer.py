@@ -113,8 +113,7 @@ class Tokenizer:
     def continuations(self, prompt: str, texts: Sequence[str]) -> list[list[int] | None]:
         """The tokens that each text adds after `prompt`; None where it would change the prompt's own."""
         end = prompt[-2 * OVERLAP :]
-        encodings = self._plain.encode_batch_fast([end, *(end + text for text in texts)], add_special_tokens=False)
-        before, *after = (self._ids[encoding.ids].tolist() for encoding in encodings)
+        before, *after = (each.tolist() for each in self.pieces.encode_whole([end, *(end + text for text in texts)]))
         return [tokens[len(before) :] if tokens[: len(before)] == before else None for tokens in after]
 
     def token_starts(self, text: str, most: int = sys.maxsize) -> Tokens:
