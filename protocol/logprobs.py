@@ -1,5 +1,7 @@
 """The log-probabilities of a text's tokens. They are stored by column, since a prompt can have a million."""
 
+from collections.abc import Iterable, Iterator
+
 from pydantic import BaseModel
 
 # The most alternatives that a request may ask for at each token, as at OpenAI.
@@ -21,6 +23,10 @@ class Logprobs(BaseModel):
     top_logprobs: list[list[float]]
     # The text of each id above; see `spell`.
     texts: dict[int, str]
+
+    def rows(self) -> Iterator[tuple[int, float | None, Iterable[tuple[int, float]]]]:
+        """Each token's id, its logprob, and the ids and logprobs of its alternatives."""
+        return zip(self.token_ids, self.logprobs, map(zip, self.top_ids, self.top_logprobs), strict=True)
 
 
 def spell(token: bytes) -> str:

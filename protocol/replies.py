@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from .answers import Answer, omitted_if_null
+from .cli.terminal import printable
 from .errors import ERRORS, DuoscoreError
 from .logprobs import Logprobs
 from .reax import EXCEPTIONS
@@ -78,6 +79,14 @@ class Ready(Record):
     patches: list[str]
     load_s: float
     warm_up_s: float
+
+    def in_words(self) -> list[str]:
+        """A sentence for each model, for a log or a terminal."""
+        return [
+            printable(f"{role} is {model.name} ({model.format}, {model.scheme}, on {self.gpu or 'the CPU'}).")
+            for role, model in (("K", self.k), ("U", self.u))
+            if model
+        ]
 
 
 class Reply(Record):

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from .errors import StartupError
+from .errors import StartupError, TooLarge
 from .presets import resolve
 
 FormatName = Literal[
@@ -82,6 +82,10 @@ class Limits(BaseModel):
     def max_values(self) -> int:
         """The most JSON values and keys in a line. Handling one costs about as much as 64 characters of text."""
         return self.max_characters // 64
+
+    def check_count(self, count: int, field: str) -> None:
+        if count > self.max_questions:
+            raise TooLarge(f"{count} is over the limit of {self.max_questions} (--max-questions)", field)
 
 
 class Settings(Limits):
@@ -163,6 +167,10 @@ class Settings(Limits):
     triton_gemm: bool = Field(
         default=False, description="Use our Triton GEMM for block FP8, as cards other than Hopper do, on any card."
     )
+    max_queue: int = Field(
+        default=1024, ge=1, description="The most unanswered requests; more are `overloaded`. score sets its own."
+    )
+    max_queue_bytes: int = Field(default=256 * 2**20, ge=1, description="The same limit, by their size.")
     log_level: LogLevel | None = Field(
         default=None, description="The least severe messages to log. Default: info for serve, otherwise warning."
     )

@@ -1,6 +1,7 @@
 """`python -m duoscore.worker`."""
 
 import asyncio
+import gc
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ from ..protocol.cli.options import with_settings
 from ..protocol.errors import StartupError
 from ..protocol.replies import ErrorReply
 from ..protocol.settings import Settings
-from .transports import pipes, sandbox, stdio
+from .transports import link, sandbox, stdio
 from .transports.process import Output
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -33,16 +34,16 @@ def worker(
 ) -> None:
     """Loads the models, prints the ready line, then answers each JSON line on stdin with one on stdout."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Garbage collections while torch is imported would delay the start by about a second.
+    gc.set_threshold(200_000)
     output = Output()
     if parent is not None:
         sandbox.enter(parent)
     try:
-        if bind:
-            from .transports import bound
-
-            asyncio.run(bound.serve(settings, output, bind, curve_keys, insecure, supervised=parent is not None))
-        elif parent is not None:
-            pipes.serve(settings, output)
+        if parent is not None:
+            link.serve_coordinator(settings, output, bind)
+        elif bind:
+            asyncio.run(link.serve_clients(settings, output, bind, curve_keys, insecure))
         else:
             stdio.serve(settings, output)
     except StartupError as error:

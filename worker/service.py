@@ -27,7 +27,7 @@ _LARGE_LINE_BYTES = 2**15
 
 
 class Service:
-    def __init__(self, settings: Settings, on_fault: Callable[[BaseException], None]) -> None:
+    def __init__(self, settings: Settings, on_fault: Callable[[BaseException], object]) -> None:
         """Loads the models. `on_fault` is called if the device becomes unusable, and no scored reply follows it."""
         self._settings, self._on_fault = settings, on_fault
         self._large = SharedThread()

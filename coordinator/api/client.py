@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 from pydantic import ValidationError
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, TooLarge, WorkerLost
-from ...protocol.link.frames import CANCEL, DESCRIBE, PING, OnPartial, Pong, error_of, is_partial, refusal
+from ...protocol.link.frames import CANCEL, DESCRIBE, PING, PING_TAG, OnPartial, Pong, error_of, is_partial, refusal
+from ...protocol.link.sockets import Dealer
 from ...protocol.replies import Ready
 from ...protocol.settings import Limits
 from ..supervision.description import Description
-from ..supervision.transports import PING_TAG, Dealer
 from .calls import wait
 from .methods import Scorer
 

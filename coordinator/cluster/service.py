@@ -28,7 +28,7 @@ from ..serving.callers import api_keys, caller_of, tracing_headers
 from ..serving.failures import Failure
 from ..serving.metrics import Metrics
 from ..serving.routes import problem_shape
-from ..serving.server import listen, url_of
+from ..serving.serve import listen, url_of
 from ..supervision.isolation import fetch_models
 from ..supervision.settings import CoordinatorSettings
 from ..supervision.supervisor import Supervisor

@@ -14,7 +14,6 @@ from ...protocol.cli.terminal import printable
 from ...protocol.link.frames import error_of, warnings_of
 from ...protocol.replies import Classified, Embedded, Probed, Ready, Reranked, Scored
 from ...protocol.tags import AnyAnswer, TagsAnswer, evidence
-from ..supervision.model_lines import describe_models
 
 _COLOURS = {"K": "cyan", "U": "magenta", "Duo": "green"}
 _MOST_OPTIONS = 10
@@ -30,7 +29,7 @@ def plain(value: Any, style: str = "", limit: int | None = None) -> Text:
 
 
 def show_models(ready: Ready) -> Text:
-    return Text("\n").join(plain(line, "dim") for line in describe_models(ready)) + "\n"
+    return Text("\n").join(plain(line, "dim") for line in ready.in_words()) + "\n"
 
 
 def show_reply(number: int, line: bytes, reply: bytes, width: int) -> RenderableType:

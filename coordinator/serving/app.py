@@ -2,90 +2,96 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...protocol.errors import StartupError
-from ...protocol.link.frames import error_of
 from ...protocol.replies import Ready, Record
-from ..supervision.description import describing
+from ...protocol.requests import Validator
 from ..supervision.supervisor import Supervisor
+from .answering import Answering
 from .bodies import Bodies, Exchange
-from .callers import gated, unless_caller_leaves
-from .completions import Generations
+from .callers import caller_of, tracing_headers
 from .failures import Failure, OpenAIProblem, Problem, ProblemShape
 from .generation import GenerationBody
 from .metrics import Metrics
-from .models import Models, OpenAIModel, is_served, unknown
-from .routes import MODELS, ROUTES, Route, problem_shape
+from .models import Models, OpenAIModel, check_served
+from .routes import MODELS, OPEN, ROUTES, problem_shape
+
+log = logging.getLogger("duoscore")
 
 CALLER_LEFT = 499
+# Many callers send their next request at once, and it should reach the worker before the log is written.
+_LOG_DELAY_S = 0.005
 
 
 class Health(Record):
     alive: bool = True
 
 
-class _Provenance:
-    """The digest of what the present worker has loaded. The files may have been replaced before a restart."""
-
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._pid = supervisor, 0
-        self.digest: str | None = None
-
-    async def update(self, worker: Ready) -> None:
-        if worker.pid != self._pid:
-            self._pid, self._hashing = worker.pid, asyncio.create_task(self._hash(worker))
-        if not self._hashing.done():
-            await asyncio.shield(self._hashing)
-
-    async def _hash(self, worker: Ready) -> None:
-        supervisor, self.digest = self._supervisor, None
-        again = supervisor.restarts and asyncio.to_thread(describing(supervisor.settings), worker)
-        try:
-            self.digest = (await (again or supervisor.describe())).provenance.digest
-        except (StartupError, OSError) as error:
-            logging.warning("responses lack x-duoscore-provenance: %s", error)
-
-
 def create_app(supervisor: Supervisor, metrics: Metrics, keys: Sequence[str]) -> ASGIApp:
-    app, bodies = _described(supervisor, metrics, keys), Bodies(supervisor.settings)
-    provenance = _Provenance(supervisor)
+    """It checks the key before a body is read, and gives every response its headers, a count and a line in the log."""
+    others, bodies = _described(supervisor, metrics, keys), Bodies(supervisor.settings)
+    validator = Validator(supervisor.settings, closed=True, remembered=32)
 
-    async def answer(route: Route, exchange: Exchange, send: Send) -> None:
-        call = await exchange.parse(await exchange.receive(), route.body.read)
-        await provenance.update(_worker(supervisor))
-        if isinstance(call.body, GenerationBody):
-            return await Generations(call, exchange, supervisor.backlog, metrics, route.front).respond(send)
-        reply = supervisor.backlog.submit(call.lines[0], call.steering, caller=exchange.caller)
-        line = await unless_caller_leaves(metrics.track(route.front, reply), exchange.request.receive)
-        if error := error_of(line):
-            raise Failure.of(error)
-        if supervisor.worker:  # The request may have been tried again on a new one.
-            await provenance.update(supervisor.worker)
-        await exchange.respond([line], lambda: call.body.response(line), send)
+    @lru_cache(1)
+    def provenance(_pid: int) -> asyncio.Task[list[tuple[bytes, bytes]]]:
+        """Once for each worker, since the models' files may have been replaced before a restart."""
+        return asyncio.create_task(_provenance_header(supervisor))
 
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         """The models' routes go past FastAPI, whose reader has no size limit and lets NaN through."""
+        caller = caller_of(scope, keys)
         if not (scope["method"] == "POST" and (route := ROUTES.get(scope["path"]))):
-            return await app(scope, receive, send)
-        try:
-            with Exchange(bodies, Request(scope, receive), scope["caller"]) as exchange:
-                return await answer(route, exchange, send)
-        except Failure as failure:
-            response = failure.response(route.body.PROBLEM)
-        except ClientDisconnect:
-            response = Response(status_code=CALLER_LEFT)
-        except TimeoutError:
-            return  # The caller has stopped reading, and the server hangs up.
-        await response(scope, receive, send)
+            return await others(scope, receive, send)
+        with Exchange(bodies, Request(scope, receive), caller) as exchange:
+            call = await exchange.parse(await exchange.receive(), partial(route.body.read, known=validator))
+            _worker(supervisor)
+            await Answering(call, exchange, supervisor.backlog, partial(metrics.track, route.front)).respond(send)
 
-    return gated(dispatch, metrics, keys, lambda: provenance.digest)
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        headers, since, status, path = tracing_headers(scope), time.perf_counter(), 500, scope["path"]
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                if (status := message["status"]) == 200 and path in ROUTES:
+                    headers.extend(await asyncio.shield(provenance(supervisor.latest.pid)))
+                message["headers"] = [*message["headers"], *headers]
+            await send(message)
+
+        try:
+            await answer(scope, receive, send_with_headers)
+        except Failure as failure:
+            await failure.response(problem_shape(path))(scope, receive, send_with_headers)
+        except ClientDisconnect:
+            await Response(status_code=CALLER_LEFT)(scope, receive, send_with_headers)
+        except TimeoutError:
+            pass  # The caller has stopped reading, and the server hangs up.
+        finally:
+            route = path if path in ROUTES or path in (MODELS, *OPEN) else "other"
+            metrics.responses[route, str(status)] += 1
+            # No message of an error is logged, since it may quote the request.
+            level = logging.INFO if route in ROUTES or route == MODELS else logging.DEBUG
+            entry = headers[0][1].decode(), route, status, 1e3 * (time.perf_counter() - since)
+            asyncio.get_running_loop().call_later(_LOG_DELAY_S, log.log, level, "%s %s %d %.1f ms", *entry)
+
+    return app
+
+
+async def _provenance_header(supervisor: Supervisor) -> list[tuple[bytes, bytes]]:
+    try:
+        return [(b"x-duoscore-provenance", (await supervisor.describe()).provenance.digest.encode())]
+    except (StartupError, OSError) as error:
+        log.warning("responses lack x-duoscore-provenance: %s", error)
+        return []
 
 
 def _worker(supervisor: Supervisor) -> Ready:
@@ -95,7 +101,7 @@ def _worker(supervisor: Supervisor) -> Ready:
 
 
 def _problems(shape: ProblemShape, *statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": shape} for status in statuses}
+    return {shape.STATUSES.get(status, status): {"model": shape} for status in statuses}
 
 
 def _described(supervisor: Supervisor, metrics: Metrics, keys: Sequence[str]) -> FastAPI:
@@ -106,8 +112,7 @@ def _described(supervisor: Supervisor, metrics: Metrics, keys: Sequence[str]) ->
     for path, route in ROUTES.items():
         schema, more = route.body.openapi()
         components |= more
-        wrong_request = 422 if route.body.PROBLEM is Problem else 404
-        responses = _problems(route.body.PROBLEM, 400, 401, wrong_request, 408, 413, 415, 429, 503, 504)
+        responses = _problems(route.body.PROBLEM, 400, 401, 404, 408, 413, 415, 422, 429, 503, 504)
         if issubclass(route.body, GenerationBody):
             responses[200] = {"content": {"text/event-stream": {}}}
         body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
@@ -126,8 +131,7 @@ def _described(supervisor: Supervisor, metrics: Metrics, keys: Sequence[str]) ->
     @app.get(MODELS + "/{name:path}", responses=_problems(OpenAIProblem, 401, 404), openapi_extra=guarded)
     async def retrieve_model(name: str) -> OpenAIModel:
         """Any name that `model` takes, as OpenAI's API gives it."""
-        if not is_served(name, supervisor.settings):
-            raise Failure(404, unknown(name), "model_not_found")
+        check_served(name, supervisor.settings)
         return models.data[0].model_copy(update={"id": name})
 
     @app.head("/health", include_in_schema=False)

@@ -2,13 +2,15 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Self, TypeVar
 
 from fastapi import Request
+from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from ...protocol.link.callers import Caller, Quota, SharedThread
+from ...protocol.link.lines import count_values
 from ..supervision.settings import CoordinatorSettings
 from .failures import Failure
 from .multipart import as_json
@@ -25,6 +27,8 @@ _UPLOAD_TIMEOUT_S, _READ_TIMEOUT_S = 60, 300
 _INLINE_BYTES = 2**16
 # Each frame costs a decompressor and a copy of what follows it. Clients send one.
 _MOST_FRAMES = 64
+# Reading a compressed body may take this much memory for each MiB that was sent, and a smaller body as much.
+_MEMORY_PER_MIB = 86e6
 
 
 class Bodies:
@@ -43,13 +47,11 @@ class Room:
         self._quota, self._caller, self._complaint, self.held = quota, caller, complaint, 0
 
     def take(self, size: int) -> None:
+        """A negative size gives back."""
         if size > 0 and not self._quota.admits(self._caller, size):
             raise Failure(429, f"{self._complaint} (--max-queue-bytes)", "overloaded")
         self._quota.add(self._caller, size)
         self.held += size
-
-    def free(self, size: int) -> None:
-        self.take(-size)
 
 
 class Exchange:
@@ -59,27 +61,29 @@ class Exchange:
         self.settings, self._parser, self.request, self.caller = bodies.settings, bodies.parser, request, caller
         self.arrived = Room(bodies.requests, caller, "too many large bodies are arriving or waiting at once")
         self.unread = Room(bodies.replies, caller, "too many large replies are waiting to be read")
-        self._encoding = request.headers.get("content-encoding", "identity").strip().lower()
+        self._headers: dict[bytes, bytes] = dict(request.scope["headers"])
+        self._encoding = self._headers.get(b"content-encoding", b"identity").strip().lower()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         for room in (self.arrived, self.unread):
-            room.free(room.held)
+            room.take(-room.held)
 
     async def receive(self) -> bytes:
         """The request's body as it was sent."""
-        body, limit = bytearray(), self.settings.max_line_bytes
-        if self._encoding not in ("identity", "zstd"):
+        body, limit, more = bytearray(), self.settings.max_line_bytes, True
+        if self._encoding not in (b"identity", b"zstd"):
             raise Failure(415, "Content-Encoding must be zstd or absent")
-        if int(self.request.headers.get("content-length", 0)) > limit:
-            raise _too_large(limit)
+        _check_size(int(self._headers.get(b"content-length", 0)), limit)
         try:
             async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
-                async for chunk in self.request.stream():
-                    if len(body) + len(chunk) > limit:
-                        raise _too_large(limit)
+                while more:
+                    if (message := await self.request.receive())["type"] != "http.request":
+                        raise ClientDisconnect
+                    chunk, more = message.get("body", b""), message.get("more_body")
+                    _check_size(len(body) + len(chunk), limit)
                     self.arrived.take(len(chunk))
                     body += chunk
         except TimeoutError:
@@ -88,16 +92,15 @@ class Exchange:
 
     async def parse(self, body: bytes, read: Callable[[bytes, CoordinatorSettings], T]) -> T:
         """`read` gets the body as JSON, unpacked."""
-        settings, limit = self.settings, self.settings.max_line_bytes
-        kind = self.request.headers.get("content-type", "")
-        is_packed, is_multipart = self._encoding == "zstd", kind.lower().startswith("multipart/")
+        settings, limit, kind = self.settings, self.settings.max_line_bytes, self._headers.get(b"content-type", b"")
+        is_packed, is_multipart = self._encoding == b"zstd", kind.lower().startswith(b"multipart/")
 
         def unpack_and_read() -> tuple[T, int]:
-            content = inflate(body, limit) if is_packed else body
-            if len(content) > limit:
-                raise _too_large(limit)
-            if is_multipart and len(content := as_json(content, kind, settings)) > limit:
-                raise _too_large(limit, "with its images in base64, the body")
+            _check_size(len(content := inflate(body, limit) if is_packed else body), limit)
+            if is_packed and _memory_to_read(content, is_multipart) > _MEMORY_PER_MIB * max(1, len(body) / 2**20):
+                raise Failure(413, "the body unpacks to too much for its size; send it uncompressed", "too_large")
+            if is_multipart:
+                _check_size(len(content := as_json(content, kind, settings)), limit, "with its images in base64, ")
             return read(content, settings), len(content)
 
         size = len(inflate(body, _INLINE_BYTES)) if is_packed and len(body) <= _INLINE_BYTES else len(body)
@@ -114,18 +117,13 @@ class Exchange:
             raise result
         return result
 
-    async def respond(self, replies: Sequence[bytes], write: Callable[[], bytes], send: Send) -> None:
-        """Sends the JSON that `write` makes of the worker's replies.
-
-        A large one goes in pieces, so that the server keeps no copy of what a slow caller has not read.
-        """
-        if (size := sum(map(len, replies))) > _INLINE_BYTES:
-            self.unread.take(size - self.unread.held)
-        if len(content := await self.compute(write, size)) > _INLINE_BYTES:
+    async def respond(self, content: bytes, send: Send) -> None:
+        """A large JSON body goes in pieces, so that the server keeps no copy of what a slow caller has not read."""
+        if is_large := len(content) > _INLINE_BYTES:
             self.unread.take(len(content))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if len(content) <= _INLINE_BYTES:
+        if not is_large:
             return await send({"type": "http.response.body", "body": content})
         for start in range(0, len(content), _INLINE_BYTES):
             await send_piece(send, content[start : start + _INLINE_BYTES], more=start + _INLINE_BYTES < len(content))
@@ -162,5 +160,13 @@ def inflate(packed: bytes, limit: int) -> bytes:
     raise Failure(400, f"the zstd body has more than {_MOST_FRAMES} frames")
 
 
-def _too_large(limit: int, what: str = "the body") -> Failure:
-    return Failure(413, f"{what} is over the limit of {limit} bytes (--max-line-bytes)", "too_large")
+def _memory_to_read(content: bytes, is_multipart: bool) -> int:
+    """A measured bound. Python gives each character of a text 4 bytes if one character needs them."""
+    if is_multipart:
+        return 20 * len(content) + 400 * sum(map(content.count, b",:[{"))
+    return (5 if content.isascii() and b"\\u" not in content else 14) * len(content) + 400 * count_values(content)
+
+
+def _check_size(size: int, limit: int, when: str = "") -> None:
+    if size > limit:
+        raise Failure(413, f"{when}the body is over the limit of {limit} bytes (--max-line-bytes)", "too_large")

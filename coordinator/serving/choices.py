@@ -1,11 +1,14 @@
 """OpenAI's responses to chat and text completions."""
 
-from collections.abc import Iterable
-from typing import Literal, Self
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self
 
 from ...protocol.answers import omitted_if_null
+from ...protocol.link.frames import is_partial
 from ...protocol.logprobs import Logprobs, bytes_of
-from ...protocol.replies import Record, Usage
+from ...protocol.replies import Generated, Partial, Record, Usage
 
 
 class TokenCounts(Record):
@@ -42,11 +45,9 @@ class ChatLogprobs(Record):
     @classmethod
     def of(cls, given: Logprobs) -> Self:
         spelt = {token: {"token": text, "bytes": list(bytes_of(text))} for token, text in given.texts.items()}
-        rows = zip(given.token_ids, given.logprobs, given.top_ids, given.top_logprobs, strict=True)
         content = (
-            spelt[token]
-            | {"logprob": own, "top_logprobs": [spelt[id] | {"logprob": x} for id, x in zip(ids, tops, strict=True)]}
-            for token, own, ids, tops in rows
+            spelt[token] | {"logprob": own, "top_logprobs": [spelt[id] | {"logprob": x} for id, x in tops]}
+            for token, own, tops in given.rows()
         )
         return cls.model_validate({"content": content})
 
@@ -61,11 +62,9 @@ class TextLogprobs(Record):
     @classmethod
     def of(cls, given: Logprobs) -> Self:
         texts, by_place = given.texts, []
-        for token, own, ids, tops in zip(
-            given.token_ids, given.logprobs, given.top_ids, given.top_logprobs, strict=True
-        ):
+        for token, own, tops in given.rows():
             best = dict[str, float]()
-            for id, logprob in () if own is None else (*zip(ids, tops, strict=True), (token, own)):
+            for id, logprob in () if own is None else (*tops, (token, own)):
                 best.setdefault(texts[id], logprob)  # Of two ids with one text, the likelier stays.
             by_place.append(best or None)
         tokens = [texts[token] for token in given.token_ids]
@@ -96,3 +95,42 @@ class Completion(Record):
     usage: TokenCounts | None = None
     prompt_token_ids: list[int] | None = omitted_if_null()
     warnings: list[str] | None = omitted_if_null()
+
+
+class Writer:
+    """Writes one completion's response, or its chunks."""
+
+    def __init__(self, model: str, is_chat: bool, stream: bool) -> None:
+        object = "text_completion" if not is_chat else "chat.completion.chunk" if stream else "chat.completion"
+        id = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._head: dict[str, Any] = {"id": id, "object": object, "created": int(time.time()), "model": model}
+        # Those of the prompts whose last chunk is written.
+        self._is_chat, self.usages = is_chat, list[Usage]()
+
+    def write(self, *choices: Alternative, ended: Sequence[Generated] = (), usage: TokenCounts | None = None) -> bytes:
+        warnings = list(dict.fromkeys(warning for reply in ended for warning in reply.warnings or ())) or None
+        ids = ended[0].prompt_token_ids if ended and self._is_chat else None
+        return Completion(**self._head, choices=[*choices], usage=usage, prompt_token_ids=ids, warnings=warnings).line()
+
+    def whole(self, lines: Sequence[bytes]) -> bytes:
+        replies = [Generated.model_validate_json(line) for line in lines]
+        choices = [self._choice(index, reply, reply) for index, reply in enumerate(replies)]
+        return self.write(*choices, ended=replies, usage=TokenCounts.of(*(reply.usage for reply in replies)))
+
+    def chunk(self, index: int, line: bytes) -> bytes:
+        if is_partial(line):
+            return self.write(self._choice(index, Partial.model_validate_json(line), None))
+        self.usages.append((reply := Generated.model_validate_json(line)).usage)
+        return self.write(self._choice(index, None, reply), ended=[reply])
+
+    def _choice(self, index: int, part: Generated | Partial | None, end: Generated | None) -> Alternative:
+        """With the text of `part`, and the `finish_reason` of `end`."""
+        fields: dict[str, Any] = {"index": index, "finish_reason": end and end.finish_reason}
+        if part:
+            logprobs = part.logprobs and (ChatLogprobs if self._is_chat else TextLogprobs).of(part.logprobs)
+            fields |= {"logprobs": logprobs, "token_ids": part.token_ids}
+        if not self._is_chat:
+            return Alternative(**fields, text=part.text if part else "", prompt_token_ids=end and end.prompt_token_ids)
+        if part and end:
+            return Alternative(**fields, message=ReplyMessage(role="assistant", content=part.text))
+        return Alternative(**fields, delta=ReplyMessage(content=part and part.text))

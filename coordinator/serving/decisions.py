@@ -3,16 +3,14 @@
 import itertools
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from pydantic_core import from_json, to_json
 
-from ...protocol.errors import InvalidRequest, TooLarge
+from ...protocol.errors import InvalidRequest
 from ...protocol.images import is_image_part
-from ...protocol.link.lines import check
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
 from ...protocol.replies import Record
 from ...protocol.requests import QuestionRequest
-from ...protocol.requests.validation import first_error
 from ..supervision.settings import CoordinatorSettings
 from .systemone import final_answers, need_scoring_kind
 from .translation import Body, Fields, adapt_messages
@@ -52,7 +50,6 @@ class ScoreQuestion(_Question):
 
 
 DecisionQuestion = Annotated[PredicateQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")]
-_QUESTION = TypeAdapter[DecisionQuestion](DecisionQuestion)
 _MESSAGE_FIELDS = ("type", "role", "content", "id", "status", "phase")
 
 
@@ -63,31 +60,24 @@ class Decisions(Record):
     warnings: list[str] = Field(default=[])
 
 
-class _Schema(BaseModel):
-    input: str | list[dict[str, Any]]
-    questions: list[DecisionQuestion] = Field(min_length=1)
-
-
 class DecisionsBody(Body):
-    REQUEST = QuestionRequest
+    REQUEST, DERIVED = QuestionRequest, ("state",)
     EXAMPLE: ClassVar = {
         "input": "I was charged twice.",
         "questions": [{"type": "predicate", "name": "bill", "instructions": "Is it billing?"}],
     }
 
+    input: SkipValidation[str | list[dict[str, Any]]]
+    questions: list[DecisionQuestion] = Field(min_length=1, fail_fast=True)
     # As JSON: each question's name, and its values or its labels.
     _shown: bytes = b""
 
     def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         need_scoring_kind(fields)
-        check(fields, settings)
         if "state" in fields:
             raise InvalidRequest("this route calls it `input`", "state")
-        if not (isinstance(given := fields.get("questions"), list) and given):
-            raise InvalidRequest("must be a list of at least one question", "questions")
-        if len(given) > settings.max_questions:
-            raise TooLarge(f"{len(given)} is over the limit of {settings.max_questions} (--max-questions)", "questions")
-        translated = [_translated(each, number) for number, each in enumerate(given)]
+        settings.check_count(len(self.questions), "questions")
+        translated = [_translated(each, number) for number, each in enumerate(self.questions)]
         questions, shown = {}, [(name, options) for name, _, options in translated]
         names = {name for name, _ in shown}
         for number, (id, question, _) in enumerate(translated):
@@ -96,11 +86,11 @@ class DecisionsBody(Body):
             if id is None:
                 id = next(own for own in map(str, itertools.count(number)) if own not in names and own not in questions)
             questions[id] = question
-        fields.update(state=_state(fields.pop("input", None)), questions=questions)
-        self._shown = to_json(shown)
+        fields.update(state=_state(self.input), questions=questions)
+        self.input, self.questions, self._shown = "", [], to_json(shown)
 
-    def response(self, line: bytes) -> bytes:
-        final = final_answers(scored := from_json(line))
+    def response(self, *lines: bytes) -> bytes:
+        final = final_answers(scored := from_json(lines[0]))
         asked = zip(from_json(self._shown), final["answers"].values(), strict=True)
         answers = [_answer(name, options, given) for (name, options), given in asked]
         routes = (scored["optimization"][name] for name in ("k_route", "u_route"))
@@ -111,20 +101,9 @@ class DecisionsBody(Body):
         warnings = {"warnings": scored["warnings"]} if "warnings" in scored else {}
         return to_json({"model": self.model, "answers": answers, "usage": usage, **warnings})
 
-    @classmethod
-    def openapi(cls) -> tuple[Fields, Fields]:
-        (schema, components), own = super().openapi(), _Schema.model_json_schema(ref_template=cls.REFERENCE)
-        del schema["properties"]["state"]
-        schema["properties"] |= own["properties"]
-        return schema | {"required": own["required"]}, components | own["$defs"]
 
-
-def _translated(given: Any, number: int) -> tuple[str | None, Fields, list[Any]]:
+def _translated(question: DecisionQuestion, number: int) -> tuple[str | None, Fields, list[Any]]:
     """A question's name, the same question as System One's, and its values or its labels."""
-    try:
-        question = _QUESTION.validate_python(given)
-    except ValidationError as error:
-        raise first_error(error, at=("questions", number)) from None
     asked = {"instructions": _content(question.instructions, "questions", number, "instructions", images=False)}
     if isinstance(question, PredicateQuestion):
         return question.name, asked | {"type": "noul"}, []
@@ -135,7 +114,7 @@ def _translated(given: Any, number: int) -> tuple[str | None, Fields, list[Any]]
     criteria = {x.value if isinstance(x.value, str) else str(x.value).lower(): x.description for x in question.choices}
     if len(criteria) < len(values) or not all(isinstance(value, str | bool) for value in values):
         raise InvalidRequest(
-            "each value must be a text or a boolean, and read differently", "questions", number, "choices"
+            "its values must be texts or booleans that read differently", "questions", number, "choices"
         )
     return question.name, asked | {"type": "choice", "criteria": criteria}, values
 

@@ -1,5 +1,7 @@
 """Errors as System One's and OpenAI's statuses and bodies. Their clients retry every 5xx, so bad input is a 4xx."""
 
+from typing import ClassVar
+
 from fastapi import Response
 
 from ...protocol.errors import DuoscoreError
@@ -33,7 +35,8 @@ class Failure(Exception):
         return cls(status, error, code)
 
     def response(self, shape: "ProblemShape") -> Response:
-        return Response(shape.of(self).line(), self.status, _HEADERS.get(self.status), "application/json")
+        status = shape.STATUSES.get(self.status, self.status)
+        return Response(shape.of(self).line(), status, _HEADERS.get(status), "application/json")
 
 
 class Cause(Record):
@@ -50,14 +53,17 @@ class Mistake(Record):
 class Problem(Record):
     """System One's error."""
 
+    # The statuses that it gives in the place of a failure's.
+    STATUSES: ClassVar = {404: 400}
+
     detail: str | Cause | list[Mistake]
 
     @classmethod
     def of(cls, failure: Failure) -> "Problem":
-        error = failure.error
+        error, code = failure.error, "api_usage_error" if failure.status == 404 else failure.code
         if failure.status == 422:
             return cls(detail=[Mistake(loc=["body", *map(str, error.path)], msg=error.cause)])
-        return cls(detail=Cause(error_type=failure.code, message=str(error)) if failure.code else str(error))
+        return cls(detail=Cause(error_type=code, message=str(error)) if code else str(error))
 
 
 class OpenAIError(Record):
@@ -68,6 +74,8 @@ class OpenAIError(Record):
 
 
 class OpenAIProblem(Record):
+    STATUSES: ClassVar = {422: 400}
+
     error: OpenAIError
 
     @classmethod

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ...protocol.replies import Record
 from ..supervision.settings import CoordinatorSettings
+from .failures import Failure
 
 MODEL = "duoscore"
 # What the clients of System One and of REAX send. System One's also pin versions, such as `jev-1.14.0`.
@@ -49,12 +50,9 @@ def _added_names(settings: CoordinatorSettings) -> list[str]:
     return [name for part in (settings.served_model_name or "").split(",") if (name := part.strip())]
 
 
-def is_served(model: str, settings: CoordinatorSettings) -> bool:
-    if model == MODEL or model.startswith(_SYSTEM_ONE) or model in _OTHERS:
-        return True
-    target = settings.models()[0].name
-    return model in (target, PurePath(target).name, *_added_names(settings))
-
-
-def unknown(model: str) -> str:
-    return f"unknown model {model[:80]!r}; use {MODEL}, or start the service with --served-model-name"
+def check_served(model: str, settings: CoordinatorSettings) -> None:
+    if model != MODEL and not model.startswith(_SYSTEM_ONE):
+        target = settings.models()[0].name
+        if model not in (*_OTHERS, target, PurePath(target).name, *_added_names(settings)):
+            cause = f"unknown model {model[:80]!r}; use {MODEL}, or start the service with --served-model-name"
+            raise Failure(404, cause, "model_not_found")

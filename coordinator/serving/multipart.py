@@ -13,7 +13,7 @@ from ...protocol.settings import Limits
 from .failures import Failure
 
 
-def as_json(body: bytes, content_type: str, limits: Limits) -> bytes:
+def as_json(body: bytes, content_type: bytes, limits: Limits) -> bytes:
     """The part `request`, in which each asset that names a part has that part as its `data_base64`."""
     parts = _parts(body, content_type, limits.max_images)
     if "request" not in parts:
@@ -37,7 +37,7 @@ def as_json(body: bytes, content_type: str, limits: Limits) -> bytes:
     return to_json(fields)
 
 
-def _parts(body: bytes, content_type: str, most_images: int) -> dict[str, bytes]:
+def _parts(body: bytes, content_type: bytes, most_images: int) -> dict[str, bytes]:
     parts, ended = dict[str, bytes](), []
 
     def add(part: Field | File) -> None:

@@ -1,22 +1,18 @@
 """The routes to the models."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...protocol.replies import Explained, Weighed
+from . import texts
 from .choices import Completion
-from .classify import ClassifyBody, ClassifyResponse
 from .decisions import Decisions, DecisionsBody
-from .embeddings import EmbeddingsBody, EmbeddingsResponse
 from .failures import OpenAIProblem, Problem, ProblemShape
 from .generation import ChatBody, CompletionsBody, LikelihoodBody
-from .rerank import RerankBody, RerankResponse, TeiRank, TeiRerankBody
 from .systemone import ExplainBody, SystemOneBody, SystemOneResponse
 from .translation import Body
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     body: type[Body]
     response: Any
     # Its label in the metrics.
@@ -33,11 +29,11 @@ ROUTES = {
     "/v1/chat/completions": Route(ChatBody, Completion, "chat", "K's reply to a chat, as OpenAI's API gives it."),
     "/v1/completions": Route(CompletionsBody, Completion, "completions", "K's continuation of each prompt."),
     "/v1/loglikelihood": Route(LikelihoodBody, Weighed, "loglikelihood", "The log-probability of each continuation."),
-    "/v1/rerank": Route(RerankBody, RerankResponse, "rerank", _RERANK),
-    "/v2/rerank": Route(RerankBody, RerankResponse, "rerank", _RERANK),
-    "/rerank": Route(TeiRerankBody, RerankResponse | list[TeiRank], "rerank", _RERANK),
-    "/classify": Route(ClassifyBody, ClassifyResponse, "classify", "K's label for each text or chat, as vLLM's."),
-    "/v1/embeddings": Route(EmbeddingsBody, EmbeddingsResponse, "embeddings", "K's vector for each text, as OpenAI's."),
+    "/v1/rerank": Route(texts.RerankBody, texts.RerankResponse, "rerank", _RERANK),
+    "/v2/rerank": Route(texts.RerankBody, texts.RerankResponse, "rerank", _RERANK),
+    "/rerank": Route(texts.TeiRerankBody, texts.RerankResponse | list[texts.TeiRank], "rerank", _RERANK),
+    "/classify": Route(texts.ClassifyBody, texts.ClassifyResponse, "classify", "K's labels, as vLLM gives them."),
+    "/v1/embeddings": Route(texts.EmbeddingsBody, texts.EmbeddingsResponse, "embeddings", "K's vectors, as OpenAI's."),
 }
 MODELS = "/v1/models"
 # Every other path needs the API key.

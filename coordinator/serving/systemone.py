@@ -6,7 +6,7 @@ from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from ...protocol.answers import omitted_if_null
-from ...protocol.errors import DuoscoreError, InvalidRequest
+from ...protocol.errors import InvalidRequest
 from ...protocol.images import is_assets
 from ...protocol.questions import MAX_LEVELS, MAX_OPTIONS
 from ...protocol.replies import ModelAnswers, Optimization, Record, Timings, Usage
@@ -14,7 +14,7 @@ from ...protocol.requests import QuestionRequest, scores
 from ...protocol.tags import AnyAnswer
 from ..supervision.settings import CoordinatorSettings
 from .failures import Failure, Problem
-from .models import MODEL, unknown
+from .models import MODEL
 from .translation import Body, Fields
 
 _OPINIONS = ("K", "U", "timings_ms", "optimization", "escalated")
@@ -47,20 +47,12 @@ class SystemOneBody(Body):
         need_scoring_kind(fields)
         _refuse_what_is_not_offered(fields)
 
-    def response(self, line: bytes) -> bytes:
+    def response(self, *lines: bytes) -> bytes:
         """The worker has validated the answers, so they are only moved."""
-        scored = from_json(line)
+        scored = from_json(lines[0])
         wanted = ("warnings", *_OPINIONS) if self.opinions else ("warnings",)
         more = {name: scored[name] for name in wanted if scored.get(name) is not None}
         return to_json({"model": MODEL, **final_answers(scored), **more})
-
-    @classmethod
-    def _failure(cls, error: DuoscoreError) -> Failure:
-        return Failure(422 if isinstance(error, InvalidRequest) else 400, error)
-
-    @classmethod
-    def _unknown_model(cls, name: str) -> Failure:
-        return Failure(400, unknown(name), "api_usage_error")
 
 
 class ExplainBody(SystemOneBody):
@@ -69,8 +61,8 @@ class ExplainBody(SystemOneBody):
             super().adapt(fields, settings)
         fields["_kind"] = "explain"
 
-    def response(self, line: bytes) -> bytes:
-        return line
+    def response(self, *lines: bytes) -> bytes:
+        return lines[0]
 
 
 def need_scoring_kind(fields: Fields) -> None:

@@ -4,22 +4,20 @@ Each field of a body is read by the route or by its kind of request, or is liste
 """
 
 import re
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
 from ...protocol.errors import DuoscoreError, InvalidRequest
+from ...protocol.link.backlog import Steering
 from ...protocol.link.lines import check, decode
-from ...protocol.requests import Request, validate
+from ...protocol.requests import REPEATED_QUESTION_BYTES, Request, Validator, validate
 from ...protocol.requests.validation import first_error
-from ..supervision.backlog import Steering
 from ..supervision.settings import CoordinatorSettings
 from .failures import Failure, OpenAIProblem, ProblemShape
-from .models import MODEL, is_served, unknown
+from .models import MODEL, check_served
 
-B = TypeVar("B", bound="Body")
 Fields = dict[str, Any]
 
 # They say who calls, or what a provider stores and bills.
@@ -30,14 +28,13 @@ _HARMLESS = (
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 
-@dataclass(frozen=True)
-class Call(Generic[B]):
+class Call(NamedTuple):
     """What is kept of a request while it waits. The decoded body is not, since it takes many times its bytes."""
 
     # The worker's requests: one, or one for each prompt of a text completion.
     lines: list[bytes]
     steering: Steering
-    body: B
+    body: "Body"
 
 
 class _Asset(BaseModel):
@@ -58,34 +55,36 @@ class Body(BaseModel):
     REQUEST: ClassVar[type[Request]]
     PROBLEM: ClassVar[ProblemShape] = OpenAIProblem
     EXAMPLE: ClassVar[Fields]
-    REFERENCE: ClassVar[str] = "#/components/schemas/{model}"
+    # The request's fields that `adapt` makes, and that a caller does not send.
+    DERIVED: ClassVar[tuple[str, ...]] = ()
 
     model: str = Field(default=MODEL, description="A name that /v1/models lists, or any that starts with `jev-`.")
 
     def adapt(self, fields: Fields, settings: CoordinatorSettings) -> None:
         """Turns the other fields into the worker's request. It works in place: a copy would hide a repeated key."""
+        adapt_messages(fields.get("messages"), "messages")
 
     def lines(self, fields: Fields, settings: CoordinatorSettings) -> list[bytes]:
         """For the worker, from the adapted fields once they are found valid."""
         return [to_json(fields)]
 
-    def response(self, line: bytes) -> bytes:
-        """From the worker's reply."""
-        return line
+    def response(self, *lines: bytes) -> bytes:
+        """From the worker's reply to each line."""
+        return lines[0]
 
     @classmethod
-    def read(cls, content: bytes, settings: CoordinatorSettings) -> Call[Self]:
+    def read(cls, content: bytes, settings: CoordinatorSettings, known: Validator | None = None) -> Call:
         try:
             if not _OBJECT.match(content):
                 raise InvalidRequest(f"the body must be a JSON object, such as {to_json(cls.EXAMPLE).decode()}")
             body = cls._taken_from(fields := decode(content, settings), settings)
-            if not is_served(body.model, settings):
-                raise cls._unknown_model(body.model)
+            check_served(body.model, settings)
             body.adapt(fields, settings)
-            steering = Steering.of(validate(fields, settings, closed=True))
-            return Call(body.lines(fields, settings), steering, body)
+            is_small = len(content) <= REPEATED_QUESTION_BYTES
+            request = known.validate(fields) if known and is_small else validate(fields, settings, closed=True)
+            return Call(body.lines(fields, settings), Steering(request.kind, request.deadline_ms), body)
         except DuoscoreError as error:
-            raise cls._failure(error) from None
+            raise Failure(422 if isinstance(error, InvalidRequest) else 400, error) from None
 
     @classmethod
     def _taken_from(cls, fields: Fields, settings: CoordinatorSettings) -> Self:
@@ -104,22 +103,16 @@ class Body(BaseModel):
             raise first_error(error) from None
 
     @classmethod
-    def _failure(cls, error: DuoscoreError) -> Failure:
-        return Failure(400, error)
-
-    @classmethod
-    def _unknown_model(cls, name: str) -> Failure:
-        return Failure(404, unknown(name), "model_not_found")
-
-    @classmethod
     def openapi(cls) -> tuple[Fields, Fields]:
         """The body's JSON schema, and the components that it refers to."""
         properties, required, components = {}, {}, {}
         for model in (cls.REQUEST, *([_Images] if cls.REQUEST.TAKES_IMAGES else []), cls):
-            schema = model.model_json_schema(ref_template=cls.REFERENCE)
+            schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
             properties |= schema["properties"]
             required |= dict.fromkeys(schema.get("required", []))
             components |= schema.get("$defs", {})
+        for name in cls.DERIVED:
+            del properties[name], required[name]
         schema = {"title": cls.__name__, "type": "object", "properties": properties, "required": list(required)}
         return schema | {"examples": [cls.EXAMPLE]}, components
 

@@ -1,12 +1,10 @@
 """What a run must know of the models that answer it. A service sends this in reply to `describe`."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from ...protocol.calibration import Calibration
 from ...protocol.provenance import Provenance
-from ...protocol.replies import Ready, Record
+from ...protocol.replies import Record
 from ...protocol.settings import Settings
 
 
@@ -29,14 +27,3 @@ class Description(Record):
 
     def with_provenance(self, provenance: Provenance) -> Self:
         return self.model_copy(update={"provenance": provenance})
-
-
-def describing(settings: Settings) -> Callable[[Ready], Description]:
-    """Hashes the models' files on a thread while a worker loads them, since they may be replaced once it has.
-
-    The function that it returns waits for that thread.
-    """
-    thread = ThreadPoolExecutor(1)
-    hashed = thread.submit(Description.of, settings)
-    thread.shutdown(wait=False)
-    return lambda ready: hashed.result().with_provenance(hashed.result().provenance.confirmed(ready.k, ready.u))

@@ -3,40 +3,46 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from typing import cast
 
 from ...protocol.cli.options import as_arguments
 from ...protocol.errors import StartupError
-from ...protocol.link.frames import PING, Pong, error_of
+from ...protocol.link.frames import PING, PING_TAG, FrameReader, OnMessage, Pong, error_of, frame
+from ...protocol.link.sockets import Dealer
 from ...protocol.replies import Ready, Stats
 from .isolation import worker_environment
 from .settings import CoordinatorSettings
-from .transports import PING_TAG, OnMessage, Pipes, PrivateSocket, Transport
 
 # A process that is stuck in the device's driver may never be reaped.
 _EXIT_TIMEOUT_S = 60
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
-    def __init__(self, settings: CoordinatorSettings, folder: str, on_reply: OnMessage) -> None:
-        self._settings, self._folder, self._on_reply = settings, folder, on_reply
-        self._loop = asyncio.get_running_loop()
+    """It is reached by frames on its stdin and stdout, or under `--transport zmq` on a private socket."""
+
+    def __init__(self, settings: CoordinatorSettings, on_reply: OnMessage) -> None:
+        self._settings, self._on_reply, self._loop = settings, on_reply, asyncio.get_running_loop()
         self._process: asyncio.SubprocessTransport | None = None
-        self._stdout = bytearray()
+        self._dealer: Dealer | None = None
+        self._stdout, self._reader = bytearray(), FrameReader()
+        # None until something is sent in this turn of the loop.
+        self._unwritten: list[bytes] | None = None
         self._first_line: asyncio.Future[bytes] = self._loop.create_future()
         self._ended: asyncio.Future[str] = self._loop.create_future()
         self._unanswered_pings = 0
-        self._stalled_s = 0.0
         # From the answer to the latest ping.
+        self._stalled_s = 0.0
         self.stats: Stats | None = None
-        self._pipes = Pipes(self._on_message, self._write)
-        self.transport: Transport = PrivateSocket(self._on_message) if settings.transport == "zmq" else self._pipes
 
-    async def start(self) -> Ready:
-        arguments = [*as_arguments(self._settings), *self.transport.arguments, f"--parent={os.getpid()}"]
+    async def start(self, folder: str) -> Ready:
+        arguments = [*as_arguments(self._settings), f"--parent={os.getpid()}"]
+        if self._settings.transport == "zmq":
+            arguments.append(f"--bind={self._connect()}")
         try:
             await self._loop.subprocess_exec(
                 lambda: self,
@@ -44,7 +50,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None,
-                cwd=self._folder,
+                cwd=folder,
                 env=worker_environment(),
                 # Ctrl-C is the coordinator's to handle, and the worker's own children can be killed with it.
                 start_new_session=True,
@@ -73,7 +79,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             if self._stalled_s > stall_s:
                 return f"made no progress for {stall_s:g} s"
             self._unanswered_pings += 1
-            self.transport.send(PING_TAG, PING)
+            self.send(PING_TAG, PING)
             await asyncio.wait([self._ended], timeout=interval)
         return self._ended.result()
 
@@ -84,7 +90,30 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 self._kill_group()
             await asyncio.wait([self._ended], timeout=_EXIT_TIMEOUT_S)
             self._process.close()
-        self.transport.close()
+        if self._dealer:
+            self._dealer.close()
+            self._remove_socket()
+
+    def send(self, tag: int, body: bytes) -> None:
+        """A turn's first message goes down the pipe at once, and the others as one write at its end."""
+        if self._dealer:
+            self._dealer.send(tag, body)
+        elif self._unwritten is None:
+            self._write(frame(tag, body))
+            self._unwritten = []
+            self._loop.call_soon(self._end_turn)
+        else:
+            self._unwritten.append(frame(tag, body))
+
+    def _connect(self) -> str:
+        """An endpoint in a folder that only this user can enter.
+
+        The folder goes as soon as the worker is connected, so nobody else can connect and a kill leaves no file.
+        """
+        folder = tempfile.mkdtemp(prefix="duoscore-")
+        self._remove_socket = lambda *_: shutil.rmtree(folder, ignore_errors=True)
+        self._dealer = Dealer(endpoint := f"ipc://{folder}/w", self._on_message, self._remove_socket)
+        return endpoint
 
     def _on_message(self, tag: int, body: bytes) -> None:
         self._unanswered_pings = 0
@@ -93,6 +122,11 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             self._stalled_s, self.stats = pong.stalled_s, pong.stats
         else:
             self._on_reply(tag, body)
+
+    def _end_turn(self) -> None:
+        if self._unwritten:
+            self._write(b"".join(self._unwritten))
+        self._unwritten = None
 
     def _write(self, data: bytes) -> None:
         # Cast, since uvloop's transports are no instances of asyncio's.
@@ -112,7 +146,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if self._first_line.done():
-            self._pipes.feed(data)
+            for tag, body in self._reader.feed(data):
+                self._on_message(tag, body)
             return
         self._stdout += data
         # Python's own start-up hooks can print before the worker has set its stdout aside.

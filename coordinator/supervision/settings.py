@@ -9,10 +9,6 @@ from ...protocol.settings import Limits, Settings
 
 class CoordinatorSettings(Settings):
     transport: Literal["pipes", "zmq"] = Field(default="pipes", description="How the worker is reached.")
-    max_queue: int = Field(
-        default=1024, ge=1, description="The most unanswered requests; more are `overloaded`. score sets its own."
-    )
-    max_queue_bytes: int = Field(default=256 * 2**20, ge=1, description="The same limit, by their size.")
     retry: bool = Field(default=True, description="Try the requests of a lost worker once more, each alone.")
     max_restarts: int = Field(
         default=5, ge=0, description="Give up once this many new workers in a row fail to start, or die idle."

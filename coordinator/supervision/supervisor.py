@@ -4,13 +4,13 @@ import asyncio
 import logging
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from ...protocol.errors import StartupError, WorkerLost
+from ...protocol.link.backlog import Backlog
 from ...protocol.link.frames import Pong
 from ...protocol.replies import Ready, Stats
-from .backlog import Backlog
-from .description import Description, describing
-from .model_lines import describe_models
+from .description import Description
 from .process import WorkerProcess
 from .settings import CoordinatorSettings
 
@@ -31,21 +31,21 @@ class Supervisor:
         self.restarts = 0
         self._process: WorkerProcess | None = None
         self._folder = os.getcwd()  # Relative paths mean the same to every worker, wherever the caller moves.
-        self._started: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
-        self._describe = describing(settings)
+        self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Ends by itself only with a `StartupError`: the first worker did not start, or restarting was given up.
         self.life = asyncio.create_task(self._live())
 
-    async def started(self) -> Ready:
-        """The first worker's ready line."""
+    async def started(self) -> None:
+        """Returns once the first worker is ready."""
         await asyncio.wait([self._started, self.life], return_when=asyncio.FIRST_COMPLETED)
         if not self._started.done():
             self.life.result()
-        return self._started.result()
 
     async def describe(self) -> Description:
-        """The models as the first worker loaded them."""
-        return await asyncio.to_thread(self._describe, await self.started())
+        """The models as the latest worker loaded them."""
+        await self.started()
+        worker, hashed = self.latest, await asyncio.to_thread(self._hashed.result)
+        return hashed.with_provenance(hashed.provenance.confirmed(worker.k, worker.u))
 
     @property
     def stats(self) -> Stats | None:
@@ -86,16 +86,18 @@ class Supervisor:
 
     async def _run_worker(self) -> tuple[str, float]:
         """Runs one worker to its end. Returns why it ended, and for how many seconds it had been ready."""
-        self._process = process = WorkerProcess(self.settings, self._folder, self.backlog.on_reply)
+        # The files are hashed while the worker loads them, since they may be replaced once it has.
+        hashing = ThreadPoolExecutor(1).submit(Description.of, self.settings)
+        self._process = process = WorkerProcess(self.settings, self.backlog.on_reply)
         try:
-            self.worker = await process.start()
-            since = time.monotonic()
-            log.info("worker %d is ready. %s", self.worker.pid, " ".join(describe_models(self.worker)))
+            self.worker = self.latest = await process.start(self._folder)
+            self._hashed, since = hashing, time.monotonic()
+            log.info("worker %d is ready. %s", self.worker.pid, " ".join(self.worker.in_words()))
             if not self._started.done():
-                self._started.set_result(self.worker)
-            self.backlog.attach(process.transport)
+                self._started.set_result(None)
+            self.backlog.attach(process.send)
             fate = await process.watch(self.worker)
-            self.backlog.detach(fate)
+            self.backlog.detach(fate, self.settings.retry)
             return f"worker {self.worker.pid} {fate}", time.monotonic() - since
         except StartupError as error:
             if not self._started.done():

@@ -1,7 +1,7 @@
 """Sharing what is scarce among callers: first among keys, then among a key's addresses, then among connections."""
 
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -22,20 +22,21 @@ class Quota:
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._held = capacity, Counter[Caller]()
+        self._capacity, self._held = capacity, dict[Caller, int]()
         self.used = 0
 
     def admits(self, caller: Caller, amount: int = 1) -> bool:
-        reserve = sum(self._held[caller[: level + 1]] for level, name in enumerate(caller) if name) / _RESERVE
-        return not self.used or self.used + amount + reserve <= self._capacity
+        if not self.used:
+            return True
+        reserve = sum(self._held.get(caller[: level + 1], 0) for level, name in enumerate(caller) if name) / _RESERVE
+        return self.used + amount + reserve <= self._capacity
 
     def add(self, caller: Caller, amount: int = 1) -> None:
         """A negative amount gives back."""
         self.used += amount
         for level in range(len(caller)):
-            self._held[group := caller[: level + 1]] += amount
-            if not self._held[group]:
-                del self._held[group]
+            if held := self._held.pop(group := caller[: level + 1], 0) + amount:
+                self._held[group] = held
 
 
 class Turns(Generic[T]):

@@ -7,7 +7,7 @@ generation with `_stream` come under its tag too, in order and before its reply.
 
 import struct
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
@@ -17,17 +17,20 @@ from ..replies import ErrorReply, Ready, Record, Stats
 from ..requests import echoed_id
 from ..settings import Limits, Settings
 from .callers import Caller
-from .lines import decode
+from .lines import decode_or_empty
 
 PING = b"ping"
 CANCEL = b"cancel"
 # Only `duoscore serve` answers it: with what a run of `--server` records about the models.
 DESCRIBE = b"describe"
 
+OnMessage = Callable[[int, bytes], object]
 OnPartial = Callable[[bytes], object]
 
 # A tag is four numbers of 64 bits: the request's, and a hash of each level of its caller.
 TAG_BYTES, _BITS = 32, 64
+# Requests are numbered from 1.
+PING_TAG = 0
 _HEADER = struct.Struct(f"!{TAG_BYTES}sQ")
 
 
@@ -71,18 +74,18 @@ class FrameReader:
             tag, length = _HEADER.unpack_from(self._buffer)
             if len(self._buffer) < (end := _HEADER.size + length):
                 break
-            messages.append((int.from_bytes(tag), bytes(self._buffer[_HEADER.size : end])))
+            messages.append((int.from_bytes(tag), bytes(memoryview(self._buffer)[_HEADER.size : end])))
             del self._buffer[:end]
         return messages
 
 
+def id_of(line: bytes, limits: Limits) -> Any:
+    return echoed_id(decode_or_empty(line, limits), limits)
+
+
 def refusal(error: DuoscoreError, line: bytes, limits: Limits) -> bytes:
     """The reply to a line that no model will see, with its id if it has one."""
-    try:
-        id = echoed_id(decode(line, limits), limits)
-    except DuoscoreError:
-        id = None
-    return ErrorReply.of(error, id, reax=isinstance(limits, Settings) and limits.reax).line()
+    return ErrorReply.of(error, id_of(line, limits), reax=isinstance(limits, Settings) and limits.reax).line()
 
 
 def is_partial(line: bytes) -> bool:

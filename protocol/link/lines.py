@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ..errors import InvalidRequest, TooLarge
+from ..errors import DuoscoreError, InvalidRequest, TooLarge
 from ..questions import json_type
 from ..settings import Limits
 
@@ -68,6 +68,14 @@ def decode(line: bytes, limits: Limits) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InvalidRequest(f"a request is an object with `state` and `questions`, not {json_type(fields)}")
     return fields
+
+
+def decode_or_empty(line: bytes, limits: Limits) -> dict[str, Any]:
+    """For a look at a line that the worker will judge."""
+    try:
+        return decode(line, limits)
+    except DuoscoreError:
+        return {}
 
 
 def count_values(line: bytes) -> int:

@@ -8,16 +8,15 @@ gets no partial ones.
 import asyncio
 import logging
 import socket
-from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from ..errors import DuoscoreError, InvalidRequest, Overloaded, StartupError
-from ..replies import ErrorReply, Partial
+from ..errors import InvalidRequest, Overloaded, StartupError
+from ..replies import ErrorReply
 from ..settings import Limits
 from .callers import Caller
 from .frames import CANCEL, PING, OnPartial, Pong, refusal
@@ -28,28 +27,54 @@ log = logging.getLogger("duoscore")
 MAX_TAG_BYTES = 1024
 MAX_UNREAD_BYTES = 64 * 2**20
 _MOST_KEPT_BYTES = 4 * MAX_UNREAD_BYTES
-# ZMQ's own queue counts messages and not bytes, so it is given at most `_QUEUED_BYTES` of larger ones for a client.
-_LARGE_BYTES, _QUEUED_BYTES = 2**16, 2**25
-_RETRY_S = 0.02
+_LARGE_BYTES = 2**16
+_POLL_S = 0.02
 _LINGER_S = 2
 
 
-@dataclass
-class _Outbox:
-    """What one client is not reading yet, beyond ZMQ's high-water mark."""
+class _Peer:
+    """A client on one connection.
 
-    messages: deque[list[bytes]] = field(default_factory=deque)
-    size: int = 0
-    ignored: int = 0
+    ZMQ queues its replies, and cannot say how many bytes they take. It sends them in order, so one message in every
+    `_LARGE_BYTES` is tracked, and stands for those before it.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self.is_open = channel, True
+        # The tag of each unanswered request, and how many requests were ignored because it does not read.
+        self.pending, self.ignored = dict[asyncio.Future[bytes], list[bytes]](), 0
+        # The bytes sent so far, and that count at each tracked message that ZMQ may still hold.
+        self._sent = self._last_tracked = 0
+        self._tracked = deque[tuple[zmq.MessageTracker, int]]()
+
+    def send(self, *frames: bytes) -> None:
+        if self.is_open:
+            self._sent += _size(frames)
+            if tracker := self._channel.send(frames, track=self._sent - self._last_tracked > _LARGE_BYTES):
+                self._tracked.append((tracker, self._sent))
+                self._last_tracked = self._sent
+
+    def unread(self) -> int:
+        """The bytes behind the message that it may be reading now."""
+        while self._tracked and self._tracked[0][0].done:
+            self._tracked.popleft()
+        return self._sent - self._tracked[0][1] if self._tracked else 0
+
+    async def report_ignored(self, address: bytes) -> None:
+        log.warning("a ZMQ client has stopped reading; its further requests are ignored until it reads")
+        while self.is_open and self.unread():
+            await asyncio.sleep(_POLL_S)
+        self.send(address, ErrorReply.of(_overloaded(f"{self.ignored} requests were ignored")).line())
+        self.ignored = 0
 
 
 class Router:
-    """Binds `endpoint`, and answers each line with the result of `submit(line, partial, tag, caller)`."""
+    """Binds `endpoint`, and answers each line with the result of `submit(line, partial, caller)`."""
 
     def __init__(
         self,
         endpoint: str,
-        submit: Callable[[bytes, OnPartial | None, list[bytes], Caller], asyncio.Future[bytes]],
+        submit: Callable[[bytes, OnPartial | None, Caller], asyncio.Future[bytes]],
         pong: Callable[[], Pong],
         limits: Limits,
         curve_keys: Path | None = None,
@@ -58,20 +83,14 @@ class Router:
         _check_endpoint(endpoint, guarded=bool(curve_keys) or insecure)
         secret = curve_keys and load_keys(curve_keys / "server.key_secret")[1]
         self._submit, self._pong, self._limits = submit, pong, limits
-        # By the descriptor of each open connection: its unanswered requests and their tags.
-        self._pending: dict[int, dict[asyncio.Future[bytes], list[bytes]]] = {}
-        self._outboxes: defaultdict[bytes, _Outbox] = defaultdict(_Outbox)
-        # The client, the size and the tracker of each large message that ZMQ may still hold.
-        self._queued: list[tuple[bytes, int, zmq.MessageTracker]] = []
-        self._flusher: asyncio.Task[None] | None = None
+        # By the descriptor of each open connection. Late messages of the descriptor's last owner may add a second peer.
+        self._peers: dict[int, dict[Caller, _Peer]] = {}
         self._context = zmq.Context()
         self._authenticator = ThreadAuthenticator(self._context) if curve_keys else None
         router = self._context.socket(zmq.ROUTER)
-        router.router_mandatory = True
-        router.ipv6 = "[" in endpoint
+        router.ipv6, router.rcvhwm, router.sndhwm = "[" in endpoint, 64, 0
         # ZMQ can refuse a frame only by hanging up, so a line that is merely over the limit is let in and answered.
         router.maxmsgsize = max(4 * limits.max_line_bytes, 64 * 2**20)
-        router.rcvhwm = 64
         if self._authenticator:
             self._authenticator.start()
             self._authenticator.configure_curve(location=str(curve_keys))
@@ -87,17 +106,14 @@ class Router:
     async def close(self) -> None:
         """Gives clients a moment to read what they are owed, then unbinds."""
         await asyncio.sleep(0)  # Lets the replies that are already made be sent.
-        if self._flusher:
-            await asyncio.wait([self._flusher], timeout=_LINGER_S)
-            self._flusher.cancel()
-        if unread := sum(len(outbox.messages) for outbox in self._outboxes.values()):
-            log.warning("closing with %d replies that ZMQ clients have not read", unread)
+        if unread := sum(peer.unread() for peers in self._peers.values() for peer in peers.values()):
+            log.warning("closing in %d s, with %d bytes of replies that ZMQ clients have not read", _LINGER_S, unread)
         self._release()
         if self.endpoint.startswith("ipc://"):
             Path(self.endpoint.removeprefix("ipc://")).unlink(missing_ok=True)
 
     def _release(self) -> None:
-        for connection in list(self._pending):
+        for connection in list(self._peers):
             self._on_connection(connection, False)
         self._channel.close(_LINGER_S * 1000)
         if self._authenticator:
@@ -105,107 +121,64 @@ class Router:
         self._context.term()
 
     def _on_connection(self, connection: int, is_open: bool) -> None:
-        for reply in self._pending.pop(connection, {}):
-            reply.cancel()
+        for peer in self._peers.pop(connection, {}).values():
+            peer.is_open = False
+            for reply in peer.pending:
+                reply.cancel()
         if is_open:
-            self._pending[connection] = {}
+            self._peers[connection] = {}
 
     def _on_message(self, frames: list[bytes], last: zmq.Frame) -> None:
-        (*tag, body), connection = frames, int(last.get(zmq.SRCFD))
-        if (pending := self._pending.get(connection)) is None:
+        if (peers := self._peers.get(int(last.get(zmq.SRCFD)))) is None:
             return  # Its sender has left.
+        *tag, body = frames
+        key = last.get("User-Id") if self._authenticator else 0
+        caller = key, last.get("Peer-Address") if self.endpoint.startswith("tcp") else None, tag[0]
+        peer = peers.get(caller) or peers.setdefault(caller, _Peer(self._channel))
         if body == CANCEL:
-            for reply in [reply for reply, other in pending.items() if other == tag]:
+            for reply in [reply for reply, other in peer.pending.items() if other == tag]:
                 reply.cancel()
-        elif self._is_deaf(tag[0]):
-            outbox = self._outboxes[tag[0]]
-            if not outbox.ignored:
-                log.warning("a ZMQ client has stopped reading; its further requests are ignored until it reads")
-            outbox.ignored += 1
+        elif peer.unread() > MAX_UNREAD_BYTES:
+            if not peer.ignored:
+                self._reporting = asyncio.create_task(peer.report_ignored(tag[0]))
+            peer.ignored += 1
         elif _size(tag) > MAX_TAG_BYTES:
-            self._refuse(tag, InvalidRequest("a request is one frame, the last; those before it are a short tag"))
+            error = InvalidRequest("a request is one frame, the last; those before it are a short tag")
+            peer.send(*tag, ErrorReply.of(error).line())
         elif body == PING:
-            self._send([*tag, self._pong().line()])
+            peer.send(*tag, self._pong().line())
         else:
-            key = last.get("User-Id") if self._authenticator else 0
-            address = last.get("Peer-Address") if self.endpoint.startswith("tcp") else None
-            self._accept(tag, body, connection, (key, address, tag[0]))
+            self._accept(peer, caller, tag, body)
 
-    def _accept(self, tag: list[bytes], body: bytes, connection: int, caller: Caller) -> None:
-        pending = self._pending[connection]
-
-        def pass_on(partial: bytes) -> None:
-            if reply.done():
-                return
-            if not self._is_deaf(tag[0]):
-                return self._send([*tag, partial])
-            # One request can make any number of these, so ignoring further requests would not bound them.
-            reply.cancel()
-            error = Overloaded(f"the generation was ended while {MAX_UNREAD_BYTES} bytes of replies were unread")
-            self._refuse(tag, error, Partial.model_validate_json(partial).id)
+    def _accept(self, peer: _Peer, caller: Caller, tag: list[bytes], body: bytes) -> None:
+        def pass_on(line: bytes) -> None:
+            # One request can make any number of partial replies, so ignoring further requests would not bound them.
+            if peer.unread() > MAX_UNREAD_BYTES:
+                reply.cancel()
+                line = refusal(_overloaded("the generation was ended"), body, self._limits)
+            peer.send(*tag, line)
 
         def answer(_: object) -> None:
-            del pending[reply]
-            if reply.cancelled() or self._pending.get(connection) is not pending:
+            del peer.pending[reply]
+            if reply.cancelled():
                 return
-            line = reply.result()
             # A short request can have a long reply, and those in flight were accepted while the client still read.
-            if len(line) > _LARGE_BYTES and self._is_deaf(tag[0], _MOST_KEPT_BYTES):
-                error = Overloaded(f"its reply was dropped while {_MOST_KEPT_BYTES} bytes of replies were unread")
-                line = refusal(error, body, self._limits)
-            self._send([*tag, line])
+            if len(line := reply.result()) > _LARGE_BYTES and peer.unread() > _MOST_KEPT_BYTES:
+                line = refusal(_overloaded("its reply was dropped", _MOST_KEPT_BYTES), body, self._limits)
+            peer.send(*tag, line)
 
-        reply = self._submit(body, pass_on if tag[-1] else None, tag, caller)
-        pending[reply] = tag
+        reply = self._submit(body, pass_on if tag[-1] else None, caller)
+        peer.pending[reply] = tag
         reply.add_done_callback(answer)
 
-    def _is_deaf(self, client: bytes, unread: int | None = None) -> bool:
-        return client in self._outboxes and self._outboxes[client].size > (unread or MAX_UNREAD_BYTES)
 
-    def _refuse(self, tag: list[bytes], error: DuoscoreError, id: object = None) -> None:
-        self._send([*tag, ErrorReply.of(error, id).line()])
-
-    def _send(self, message: list[bytes]) -> None:
-        if message[0] in self._outboxes or not self._try_to_send(message):
-            outbox = self._outboxes[message[0]]
-            outbox.messages.append(message)
-            outbox.size += _size(message)
-            if not self._flusher or self._flusher.done():
-                self._flusher = asyncio.create_task(self._flush())
-
-    def _try_to_send(self, message: list[bytes]) -> bool:
-        """False if the client's queue is full."""
-        if is_large := len(message[-1]) > _LARGE_BYTES:
-            self._queued = [each for each in self._queued if not each[2].done]
-            if sum(size for client, size, _ in self._queued if client == message[0]) > _QUEUED_BYTES:
-                return False
-        try:
-            if tracker := self._channel.send(message, track=is_large):
-                self._queued.append((message[0], len(message[-1]), tracker))
-        except zmq.Again:
-            return False
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
-        return True
-
-    async def _flush(self) -> None:
-        # A ROUTER does not say which of its peers has room again.
-        while self._outboxes:
-            await asyncio.sleep(_RETRY_S)
-            for client, outbox in list(self._outboxes.items()):
-                while outbox.messages and self._try_to_send(outbox.messages[0]):
-                    outbox.size -= _size(outbox.messages.popleft())
-                if not outbox.messages:
-                    del self._outboxes[client]
-                    if outbox.ignored:
-                        cause = f"{MAX_UNREAD_BYTES} bytes of replies were unread"
-                        self._refuse([client], Overloaded(f"{outbox.ignored} requests were ignored while {cause}"))
+def _overloaded(what: str, unread: int = MAX_UNREAD_BYTES) -> Overloaded:
+    return Overloaded(f"{what} while {unread} bytes of replies were unread")
 
 
-def _size(frames: list[bytes]) -> int:
+def _size(frames: Sequence[bytes]) -> int:
     """About the memory that frames take, which for an empty one is not nothing."""
-    return sum(len(frame) + 64 for frame in frames)
+    return sum(map(len, frames)) + 64 * len(frames)
 
 
 def _check_endpoint(endpoint: str, guarded: bool) -> None:

@@ -21,6 +21,10 @@ def is_ids(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
+def is_texts_or_ids(items: Any) -> bool:
+    return isinstance(items, list) and (all(isinstance(each, str) for each in items) or all(map(is_ids, items)))
+
+
 def _text_or_ids(value: Any) -> Any:
     if not (isinstance(value, str) or (value and is_ids(value))):
         raise ValueError("must be a text, or a list of at least one token id")
@@ -52,7 +56,7 @@ class LikelihoodRequest(Request):
     @field_validator("continuations", mode="plain", json_schema_input_type=list[str] | list[list[int]])
     @classmethod
     def _check_continuations(cls, items: Any) -> Any:
-        if not (isinstance(items, list) and (all(isinstance(x, str) for x in items) or all(map(is_ids, items)))):
+        if not is_texts_or_ids(items):
             raise ValueError("must be a list of texts, or a list of lists of token ids")
         if not items:
             raise ValueError("missing or empty; loglikelihood needs a list of at least one")

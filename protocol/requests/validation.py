@@ -2,6 +2,7 @@
 
 import marshal
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -18,8 +19,8 @@ from .kinds import FIELDS, KINDS, OPTIONS
 from .scoring import QuestionRequest
 from .texts import holds_chats
 
-# A `Validator` remembers this many sets of questions, of up to this size each.
-_REPEATED_QUESTIONS, REPEATED_QUESTION_BYTES = 256, 2**16
+# A `Validator` remembers a set of questions and options of up to this size.
+REPEATED_QUESTION_BYTES = 2**16
 # The fields whose values decide whether two requests have the same questions and options.
 _SHARED = {"questions", *OPTIONS, *(name[1:] for name in OPTIONS), *Request.SYNONYMS, *QuestionRequest.NOT_OFFERED}
 
@@ -101,28 +102,25 @@ class Validator:
     Such requests then hold the same `Question` objects.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._known: dict[bytes, Request] = {}
+    def __init__(self, limits: Limits, closed: bool = False, remembered: int = 256) -> None:
+        self._limits, self._closed, self._remembered, self._known = limits, closed, remembered, dict[bytes, Request]()
 
     def validate(self, fields: dict[str, Any]) -> Request:
-        if model_of(fields) is not QuestionRequest or has_images(fields):
-            return validate(fields, self._limits)
-        shared, own = {}, {}
-        for name, value in fields.items():
-            (shared if name in _SHARED else own)[name] = value
-        try:
-            # Unlike `==`, this tells 1 from 1.0 and true, and one order of options from another.
-            key = marshal.dumps((shared, list(own)), 2)
-        except ValueError:  # An object has a key twice, or is nested very deep.
-            return validate(fields, self._limits)
-        if type(fields) is dict and (known := self._known.get(key)) and _takes(known, own["state"]):
-            lines.check(own, self._limits)
-            return known.model_copy(update={"id": own.get("id"), "state": own["state"]})
-        request = validate(fields, self._limits)
-        if len(self._known) >= _REPEATED_QUESTIONS:
+        key = None
+        if model_of(fields) is QuestionRequest and type(fields) is dict and not has_images(fields):
+            # With `closed`, whether an unknown field is refused depends on its value.
+            names = fields.keys() & {"id", "state"} if self._closed else fields.keys() - _SHARED
+            own = {name: fields[name] for name in names}
+            with suppress(ValueError):  # An object has a key twice, or is nested very deep.
+                # Unlike `==`, this tells 1 from 1.0 and true, and one order of options from another.
+                key = marshal.dumps(fields | dict.fromkeys(own), 2)
+            if key and (known := self._known.get(key)) and _takes(known, own["state"]):
+                lines.check(own, self._limits)
+                return known.model_copy(update={"id": own.get("id"), "state": own["state"]})
+        request = validate(fields, self._limits, self._closed)
+        if len(self._known) >= self._remembered:
             self._known = {}
-        if len(key) <= REPEATED_QUESTION_BYTES:
+        if key and len(key) <= REPEATED_QUESTION_BYTES:
             self._known[key] = request.model_copy(update={"id": None, "state": ""})
         return request
 

@@ -1,9 +1,14 @@
-"""The worker as a process: its stdout and its end."""
+"""The worker as a process: its stdout, its start and its end."""
 
 import os
 import sys
-import threading
-from typing import NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from ...protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from ..service import Service
 
 FAULT_STATUS = 3
 
@@ -13,17 +18,24 @@ class Output:
 
     def __init__(self) -> None:
         self._stream = os.fdopen(os.dup(1), "wb")
-        self._turn = threading.Lock()
         os.dup2(2, 1)
         sys.stdout = sys.stderr
 
     def write(self, data: bytes) -> None:
         try:
-            with self._turn:
-                self._stream.write(data)
-                self._stream.flush()
+            self._stream.write(data)
+            self._stream.flush()
         except BrokenPipeError:
             os._exit(0)  # The reader has what it wanted, as with `| head`.
+
+
+def load(settings: Settings, output: Output, on_fault: Callable[[BaseException], object]) -> "Service":
+    """Imports torch, loads the models and writes the ready line."""
+    from ..service import Service
+
+    service = Service(settings, on_fault)
+    output.write(service.ready.line() + b"\n")
+    return service
 
 
 def abort(fault: BaseException) -> NoReturn:

@@ -9,15 +9,12 @@ from ...protocol.link.frames import refusal
 from ...protocol.link.lines import read_lines
 from ...protocol.read_ahead import read_ahead
 from ...protocol.settings import Settings
-from .process import Output, abort, describe
+from .process import Output, abort, describe, load
 
 
 def serve(settings: Settings, output: Output) -> None:
-    from ..service import Service
-
     fault: Future[Any] = Future()
-    service = Service(settings, fault.set_result)
-    output.write(service.ready.line() + b"\n")
+    service = load(settings, output, fault.set_result)
 
     def submit(line: bytes) -> Future[bytes]:
         reply: Future[bytes] = Future()

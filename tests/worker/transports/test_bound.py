@@ -3,7 +3,6 @@ import json
 import pytest
 import zmq
 from duoscore.coordinator import Client
-from duoscore.worker.transports.bound import MAX_QUEUE
 from services import PATIENCE_S, QUESTIONS, connected, eventually, line, receive, run, running
 
 
@@ -36,7 +35,7 @@ def test_replies_come_as_they_finish_to_any_kind_of_client(stage, bound):
 def test_the_queue_is_bounded_and_sigterm_answers_all_of_it(stage, bound):
     stage.set("hold")
     with connected(bound.endpoint, hwm=0) as dealer:
-        admitted = MAX_QUEUE * 63 // 64  # A lone caller leaves the rest to others.
+        admitted = 1024 * 63 // 64  # A lone caller leaves the rest to others.
         for id in range(admitted + 1):
             dealer.send(line(id, do="hold"))
         refused = receive(dealer)
