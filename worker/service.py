@@ -43,8 +43,8 @@ class Service:
     def submit(
         self,
         line: bytes,
-        reply: Callable[[bytes], None],
-        partial: Callable[[bytes], None] | None = None,
+        reply: Callable[[bytes], object],
+        partial: Callable[[bytes], object] | None = None,
         client: Caller = (),
     ) -> Job:
         """Never blocks. `reply` is called once, from another thread, unless the job is cancelled. It must not block.

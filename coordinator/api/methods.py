@@ -47,6 +47,7 @@ from .calls import (
 from .decide import Decided, M, decided, questions_of
 
 Questions = Mapping[str, AnyQuestion | Mapping[str, Any]]
+Names = str | Sequence[str]
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 # A pandas or Polars `DataFrame`, or an Arrow `Table`.
 Frame = TypeVar("Frame")
@@ -230,10 +231,10 @@ class Scorer(ABC):
         self,
         table: Frame,
         questions: Questions,
-        state: str | Sequence[str] = (),
-        keep: str | Sequence[str] = (),
+        state: Names = (),
+        keep: Names = (),
         *,
-        image: str | Sequence[str] = (),
+        image: Names = (),
         fill: bool | None = None,
         swap: str | None = None,
         reuse: Paths = (),
@@ -248,31 +249,18 @@ class Scorer(ABC):
         """
         from ..runs.frames import score_frame
 
-        shortcut = agreement, student, seed
-        return score_frame(self, table, questions, state, keep, image, fill, swap, reuse, shortcut, request_of(options))
+        options |= {"state": state, "keep": keep, "image": image, "fill": fill, "swap": swap, "reuse": reuse}
+        options |= {"agreement": agreement, "student": student, "seed": seed}
+        return score_frame(self, table, questions, options, threading.Event())
 
     async def ascore_table(
-        self,
-        table: Frame,
-        questions: Questions,
-        state: str | Sequence[str] = (),
-        keep: str | Sequence[str] = (),
-        *,
-        image: str | Sequence[str] = (),
-        fill: bool | None = None,
-        swap: str | None = None,
-        reuse: Paths = (),
-        agreement: float | None = None,
-        student: str | None = None,
-        seed: int | None = None,
-        **options: Any,
+        self, table: Frame, questions: Questions, state: Names = (), keep: Names = (), **options: Any
     ) -> Frame:
         from ..runs.frames import score_frame
 
-        shortcut, stop = (agreement, student, seed), threading.Event()
-        arguments = table, questions, state, keep, image, fill, swap, reuse, shortcut, request_of(options)
+        options, stop = options | {"state": state, "keep": keep}, threading.Event()
         try:
-            return await asyncio.to_thread(score_frame, self, *arguments, stop)
+            return await asyncio.to_thread(score_frame, self, table, questions, options, stop)
         finally:
             stop.set()
 

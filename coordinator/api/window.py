@@ -1,10 +1,9 @@
 """The one way to keep many requests in flight, and to take their replies in order."""
 
 import asyncio
-import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Generic, Self, TypeVar
 
@@ -17,6 +16,8 @@ Item = TypeVar("Item")
 
 # Items that need no request wait their turn too. With room for many, the few requests among them still fill a batch.
 _ITEMS_PER_LINE = 8
+# Between tries at a full queue.
+_FIRST_PAUSES_S, _PAUSE_S = (0, 0, 0.01, 0.05), 0.25
 
 
 class Window(Generic[Item]):
@@ -41,8 +42,7 @@ class Window(Generic[Item]):
     def add(self, item: Item, lines: Sequence[bytes], size: int) -> None:
         """Sends the lines. `size` is about how many bytes the item and its lines hold."""
         self._items.append((item, lines, list(map(self._submit, lines)), size))
-        self._lines += len(lines)
-        self._bytes += size
+        self._lines, self._bytes = self._lines + len(lines), self._bytes + size
 
     @property
     def full(self) -> bool:
@@ -56,30 +56,31 @@ class Window(Generic[Item]):
 
     def take(self) -> tuple[Item, list[bytes]]:
         """Waits for the oldest item's replies. A line that met a full queue is sent again until it is admitted."""
-        _, lines, replies, _ = self._items[0]
-        for place, line in enumerate(lines):
-            pauses = _pauses()
-            while isinstance(error_of(replies[place].result()), Overloaded):
-                time.sleep(next(pauses))
-                replies[place] = self._submit(line)
-        return self._pop()
+        pauses = iter(_FIRST_PAUSES_S)
+        while not (taken := self._pop(list(map(Future.result, self._items[0][2])))):
+            time.sleep(next(pauses, _PAUSE_S))
+        return taken
 
     async def atake(self) -> tuple[Item, list[bytes]]:
-        _, lines, replies, _ = self._items[0]
-        for place, line in enumerate(lines):
-            pauses = _pauses()
-            while isinstance(error_of(await asyncio.wrap_future(replies[place])), Overloaded):
-                await asyncio.sleep(next(pauses))
-                replies[place] = self._submit(line)
-        return self._pop()
+        pauses = iter(_FIRST_PAUSES_S)
+        while not (taken := self._pop([await asyncio.wrap_future(reply) for reply in self._items[0][2]])):
+            await asyncio.sleep(next(pauses, _PAUSE_S))
+        return taken
 
-    def _pop(self) -> tuple[Item, list[bytes]]:
-        item, lines, replies, size = self._items.popleft()
-        self._lines -= len(lines)
-        self._bytes -= size
-        return item, list(map(Future.result, replies))
+    def _pop(self, replies: list[bytes]) -> tuple[Item, list[bytes]] | None:
+        """The oldest item with these replies, unless one of its lines has to be sent again."""
+        item, lines, futures, size = self._items[0]
+        for place, reply in enumerate(replies):
+            if isinstance(error_of(reply), Overloaded):
+                futures[place] = self._submit(lines[place])
+                return None
+        self._items.popleft()
+        self._lines, self._bytes = self._lines - len(lines), self._bytes - size
+        return item, replies
 
 
-def _pauses() -> Iterator[float]:
-    """Seconds between tries at a full queue."""
-    return itertools.chain([0, 0.01, 0.05], itertools.repeat(0.25))
+def ask(submit: Submit, line: bytes) -> bytes:
+    """The reply to one line, once the queue has admitted it."""
+    with Window[None](submit) as window:
+        window.add(None, [line], 0)
+        return window.take()[1][0]

@@ -12,7 +12,7 @@ from rich.text import Text
 from ...protocol.answers import ChoiceAnswer, NoulAnswer, ScoreAnswer
 from ...protocol.cli.terminal import printable
 from ...protocol.link.frames import error_of, warnings_of
-from ...protocol.replies import Classified, Embedded, Probed, Ready, Reranked, Scored
+from ...protocol.replies import Classified, Embedded, Probed, Reranked, Scored
 from ...protocol.tags import AnyAnswer, TagsAnswer, evidence
 
 _COLOURS = {"K": "cyan", "U": "magenta", "Duo": "green"}
@@ -26,10 +26,6 @@ def plain(value: Any, style: str = "", limit: int | None = None) -> Text:
     if limit and len(text) > limit:
         text = text[: limit - 1] + "…"
     return Text(printable(text), style)
-
-
-def show_models(ready: Ready) -> Text:
-    return Text("\n").join(plain(line, "dim") for line in ready.in_words()) + "\n"
 
 
 def show_reply(number: int, line: bytes, reply: bytes, width: int) -> RenderableType:

@@ -17,7 +17,9 @@ from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooL
 from ...protocol.link.frames import error_of
 from ...protocol.link.lines import decode
 from ...protocol.requests import FIELDS, OPTIONS, QuestionRequest, validate
-from ...protocol.settings import Limits, Settings
+from ...protocol.settings import Limits
+from ..api.calls import encode
+from ..api.window import Submit, ask
 
 # By the request's field.
 FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
@@ -61,26 +63,32 @@ class RequestOptions:
 
     @property
     def kind(self) -> RowKind | None:
-        return self.fields.get("_kind")
+        """In `score_table`, `_kind` may instead choose which models answer the questions."""
+        return kind if (kind := self.fields.get("_kind")) in _SMALLEST else None
 
     def _validated(self, limits: Limits) -> Self:
         try:
-            validate(self.smallest_request(), limits)
+            validate(self._smallest_request(), limits)
         except DuoscoreError as error:
             raise StartupError(naming_flags(str(error))) from None
         return self
 
-    def smallest_request(self) -> dict[str, Any]:
+    def _smallest_request(self) -> dict[str, Any]:
         """A request with these options and next to nothing else. If it is refused, every row would be."""
         return {**_SMALLEST[self.kind], **self.fields}
 
     def recorded(self) -> AnswerOptions:
         """Those that change answers, as a reply would record them."""
-        return answer_options(validate(self.smallest_request(), Limits()))
+        return answer_options(validate(self._smallest_request(), Limits()))
 
-    def check_reply(self, reply: bytes) -> None:
-        """Stops a run if these options made the worker refuse `smallest_request`."""
-        error = error_of(reply)
+    def try_on(self, submit: Submit) -> None:
+        """Stops a run if a worker refuses these options. Only the worker knows what each format takes.
+
+        `explain` asks it without running a model. That covers only questions, so under --kind the request is run.
+        """
+        if not self.fields:
+            return
+        error = error_of(ask(submit, encode({"_kind": "explain"} | self._smallest_request())))
         if not isinstance(error, InvalidRequest | TooLarge):
             return
         if error.field in self.fields and error.field not in KIND_FLAGS:
@@ -90,13 +98,10 @@ class RequestOptions:
         if isinstance(error, TooLarge) and self.files:
             raise StartupError(f"{self.files[0]} leaves no room for a row: {error.cause}; shorten it")
 
-    def check_first_row(self, line: bytes, settings: Settings) -> None:
+    def check_first_row(self, line: bytes, calibration: Calibration, limits: Limits) -> None:
         """Stops a run whose calibration refuses both these options and the first row, which may have its own."""
-        if not settings.calibration:
-            return
-        calibration = Calibration.load(settings.calibration)
         try:
-            request = validate(decode(line, settings), settings)
+            request = validate(decode(line, limits), limits)
         except DuoscoreError:
             return
         if isinstance(request, QuestionRequest) and request.kind != "explain":

@@ -16,7 +16,7 @@ from ...protocol.provenance import Provenance
 from ...protocol.question_fit import QuestionType, question_digest
 from ...protocol.questions import Question
 from ...protocol.tags import plain_wordings
-from ..runs.manifest import Warned
+from ..runs.store import Warned
 from ..tables.rows import state_digest
 from . import gold
 from .origins import merged

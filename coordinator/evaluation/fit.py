@@ -12,7 +12,7 @@ from ...protocol.errors import StartupError
 from ...protocol.provenance import ModelProvenance, Provenance
 from ...protocol.question_fit import Answerer, QuestionFit, QuestionType, Scaling
 from ...protocol.replies import Record
-from ..runs.manifest import Warned
+from ..runs.store import Warned
 from . import summary
 from .cascade import Cascade, Point
 from .compare import Verdict, judge

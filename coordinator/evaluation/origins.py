@@ -12,8 +12,7 @@ from ...protocol.cli.outputs import store_path
 from ...protocol.errors import StartupError
 from ...protocol.provenance import ModelProvenance, Provenance
 from ..commands.request_options import RequestOptions, naming_flags
-from ..runs.manifest import Manifest
-from ..runs.store import manifest_of
+from ..runs.store import Manifest, manifest_of
 from .run import Run
 
 # Stands for the value of an option in which a run's replies differ.

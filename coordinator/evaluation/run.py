@@ -12,7 +12,7 @@ from ...protocol.answers import Confidence
 from ...protocol.calibration import Calibration
 from ...protocol.provenance import Provenance
 from ...protocol.question_fit import QuestionFit, QuestionType
-from ..runs.manifest import Warned
+from ..runs.store import Warned
 from .results import Omissions, Role
 
 Floats = NDArray[np.float64]

@@ -10,9 +10,8 @@ from pydantic_core import from_json, to_json
 
 from ...protocol.cli.outputs import is_stream
 from ...protocol.errors import StartupError
-from ..runs.manifest import Manifest
 from ..runs.outputs import File, Output, Stream
-from ..runs.store import Store
+from ..runs.store import Manifest, Store
 from ..tables import Row
 
 Json = dict[str, Any]

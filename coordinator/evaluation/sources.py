@@ -19,7 +19,6 @@ from ...protocol.question_fit import mismatch_warning
 from ...protocol.settings import Limits
 from ..commands.display import plain
 from ..commands.request_options import check_calibration
-from ..runs import summary
 from ..runs.backends import backend_of
 from ..runs.outputs import Output
 from ..runs.progress import with_progress
@@ -156,7 +155,7 @@ def _score(
         answered = run.answer(scoring.job_of(row, source.flips) for row in run.rows)
         for result in run.results(with_progress(answered, messages, messages.is_terminal, expected, output.count_done)):
             _add(collector, omissions, result, result["line"])
-    for text in (*summary.savings(run), *summary.projection(run)):
+    for text in run.summary():
         messages.print(plain(text), soft_wrap=True)
     if not collector:
         raise _nothing(source, omissions)

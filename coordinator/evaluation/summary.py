@@ -10,7 +10,7 @@ from ...protocol.answers import THRESHOLD
 from ...protocol.provenance import ModelProvenance
 from ...protocol.question_fit import QuestionType
 from ...protocol.replies import Record
-from ..runs.manifest import Warned
+from ..runs.store import Warned
 from . import intervals
 from .cascade import Cascade, Point
 from .compare import Comparison, Verdict, judge

@@ -1,29 +1,25 @@
 """What answers request lines and tells which models it has. `cluster/pool.py` has one more, for Ray."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
+from rich.text import Text
 
 from ...protocol.errors import DuoscoreError, StartupError, WorkerLost
 from ...protocol.provenance import Provenance
 from ...protocol.read_ahead import READ_AHEAD_LINES, WINDOW_BYTES, WINDOW_LINES
-from ..api.calls import encode
 from ..api.client import Client
 from ..api.local import Coordinator
 from ..api.methods import Scorer
-from ..api.window import Submit, Window
-from ..commands.display import plain, show_models
+from ..api.window import Submit
+from ..commands.display import plain
 from ..commands.request_options import NO_OPTIONS, RequestOptions
 from ..supervision.description import Description
 from ..supervision.isolation import fetch_models
 from ..supervision.settings import CoordinatorSettings, RunSettings
-from .merging import Merger
-
-T = TypeVar("T")
 
 
 class Backend:
@@ -32,12 +28,10 @@ class Backend:
     # How many lines to keep in flight.
     window = WINDOW_LINES
 
-    def __init__(self) -> None:
-        self._submit: Submit | None = None
+    def __init__(self, submit: Submit | None = None) -> None:
+        """`submit` is that of a `Coordinator` or a `Client` which the caller has opened, and will close."""
+        self._submit, self._to_close, self.loading_s = submit, ExitStack(), 0.0
         self._described: Description | None = None
-        self._to_close = ExitStack()
-        self._merger = Merger(self._start_and_submit)
-        self.loading_s = 0.0
 
     def describe(self, earlier: Sequence[Provenance] = ()) -> Description:
         """What a worker would decide, such as its default scheme, is taken from `earlier` runs of the same models."""
@@ -55,9 +49,6 @@ class Backend:
         return None
 
     def submit(self, line: bytes) -> Future[bytes]:
-        return self._merger.submit(line)
-
-    def _start_and_submit(self, line: bytes) -> Future[bytes]:
         if not self._submit:
             since = time.monotonic()
             submit, started = self._start()
@@ -81,14 +72,6 @@ class Backend:
 
     def _start(self) -> tuple[Submit, Description]:
         raise NotImplementedError
-
-
-class Borrowed(Backend):
-    """A `Coordinator` or a `Client` that the caller has opened, and will close."""
-
-    def __init__(self, scorer: Scorer) -> None:
-        super().__init__()
-        self._submit = scorer.submit
 
 
 class Local(Backend):
@@ -116,7 +99,7 @@ class Local(Backend):
         room = {"max_queue": 4 * self.window, "max_queue_bytes": 4 * (WINDOW_BYTES + self._settings.max_line_bytes)}
         self._coordinator = coordinator = start_worker(self._settings.model_copy(update=room), self._messages)
         self._to_close.callback(coordinator.close, drain=False)
-        _try_options(coordinator.submit, self._options)
+        self._options.try_on(coordinator.submit)
         return coordinator.submit, coordinator.describe()
 
 
@@ -129,26 +112,26 @@ class Service(Backend):
 
     def check(self, error: DuoscoreError) -> None:
         if isinstance(error, WorkerLost):
-            # This raises if the service is gone, and not if one row has cost it a worker.
-            self._ask_service(self._client.describe)
+            with _naming_the_server():
+                self._client.describe()  # It fails if the service is gone, and not if one row has cost it a worker.
 
     def _start(self) -> tuple[Submit, Description]:
         endpoint, keys = self._settings.server or "", self._settings.curve_keys
-        with self._messages.status(plain(f"Waiting for {endpoint}")):
-            self._client = client = self._ask_service(lambda: _OneConnection(endpoint, curve_keys=keys))
+        with self._messages.status(plain(f"Waiting for {endpoint}")), _naming_the_server():
+            self._client = client = _OneConnection(endpoint, curve_keys=keys)
             self._to_close.callback(client.close, drain=False)
-            described = self._ask_service(client.describe)
-        if self._messages.is_terminal and client.ready:
-            self._messages.print(show_models(client.ready))
-        _try_options(client.submit, self._options)
+            described = client.describe()
+        _show_models(client, self._messages)
+        self._options.try_on(client.submit)
         return client.submit, described
 
-    @staticmethod
-    def _ask_service(call: Callable[[], T]) -> T:
-        try:
-            return call()
-        except DuoscoreError as error:
-            raise StartupError(f"--server: {error}") from None
+
+@contextmanager
+def _naming_the_server() -> Iterator[None]:
+    try:
+        yield
+    except DuoscoreError as error:
+        raise StartupError(f"--server: {error}") from None
 
 
 class _OneConnection(Client):
@@ -174,17 +157,10 @@ def start_worker(settings: CoordinatorSettings, messages: Console) -> Coordinato
     fetch_models(settings)  # Before the spinner, since a download draws bars of its own.
     with messages.status(plain(f"Loading {' and '.join(model.name for model in settings.models())}")):
         coordinator = Coordinator(**settings.model_dump(include=set(CoordinatorSettings.model_fields)))
-    if messages.is_terminal and coordinator.ready:
-        messages.print(show_models(coordinator.ready))
+    _show_models(coordinator, messages)
     return coordinator
 
 
-def _try_options(submit: Submit, options: RequestOptions) -> None:
-    """The worker knows what each format takes, and `explain` asks it without running a model.
-
-    That covers only questions, so under --kind the smallest request itself is run.
-    """
-    if options.fields:
-        with Window[None](submit) as window:
-            window.add(None, [encode({"_kind": "explain"} | options.smallest_request())], 0)
-            options.check_reply(*window.take()[1])
+def _show_models(scorer: Scorer, messages: Console) -> None:
+    if messages.is_terminal and scorer.ready:
+        messages.print(Text("\n").join(plain(line, "dim") for line in scorer.ready.in_words()) + "\n")

@@ -24,9 +24,8 @@ from ...protocol.errors import StartupError
 from ..tables.result_tables import TABLE_SUFFIXES, ResultTable
 from ..tables.rows import Row
 from ..tables.source import Source
-from ..tables.streams import COMPRESSED_SUFFIXES
-from .manifest import Manifest, Tally
-from .store import Locked, Store, manifest_of, move_store
+from ..tables.streams import COMPRESSED_SUFFIXES, version_of
+from .store import Locked, Manifest, Store, Tally, drop_log, manifest_of
 
 Json = dict[str, Any]
 
@@ -43,16 +42,14 @@ class Output:
     resumed: Manifest | None = None
     # The file that holds what a stopped run has done.
     progress_path: Path | None = None
-    # Whether the resumed run has left nothing to do. Its tally then stands for results that cannot be read back.
+    # Set if the resumed run has left nothing to do. Its tally then stands for results that cannot be read back.
     finished: Tally | None = None
+    # How many rows a resumed run does not go through again, and how much of the finished file the rows take.
+    count_done = row_bytes = 0
+    _file: IO[bytes]
 
     def __init__(self, show: Callable[[Row, Json], object] = lambda row, result: None) -> None:
         self._show, self._to_close = show, ExitStack()
-
-    @property
-    def count_done(self) -> int:
-        """How many rows a resumed run does not go through again."""
-        return 0
 
     def done(self) -> Iterator[Json]:
         """The results that the resumed run has written."""
@@ -70,12 +67,12 @@ class Output:
         if row:
             self._show(row, result)
 
+    def flush(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.flush()
+
     def finish(self, manifest: Manifest) -> None:
         pass
-
-    def row_bytes(self) -> int:
-        """How much of the finished file its rows take."""
-        return 0
 
     def close(self) -> None:
         self._to_close.close()
@@ -86,7 +83,7 @@ class Stream(Output):
 
     def __init__(self, target: IO[bytes] | Path) -> None:
         super().__init__()
-        self._target, self._bytes = target, 0
+        self._target = target
 
     def open(self, manifest: Manifest, keeps_answers: bool) -> Store:
         target = self._target
@@ -94,11 +91,7 @@ class Stream(Output):
         return super().open(manifest, keeps_answers)
 
     def write(self, row: Row | None, result: Json) -> None:
-        self._bytes += self._file.write(to_json(result) + b"\n")
-        self._file.flush()
-
-    def row_bytes(self) -> int:
-        return self._bytes
+        self.row_bytes += self._file.write(to_json(result) + b"\n")
 
 
 class File(Output):
@@ -109,40 +102,40 @@ class File(Output):
     def __init__(self, path: Path, inputs: Iterable[Path | None], overwrite: bool, resume: bool) -> None:
         super().__init__()
         check_outputs({"-o": path}, inputs := list(inputs), overwrite=True)
-        self._is_staged = (
-            self.ALWAYS_STAGED or (overwrite and _size(path) > 0) or store_path(partial_path(path)).exists()
-        )
-        self._path, self._journal = path, partial_path(path) if self._is_staged else path
-        self.path, self.store_path, self._resume = path, store_path(self._journal), resume
-        self.progress_path = self._journal
+        has_begun = store_path(partial_path(path)).exists()
+        self._is_staged = self.ALWAYS_STAGED or has_begun or (overwrite and _size(path) > 0)
+        self.path = self._path = path
+        self.progress_path = self._journal = partial_path(path) if self._is_staged else path
+        self.store_path, self._resume = store_path(self._journal), resume
         files = {path, self._journal, store_path(path), self.store_path}
         check_outputs({str(file): file for file in files}, inputs, overwrite=True)
-        self._seen = {file: _version_of(file) for file in (path, self._journal)}
+        self._seen = {file: version_of(file) for file in (path, self._journal)}
         for file in filter(self._seen.get, self._seen):
             _locked(file.open("ab"), file).close()
-        # The `line` of each of the journal's whole lines, their length, and their digest.
-        self._numbers, self._end, self._digest = array("q"), 0, hashlib.sha256()
-        if resume:
-            self._find_run()
+        # The `line` of each of the journal's whole lines, and their digest. `row_bytes` is their length.
+        self._numbers, self._digest = array("q"), hashlib.sha256()
+        if resume and (has_begun or _size(self._journal)):
+            self._find_stopped_run()
+        elif resume and self._is_staged and path.is_file():
+            self._find_finished_run()
         self._check_stores(overwrite)
         if not overwrite:
             self._refuse_to_replace()
 
-    def _find_run(self) -> None:
-        if _size(self._journal) or (self._is_staged and store_path(self._journal).exists()):
-            self.resumed = manifest_of(self._journal, resuming=True)
-            if not self.resumed:
-                raise StartupError(f"cannot resume without {self.store_path}, which describes the run")
-            if _size(self._journal):
-                self._read_journal()
-                self._check_describes(self.resumed.describes(self._journal), self._journal)
-        elif self._is_staged and self._path.is_file() and (found := self._finished_run()):
-            self.resumed, self.finished = found, found.finished
-            self._check_describes(found.describes(self._path) and _size(self._path) >= found.size, self._path)
+    def _find_stopped_run(self) -> None:
+        if not (resumed := manifest_of(self._journal, resuming=True)):
+            raise StartupError(f"cannot resume without {self.store_path}, which describes the run")
+        if _size(self._journal):
+            self._read_journal()
+            if not resumed.describes(self._journal):
+                raise _replaced(self._journal)
+        self.resumed, self.count_done = resumed, len(self._numbers)
 
-    def _finished_run(self) -> Manifest | None:
-        found = manifest_of(self._path, resuming=True)
-        return found if found and found.finished else None
+    def _find_finished_run(self) -> None:
+        if (found := manifest_of(self._path, resuming=True)) and found.finished:
+            if not found.describes(self._path) or _size(self._path) < max(found.digests, default=0):
+                raise _replaced(self._path)
+            self.resumed, self.finished, self.count_done = found, found.finished, found.finished.rows
 
     def _read_journal(self) -> None:
         with self._journal.open("rb") as lines:
@@ -153,18 +146,11 @@ class File(Output):
                     self._numbers.append(from_json(line)["line"])
                 except (ValueError, LookupError, TypeError, OverflowError):
                     raise self._edited(len(self._numbers)) from None
-                self._end += len(line)
+                self.row_bytes += len(line)
                 self._digest.update(line)
 
     def _edited(self, place: int) -> StartupError:
         return StartupError(f"cannot resume: line {place + 1} of {self._journal} is not as it was written")
-
-    def _check_describes(self, describes: bool, results: Path) -> None:
-        if not describes:
-            raise StartupError(
-                f"cannot resume: {results} has been replaced or edited since its run; "
-                "name another file, or start again with --overwrite"
-            )
 
     def _check_stores(self, overwrite: bool) -> None:
         """A file in the place of a store is replaced only if it is one, or under `--overwrite`."""
@@ -185,10 +171,6 @@ class File(Output):
         if self._is_staged and not self.resumed:
             check_outputs({"-o": self._path}, (), overwrite=False)
 
-    @property
-    def count_done(self) -> int:
-        return self.finished.rows if self.finished else len(self._numbers)
-
     def done(self) -> Iterator[Json]:
         if self._numbers:
             with self._journal.open("rb") as lines:
@@ -207,46 +189,45 @@ class File(Output):
             return super().open(manifest, keeps_answers)
         self._check_unchanged(self._journal)
         target, path = Path(os.path.realpath(self._journal)), store_path(self._journal)
-        is_new = not self._seen[self._journal]
         digests = self.resumed.digests if self.resumed else {}
-        self._manifest, self._digests = manifest, {size: x for size, x in digests.items() if size <= self._end}
-        self._file = create(target, like=self._path) if is_new else target.open("ab")
+        self._manifest, self._digests = manifest, {size: x for size, x in digests.items() if size <= self.row_bytes}
+        self._file = target.open("ab") if self._seen[self._journal] else create(target, like=self._path)
         self._to_close.enter_context(_locked(self._file, self._journal))
         # In this order, no kill leaves one run's rows beside another's manifest.
-        self._file.truncate(self._end)
+        self._file.truncate(self.row_bytes)
         if (self._resume or keeps_answers) and path.exists() and not migrate.manifest(self._journal):
             self._store = Store(path, writable=True)
         else:
             self._store = Store.create(path, self._vouching(), like=self._path)
         self._to_close.callback(self._store.close)
-        self._store.set_manifest(self._vouching())
+        self._store.set_note("manifest", self._vouching().line())
         return self._store
 
     def write(self, row: Row | None, result: Json) -> None:
         if row:
-            self._append(to_json(result) + b"\n")
-
-    def _append(self, line: bytes) -> None:
-        self._file.write(line)
-        self._file.flush()
-        self._end += len(line)
-        self._digest.update(line)
-        # Each time the journal has doubled, so that the manifest can vouch for the results of a killed run.
-        if self._end >= 2 * self._vouched:
-            self._store.set_manifest(self._vouching())
+            self.row_bytes += self._file.write(line := to_json(result) + b"\n")
+            self._digest.update(line)
+            # Each time the journal has doubled, so that the manifest can vouch for the results of a killed run.
+            if self.row_bytes >= 2 * self._vouched:
+                self._store.set_note("manifest", self._vouching().line())
 
     def _vouching(self) -> Manifest:
         """The manifest, with a digest of the journal as it is now."""
-        self._vouched, self._digests[self._end] = self._end, self._digest.hexdigest()
+        self._vouched, self._digests[self.row_bytes] = self.row_bytes, self._digest.hexdigest()
         return self._manifest.model_copy(update={"digests": self._digests})
 
     def finish(self, manifest: Manifest) -> None:
         if self.finished:
-            return None
+            return
+        self._file.flush()
         os.fsync(self._file.fileno())
         self._manifest = manifest
-        if not self._is_staged:
-            return self._store.set_manifest(self._vouching())
+        if self._is_staged:
+            self._replace_results()
+        else:
+            self._store.set_note("manifest", self._vouching().line())
+
+    def _replace_results(self) -> None:
         if self._path.exists():
             self._check_unchanged(self._path)
         self._store.seal()  # If the disk is too full for this, `OUT` and its store are still the old ones.
@@ -254,21 +235,18 @@ class File(Output):
             self._publish(file)
         # Without its journal the run resumes from the store alone, whose manifest may then describe `OUT`.
         self._journal.unlink()
-        is_copy = not self.ALWAYS_STAGED
-        digests = self._vouching().digests if is_copy else {_size(self._path): Source(self._path).digest()}
-        self._store.set_manifest(manifest.model_copy(update={"digests": digests}))
+        digests = {_size(self._path): Source(self._path).digest()} if self.ALWAYS_STAGED else self._vouching().digests
+        self._store.set_note("manifest", self._manifest.model_copy(update={"digests": digests}).line())
         self._store.close()
-        return move_store(store_path(self._journal), store_path(self._path))
+        drop_log(store_path(self._path))
+        store_path(self._journal).replace(store_path(self._path))
 
     def _publish(self, file: IO[bytes]) -> None:
         with self._journal.open("rb") as lines:
             shutil.copyfileobj(lines, file)
 
-    def row_bytes(self) -> int:
-        return self._end
-
     def _check_unchanged(self, path: Path) -> None:
-        if _version_of(path) != self._seen[path]:
+        if version_of(path) != self._seen[path]:
             raise StartupError(f"{path} was written by another program during this run, and is left as it is")
 
 
@@ -297,9 +275,7 @@ class TableFile(File):
 
     def _publish(self, file: IO[bytes]) -> None:
         self._table.write(file, self._path.suffix.lower(), self._manifest.questions)
-
-    def row_bytes(self) -> int:
-        return self._table.row_bytes if self._path.suffix.lower() == ".parquet" else _size(self._path)
+        self.row_bytes = self._table.row_bytes or file.tell()
 
 
 def output_for(path: Path, inputs: Iterable[Path | None], overwrite: bool, resume: bool) -> Output:
@@ -316,12 +292,13 @@ def output_for(path: Path, inputs: Iterable[Path | None], overwrite: bool, resum
     return Stream(path)
 
 
+def _replaced(results: Path) -> StartupError:
+    advice = "name another file, or start again with --overwrite"
+    return StartupError(f"cannot resume: {results} has been replaced or edited since its run; {advice}")
+
+
 def _size(path: Path) -> int:
     return path.stat().st_size if os.path.isfile(path) else 0
-
-
-def _version_of(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 
 def _locked(file: IO[bytes], path: Path) -> IO[bytes]:

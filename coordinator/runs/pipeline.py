@@ -15,31 +15,33 @@
 `--agreement` (`../agreement/run.py`) first asks this pipeline about some rows, and then gives it only the unsure ones.
 """
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from ...protocol.errors import StartupError
 from ...protocol.link.frames import error_of, refusal
+from ...protocol.read_ahead import arrivals, batches
 from ...protocol.settings import Limits
-from ..api.calls import encode
-from ..api.window import Window
+from ..api.window import Window, ask
 from ..tables import Row
 from .backends import Backend
-from .batches import arrivals, batches
-from .plans import Plan, Planner
+from .plans import Plan, Planner, embedding_options
 from .store import Answers, Store
 
 Json = dict[str, Any]
 
-# Copies from other stores cost little to make again, and a commit for every few would take most of a run's time.
-_COMMIT_COPIES_S = 5
 # Replies that come one by one are left to gather for this long, so that they share a commit.
-_GATHER_S = 0.01
+_GATHER_S = 0.02
+# About the size of an embedding in a reply.
+_VECTOR_BYTES = 2**15
+_size = attrgetter("row.size")
 
 
 class Job(NamedTuple):
@@ -84,8 +86,10 @@ class _Lookup:
     # What goes to the backend: the request itself, parts of it, or nothing; and the keys that this will answer.
     asks: Sequence[Json] = ()
     awaited: Sequence[bytes] = ()
-    # The keys that an earlier row is waiting for.
-    borrowed: Sequence[bytes] = ()
+    # How many of its keys an earlier row is waiting for.
+    borrowed: int = 0
+    # The size of its replies, if they are far larger than its row.
+    reply_bytes: int = 0
 
 
 _Entry = tuple[Job, list[_Lookup]]
@@ -96,43 +100,42 @@ class Pipeline:
         """`earlier` are the stores of `--reuse`, which are only read."""
         self._backend, self._planner = backend, planner
         self.store, self.earlier, self.work = store, earlier, Work()
-        self._committed = time.monotonic()
+        # Called after each run of replies has been taken, since the next may be long in coming.
+        self.flush: Callable[[], object] = lambda: None
 
     def answer(self, jobs: Iterable[Job], live: bool = False) -> Generator[tuple[Row, Json], None, None]:
         """Each job's row and reply, in order. With `live`, jobs come from a pipe, and no reply waits for the next."""
         # The keys of the answers that are being computed.
         coming: set[bytes] = set()
-        jobs, unread = _up_to_a_fault(jobs)
+        jobs = _up_to_a_fault(jobs, faults := [])
         with Window[_Entry](self._backend.submit, self._backend.window) as window:
-            for batch in arrivals(jobs, busy=lambda: bool(window)) if live else batches(jobs, _size):
-                entries, is_complete = self._look_up(batch)
-                if is_complete and not window:
+            for batch in arrivals(jobs, _size, busy=lambda: bool(window)) if live else batches(jobs, _size):
+                entries, lacking = self._look_up(batch)
+                if not (lacking or window):
                     yield from _stored(entries)
-                    self._commit_now_and_then()
+                    self.flush()
                     continue
                 # All at once, so that `coming` and what was found are of the same moment.
-                lines = [self._missing(entry, coming) for entry in entries]
-                for entry, own in zip(entries, lines, strict=True):
-                    window.add(entry, own, _size(entry[0]))
+                _plan_asks(lacking, coming)
+                for job, lookups in entries:
+                    lines = [_line(job.row, each, fields) for each in lookups for fields in each.asks]
+                    window.add((job, lookups), lines, job.row.size + (lookups[0].reply_bytes if lines else 0))
                     while window.full:
                         yield from self._finish(window, coming)
                 if window.ready:
                     yield from self._finish(window, coming)
             while window:
                 yield from self._finish(window, coming)
-        self._commit()
-        if unread:
-            raise unread[0]
+        if faults:
+            raise faults[0]
 
     def find(self, jobs: Iterable[Job]) -> Iterator[tuple[Row, Json | None]]:
         """The same from the stores alone. A row that lacks an answer has no reply."""
         for batch in batches(jobs, _size):
             yield from _stored(self._look_up(batch)[0])
-            self._commit_now_and_then()
-        self._commit()
 
-    def _look_up(self, jobs: Sequence[Job]) -> tuple[list[_Entry], bool]:
-        """Also says whether all was found. Answers of earlier stores are copied, so that this one stands alone."""
+    def _look_up(self, jobs: Sequence[Job]) -> tuple[list[_Entry], list[_Lookup]]:
+        """Also gives the requests that lack answers. Those of earlier stores are copied, so that this stands alone."""
         found: Answers = {}
         entries = [(job, [_Lookup(each, *self._planner.plan(each), found) for each in job.requests]) for job in jobs]
         lookups = [lookup for _, own in entries for lookup in own]
@@ -141,91 +144,77 @@ class Pipeline:
             found |= store.get([key for key in keys if key not in found])
         self.store.put(found)
         self.work.reused += sum(map(found.__contains__, keys))
-        own = self.store.get([key for key in keys if key not in found])
+        found |= (own := self.store.get([key for key in keys if key not in found]))
         self.work.repeated += sum(map(own.__contains__, keys))
-        found |= own
-        return entries, all(map(found.__contains__, keys)) and all(lookup.keys for lookup in lookups)
+        return entries, [each for each in lookups if not (each.keys and all(map(found.__contains__, each.keys)))]
 
-    def _missing(self, entry: _Entry, coming: set[bytes]) -> list[bytes]:
-        """The lines that ask for the answers which are neither stored nor being computed for an earlier row."""
-        job, lookups = entry
-        for lookup in lookups:
-            if not lookup.keys or not all(map(lookup.found.__contains__, lookup.keys)):
-                lookup.asks, lookup.awaited = lookup.plan.missing(lookup.request, lookup.keys, lookup.found, coming)
-                lookup.borrowed = [key for key in lookup.keys if key in coming]
-                coming.update(lookup.awaited)
-        return [self._line(job.row, lookup, ask) for lookup in lookups for ask in lookup.asks]
-
-    def _line(self, row: Row, lookup: _Lookup, ask: Json) -> bytes:
-        if lookup.plan.extra_fields:
-            return encode(ask | lookup.plan.extra_fields)
-        return row.line if ask is row.fields else encode(ask)
-
-    def _finish(self, window: Window[_Entry], coming: set[bytes]) -> list[tuple[Row, Json]]:
+    def _finish(self, window: Window[_Entry], coming: set[bytes]) -> Iterator[tuple[Row, Json]]:
         """Waits for the oldest job, and finishes it with those behind it that are ready too."""
         if len(window) > 1 and not window.ready:
             time.sleep(_GATHER_S)
         finished, computed = [], self.work.computed
         while not finished or window.ready:
             (job, lookups), lines = window.take()
-            replies = iter(lines)
-            own = [self._reply(job.row, each, [next(replies) for _ in each.asks], coming) for each in lookups]
-            finished.append((job.row, job.join(*own)))
+            finished.append((job.row, job.join(*[self._reply(job.row, each, lines, coming) for each in lookups])))
         if self.work.computed > computed:
-            self._commit()
-        self._commit_now_and_then()
-        return finished
+            self.store.commit()
+        yield from finished
+        self.flush()
 
     def _reply(self, row: Row, lookup: _Lookup, lines: list[bytes], coming: set[bytes]) -> Json:
-        """The reply to a request, given the backend's replies to its `asks`."""
-        request, plan, keys, found = lookup.request, lookup.plan, lookup.keys, lookup.found
-        fresh = []
-        if lines:
-            coming.difference_update(lookup.awaited)
-            fresh = [self._store(lookup, line) for line in lines]
-            if lookup.asks[0] is request:
-                return fresh[0]
-            if failure := next((reply for reply in fresh if reply["status"] == "error"), None):
-                return failure
+        """The reply to a request. It takes the backend's replies to its `asks` from the front of `lines`."""
+        coming.difference_update(lookup.awaited)
+        fresh = [self._store(lookup, lines.pop(0)) for _ in lookup.asks]
+        if fresh and lookup.asks[0] is lookup.request:
+            return fresh[0]
         # An earlier row may have asked for some of the answers, and has had its reply by now.
-        found |= self.store.get([key for key in lookup.borrowed if key not in found])
-        self.work.repeated += sum(map(found.__contains__, lookup.borrowed))
-        return plan.reply(request, keys, found, fresh) or self._ask_alone(row, lookup)
-
-    def _ask_alone(self, row: Row, lookup: _Lookup) -> Json:
-        """For a request whose answers were to come with an earlier row, which failed."""
-        with Window[None](self._backend.submit) as window:
-            window.add(None, [self._line(row, lookup, lookup.request)], 0)
-            return self._store(lookup, *window.take()[1])
+        if lacking := [key for key in lookup.keys if key not in lookup.found]:
+            lookup.found |= self.store.get(lacking)
+        fresh = [reply for reply in fresh if reply["status"] == "ok"]
+        if reply := lookup.plan.reply(lookup.request, lookup.keys, lookup.found, fresh):
+            self.work.repeated += lookup.borrowed
+            return reply
+        # What was to bring its answers has failed, perhaps for another row's fault.
+        alone = _Lookup(lookup.request, *self._planner.plan(lookup.request), lookup.found)
+        return self._store(alone, ask(self._backend.submit, _line(row, alone, alone.request)))
 
     def _store(self, lookup: _Lookup, line: bytes) -> Json:
         """Stores the answers in a reply line, and returns the reply. An error is never stored."""
-        reply = from_json(line)
+        reply, work = from_json(line), self.work
         if error := error_of(line):
             self._backend.check(error)
             return reply
-        answers = lookup.plan.answers(lookup.keys, reply)
-        self.store.put(answers)
+        self.store.put(answers := lookup.plan.answers(lookup.keys, reply))
         lookup.found |= answers
-        self._count(reply, list(answers))
+        work.computed += len(answers)
+        if self.earlier and answers and not any(store.has_state_of(lookup.keys[0]) for store in self.earlier):
+            work.of_new_rows += len(answers)
+        for role, name in (("K", "k_route"), ("U", "u_route")):
+            if route := (reply.get("optimization") or {}).get(name):
+                work.tokens[role] += route["computed_tokens"]
         return reply
 
-    def _count(self, reply: Json, keys: list[bytes]) -> None:
-        self.work.computed += len(keys)
-        if keys and self.earlier and not any(store.has_state_of(keys[0]) for store in self.earlier):
-            self.work.of_new_rows += len(keys)
-        routes = reply.get("optimization") or {}
-        for role, route in (("K", routes.get("k_route")), ("U", routes.get("u_route"))):
-            if route:
-                self.work.tokens[role] += route["computed_tokens"]
 
-    def _commit_now_and_then(self) -> None:
-        if time.monotonic() - self._committed > _COMMIT_COPIES_S:
-            self._commit()
+def _plan_asks(lookups: list[_Lookup], coming: set[bytes]) -> None:
+    """Each request asks for those of its answers that are neither stored nor being computed for an earlier row."""
+    for each in lookups:
+        each.asks, each.awaited = each.plan.missing(each.request, each.keys, each.found, coming)
+        each.borrowed = len(coming.intersection(each.keys))
+        coming.update(each.awaited)
+    # A request costs more than embedding a short text does, so the first of such rows asks for all their texts.
+    asking = (each for each in lookups if each.awaited)
+    for options, (first, *others) in itertools.groupby(asking, lambda each: embedding_options(each.request)):
+        if options and others:
+            first.asks = [options | {"input": [each.request["input"] for each in (first, *others)]}]
+            first.awaited = first.keys = [each.keys[0] for each in (first, *others)]
+            first.reply_bytes = _VECTOR_BYTES * len(first.keys)
+            for each in others:
+                each.asks = each.awaited = ()
 
-    def _commit(self) -> None:
-        self.store.commit()
-        self._committed = time.monotonic()
+
+def _line(row: Row, lookup: _Lookup, fields: Json) -> bytes:
+    extra = lookup.plan.extra_fields
+    return row.line if fields is row.fields and not extra else to_json({**fields, **extra})
 
 
 def _stored(entries: list[_Entry]) -> Iterator[tuple[Row, Any]]:
@@ -235,18 +224,9 @@ def _stored(entries: list[_Entry]) -> Iterator[tuple[Row, Any]]:
         yield job.row, job.join(*replies) if all(replies) else None
 
 
-def _up_to_a_fault(jobs: Iterable[Job]) -> tuple[Iterator[Job], list[StartupError]]:
-    """The rows before a fault in the input are still answered. The list then holds that fault."""
-    faults = []
-
-    def read() -> Iterator[Job]:
-        try:
-            yield from jobs
-        except StartupError as error:
-            faults.append(error)
-
-    return read(), faults
-
-
-def _size(job: Job) -> int:
-    return job.row.size
+def _up_to_a_fault(jobs: Iterable[Job], faults: list[StartupError]) -> Iterator[Job]:
+    """The rows before a fault in the input are still answered. That fault is added to `faults`."""
+    try:
+        yield from jobs
+    except StartupError as error:
+        faults.append(error)

@@ -6,7 +6,7 @@ A key is a digest of the state with its images, then a digest of all else that t
 import functools
 import marshal
 from array import array
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence, Set
 from hashlib import blake2b
 from typing import Any
 
@@ -30,7 +30,7 @@ Json = dict[str, Any]
 # The requests to send, and the keys that their replies will answer.
 Missing = tuple[Sequence[Json], Sequence[bytes]]
 
-_QUESTION_BYTES = 8
+_QUESTION_BYTES, _SHORT_TEXT = 8, 2**12
 # Their replies hold no text, and depend only on the request and the models.
 _STORED_WHOLE = ("rerank", "classify", "embed", "loglikelihood")
 _ROLES: dict[str, tuple[Role, ...]] = {"single_k": ("K",), "single_u": ("U",), "cascade": ("K", "U")}
@@ -49,9 +49,9 @@ class Plan:
     """For a request that has no keys, and is always asked: a generation, say, or one that the worker will refuse."""
 
     # Fields to add to each request that is sent.
-    extra_fields: Json | None = None
+    extra_fields: Mapping[str, Any] = {}
 
-    def missing(self, request: Json, keys: list[bytes], found: Answers, coming: Container[bytes]) -> Missing:
+    def missing(self, request: Json, keys: list[bytes], found: Answers, coming: Set[bytes]) -> Missing:
         """Asks for what is neither `found` nor `coming`. If that is everything, it sends `request` itself."""
         return ((), ()) if keys and keys[0] in coming else ([request], keys)
 
@@ -68,12 +68,20 @@ class WholePlan(Plan):
     """For a request without questions, whose reply is stored under one key."""
 
     def answers(self, keys: list[bytes], reply: Json) -> Answers:
-        return {keys[0]: (b"", to_json({name: x for name, x in reply.items() if name != "id" and name not in NO_WORK}))}
+        """Several keys are those of rows whose texts were embedded together."""
+        kept = {name: value for name, value in reply.items() if name != "id" and name not in NO_WORK}
+        if len(keys) == 1:
+            return {keys[0]: (b"", to_json(kept))}
+        warnings, answers = kept.pop("warnings", None), {}
+        for key, result in zip(keys, reply["K"]["results"], strict=True):
+            own = {"K": {"results": [result], "usage": {"input_tokens": result["tokens"], "output_tokens": 0}}}
+            answers[key] = b"", to_json(kept | own | ({"warnings": warnings} if result.get("truncated") else {}))
+        return answers
 
     def reply(self, request: Json, keys: list[bytes], found: Answers, fresh: Sequence[Json] = ()) -> Json | None:
         if keys[0] not in found:
             return None
-        figures = {name: NO_WORK[name] for name in ("timings_ms", "optimization")}
+        figures = {name: (fresh[0] if fresh else NO_WORK)[name] for name in ("timings_ms", "optimization")}
         return {"status": "ok", "id": request.get("id"), **from_json(found[keys[0]][1] or b""), **figures}
 
 
@@ -104,16 +112,14 @@ class QuestionPlan(Plan):
         is_alone = self._kind == "concurrent" and len(roles) == 1 and not described.calibration
         self._is_plain = is_alone and all(type(question) is Noul for question in request.questions.values())
         has_tags = any(isinstance(question, TagNoul) for question in request.questions.values())
-        self.extra_fields = {"_uncalibrated": True} if described.calibration or has_tags else None
+        self.extra_fields = {"_uncalibrated": True} if described.calibration or has_tags else {}
 
-    def missing(self, request: Json, keys: list[bytes], found: Answers, coming: Container[bytes]) -> Missing:
-        if not any(key in found or key in coming for key in keys):
+    def missing(self, request: Json, keys: list[bytes], found: Answers, coming: Set[bytes]) -> Missing:
+        if found.keys().isdisjoint(keys) and coming.isdisjoint(keys):
             return [request], keys
         key_of: dict[tuple[str, str], bytes] = dict(zip(self._slots, keys, strict=True))
-        lacking: dict[str, list[str]] = {role: [] for role in self._models}
-        for (role, name), key in key_of.items():
-            if key not in found and key not in coming:
-                lacking[role].append(name)
+        open_slots = [slot for slot, key in key_of.items() if key not in found and key not in coming]
+        lacking = {model: [name for role, name in open_slots if role == model] for model in self._models}
         if self._kind == "cascade":
             # K is needed only where U is unsure. Where U has yet to answer, the worker's own cascade finds that out.
             unsure = self._unsure(keys, found)
@@ -123,23 +129,22 @@ class QuestionPlan(Plan):
         else:
             asks = {"single_k": lacking["K"], "single_u": lacking["U"]}
         requests, awaited = [], []
-        for kind, names in asks.items():
-            if names:
-                roles = _ROLES.get(kind, tuple(self._models))
-                if any(self._models[role].depends_on == "request" for role in roles):
-                    names = list(self._questions)
-                if kind == self._kind and len(names) == len(self._questions):
-                    return [request], [key for key in keys if key not in coming]
-                questions = {name: self._questions[name].model_dump() for name in names}
-                requests.append(request | {"_kind": kind, "questions": questions})
-                awaited += [key_of[role, name] for role in roles for name in names]
+        for kind in filter(asks.get, asks):
+            roles = _ROLES.get(kind, tuple(self._models))
+            is_joint = any(self._models[role].depends_on == "request" for role in roles)
+            names = list(self._questions) if is_joint else asks[kind]
+            if kind == self._kind and len(names) == len(self._questions):
+                return [request], [key for key in keys if key not in coming]
+            questions = {name: self._questions[name].model_dump() for name in names}
+            requests.append(request | {"_kind": kind, "questions": questions})
+            awaited += [key_of[role, name] for role in roles for name in names]
         return requests, awaited
 
     def answers(self, keys: list[bytes], reply: Json) -> Answers:
         """Takes the field `uncalibrated` out of the reply, since the user has not asked for it."""
         own = reply.pop("uncalibrated", None) or {role: reply[role]["answers"] for role in self._models if reply[role]}
         return {
-            key: _packed(given, _warnings_for(role, name, reply))
+            key: _packed(given, "warnings" in reply and _warnings_for(role, name, reply["warnings"]))
             for (role, name), key in zip(self._slots, keys, strict=True)
             if (given := own.get(role, {}).get(name))
         }
@@ -239,6 +244,13 @@ class Planner:
 _ALWAYS_ASK, _WHOLE = Plan(), WholePlan()
 
 
+def embedding_options(request: Json) -> Json | None:
+    """The other fields of a request that embeds one short text. None for any other request."""
+    if request.get("_kind") == "embed" and isinstance(text := request.get("input"), str) and len(text) <= _SHORT_TEXT:
+        return {name: value for name, value in request.items() if name not in ("id", "gold", "input")}
+    return None
+
+
 def _digest(value: Any, size: int = _QUESTION_BYTES) -> bytes:
     """Stores hold these, so the digest of a value must never change."""
     return blake2b(to_json(value), digest_size=size).digest()
@@ -261,7 +273,7 @@ def _endings(request: QuestionRequest, options: Json, provenance: Provenance, ro
     return endings
 
 
-def _packed(given: Json, warnings: list[str]) -> Stored:
+def _packed(given: Json, warnings: list[str] | bool) -> Stored:
     """An answer's probabilities as doubles, and as JSON whatever else cannot be derived from them."""
     p = [given["noul"], 1 - given["noul"]] if given["type"] == "noul" else given["probabilities"].values()
     details = {name: given[name] for name in ("label_mass", "chunks") if name in given}
@@ -276,13 +288,10 @@ def _unpacked(stored: Stored, warnings: list[str]) -> tuple[list[float], Json]:
     return array("d", stored[0]).tolist(), details
 
 
-def _warnings_for(role: Role, name: str, reply: Json) -> list[str]:
+def _warnings_for(role: Role, name: str, warnings: list[str]) -> list[str]:
     """A model's warnings, except those about other questions."""
-    own = (warning for warning in reply.get("warnings", ()) if warning.startswith(f"{role}: "))
-    about = f"{role}: questions."
-    return [
-        each for each in own if not each.startswith(about) or each.startswith((f"{about}{name}:", f"{about}{name} "))
-    ]
+    own, about = (each for each in warnings if each.startswith(f"{role}: ")), f"{role}: questions."
+    return [x for x in own if not x.startswith(about) or x.startswith((f"{about}{name}:", f"{about}{name} "))]
 
 
 def _dumped(answers: dict[str, AnyAnswer]) -> Json:

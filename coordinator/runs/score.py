@@ -5,30 +5,41 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pydantic_core import to_json
 from rich.console import Console
 
 from ...protocol.calibration import Calibration
-from ...protocol.cli.outputs import files_of, is_stream
+from ...protocol.checkpoints.families import detect
+from ...protocol.checkpoints.folder import Contents
+from ...protocol.cli.outputs import is_stream
 from ...protocol.errors import StartupError
+from ...protocol.provenance import Provenance
+from ...protocol.requests import scores
+from ...protocol.settings import RANDOM, Settings
 from ..agreement.promise import DECISIONS, NO_STAGE, Promise
 from ..commands.display import plain, show_reply
 from ..commands.request_options import RequestOptions
 from ..supervision.settings import CoordinatorSettings, server_of
 from ..tables import Row, Source
-from . import summary
+from ..tables.result_tables import TABLE_SUFFIXES
 from .backends import Backend, backend_of
-from .classifiers import check_model_reads, with_implied_kind
 from .outputs import Output, Stream, output_for
-from .progress import with_progress
 from .reader import Reader
 from .run import Answered, Run, running
 from .store import only_read
+
+# The formats that answer no questions, and what to ask of them.
+_KINDS = {
+    "classifier": "--kind classify or --kind rerank",
+    "cross-encoder": "--kind rerank or --kind classify",
+    "qwen3-reranker": "--kind rerank",
+    "embedding": "--kind embed",
+}
 
 
 def score_file(
@@ -57,39 +68,70 @@ def score_file(
 
     source = with_implied_kind(source, settings, out)
     if out:
-        inputs = [source.path, source.questions, *source.options.files, *files_of(settings), *only_read(reuse, out)]
-        output = output_for(out, inputs, overwrite, resume)
+        output = output_for(out, [*source.inputs(settings), *only_read(reuse, out)], overwrite, resume)
     elif sys.stdout.isatty():
         screen = Console(file=sys.__stdout__, highlight=False)
-        output = Output(partial(_draw, screen))
+        output = Output(
+            lambda row, result: screen.print(show_reply(row.number, row.line, to_json(result), screen.width))
+        )
     else:
         output = Stream(sys.stdout.buffer)
     # JSON lines that are piped to another program may well end on this terminal, across a progress bar.
-    piped = is_stream(out) if out else not (sys.stdout.isatty() or sys.stdout.seekable())
+    if messages.is_terminal and (is_stream(out) if out else not (sys.stdout.isatty() or sys.stdout.seekable())):
+        screen = Console(quiet=True)
     reader = Reader(source, settings, output.resumed)
     first = next(rows := reader.rows(note=partial(say, style="dim")))
     rows, models = itertools.chain([first], rows), backend(settings, messages, source.options)
+    facts = {f"--{name}": str(value) for name, value in vars(promise).items() if value is not None} if promise else {}
     with ExitStack() as to_close:
-        shortcut, facts = None, {}
-        if promise:
-            facts = {f"--{name}": str(value) for name, value in vars(promise).items() if value is not None}
+        shortcut, check = None, partial(_check_model_reads, first, source)
         if promise and not output.finished:
             from ..agreement.run import Agreement  # It imports scipy, which takes a second.
 
-            every_row = Reader(source, settings, output.resumed).rows()
             folder = out.resolve().parent if out and not is_stream(out) else None
-            shortcut = Agreement(promise, every_row, settings, settings.device, messages, folder)
-            to_close.callback(shortcut.close)
-        check = partial(check_model_reads, first, source)
+            shortcut = Agreement(promise, reader.source.rows(settings), settings, settings.device, messages, folder)
+            to_close.enter_context(closing(shortcut))
         run = to_close.enter_context(running(settings, reader, rows, models, output, reuse, messages, facts, check))
-        if output.count_done:
-            say(f"Resuming after {output.count_done:,} rows.")
         answered = shortcut.answer(run.pipeline, run.manifest.provenance, run.rows) if shortcut else stage(run)
-        bar = screen.is_terminal and not piped
-        deque(run.results(with_progress(answered, screen, bar, run.expected_rows, output.count_done)), maxlen=0)
-    for text in shortcut.summary if shortcut else ():
+        deque(run.results(answered, bar=screen), maxlen=0)
+    for text in (*(shortcut.summary if shortcut else ()), *run.summary()):
         say(text)
     return _sum_up(run, say)
+
+
+def with_implied_kind(source: Source, settings: Settings, out: Path | None) -> Source:
+    """Adds `--kind` for a table without questions, if the target can do only one thing with it.
+
+    The first row is read to tell a table from a file of requests, so a pipe is left as it is.
+    """
+    options, target = source.options, settings.target
+    is_open = target and not target.startswith(RANDOM) and not source.is_table and source.is_file
+    if target and is_open and not _holds_requests(source, settings):
+        contents = Contents.of(target)
+        format, labels = settings.target_format or detect(contents, overridden=False), contents.config.get("id2label")
+        # A classifier with a single label may be a reranker.
+        count = len(labels) if isinstance(labels, dict) else contents.config.get("num_labels")
+        kind = "embed" if format == "embedding" else "classify" if format == "classifier" and count != 1 else None
+        options = options.with_kind(kind, settings)
+    if options.kind == "embed" and out and out.suffix.lower() in TABLE_SUFFIXES:
+        # A table's writer takes either encoding, and this one is several times faster.
+        options = options.with_kind(None, settings, encoding_format="base64")
+    return replace(source, options=options)
+
+
+def _holds_requests(source: Source, settings: Settings) -> bool:
+    with suppress(StartupError):  # A table raises, for want of questions.
+        first = next(source.rows(settings))
+        return bool(first.error or (first.fields or {}).keys() & {"_kind", "questions"})
+    return False
+
+
+def _check_model_reads(first: Row, source: Source, provenance: Provenance) -> None:
+    """Stops a run in which the target would refuse every row."""
+    asks_k = first.fields is not None and scores(first.fields) and first.fields.get("_kind") != "single_u"
+    if (model := provenance.K).format in _KINDS and not source.options.kind and (source.questions or asks_k):
+        advice = " in place of --questions" if source.questions else ", or give each row a `_kind`"
+        raise StartupError(f"{model.name} answers no questions; pass {_KINDS[model.format]}{advice}")
 
 
 def _check_promise(promise: Promise, source: Source, settings: CoordinatorSettings) -> None:
@@ -101,10 +143,6 @@ def _check_promise(promise: Promise, source: Source, settings: CoordinatorSettin
         raise StartupError(DECISIONS)
 
 
-def _draw(screen: Console, row: Row, result: dict[str, Any]) -> None:
-    screen.print(show_reply(row.number, row.line, to_json(result), screen.width))
-
-
 def _sum_up(run: Run, say: Callable[..., None]) -> int:
     tally, before = run.output.finished or run.tally, run.output.count_done
     scored = tally.rows - tally.failed
@@ -112,13 +150,9 @@ def _sum_up(run: Run, say: Callable[..., None]) -> int:
         say(tally.warned.summary(), "yellow")
     for question, count in tally.order_decided.items():
         say(f"Swapping changed the answer to {question!r} in {count:,} of {scored:,} rows ({count / scored:.0%}).")
-    for text in summary.savings(run):
-        say(text)
     total = f"Scored {scored:,} of {tally.rows:,} requests"
     total += f", the last {tally.rows - before:,} in {run.seconds:.1f} s." if before else f" in {run.seconds:.1f} s."
     if tally.failed:
         total += f" {tally.failed:,} failed, the first on {tally.first_failure}"
     say(total, "red" if tally.failed else "")
-    for text in summary.projection(run):
-        say(text)
     return 1 if tally.failed else 0

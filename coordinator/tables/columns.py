@@ -1,24 +1,23 @@
 """Which of a row's columns are its id, its labels, its options and its state."""
 
-import difflib
 import functools
 import json
 import math
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from ...protocol.errors import InvalidRequest
+from ...protocol.errors import InvalidRequest, StartupError
 from ...protocol.requests import FIELDS, Request
 
 _FIELDS = FIELDS | {name: FIELDS[ours] for name, ours in Request.SYNONYMS.items()}
 # The options of a request that a column may set in any table, such as `_debias`.
-_OPTIONS = {name for name, field in _FIELDS.items() if field.alias}
+OPTION_COLUMNS = {name for name, field in _FIELDS.items() if field.alias}
 # How R, pandas, Excel and databases spell an empty cell.
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
 # numpy prints a list without commas.
@@ -33,22 +32,21 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
 
 
-def _as_option(name: str) -> str:
+def as_option(name: str) -> str:
     """A name as an option would spell it. Unlike `folded`, this keeps a leading underscore."""
     return "_".join(re.split(r"\b[ -]\b", name.strip().lower()))
-
-
-def resembled_option(name: str) -> str | None:
-    """The option that a column seems to misspell. A word with no underscore, such as `system`, is ordinary data."""
-    if (spelt := _as_option(name)) in _OPTIONS or "_" not in spelt:
-        return None
-    options = [option for option in _OPTIONS if spelt[0] == "_" or "_" in option[1:]]
-    return next(iter(difflib.get_close_matches(spelt[:40], options, n=1, cutoff=0.83)), None)
 
 
 def listed(names: Iterable[str], most: int = 40) -> str:
     shown = [repr(name[:40]) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
+
+
+def distinct(header: list[str], where: str) -> list[str]:
+    """The same names. Only the empty one may be repeated."""
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise StartupError(f"{where} names the column {listed(repeated)} twice; rename one")
+    return header
 
 
 def is_empty(value: Any) -> bool:
@@ -62,12 +60,6 @@ def _label_names(question: str) -> list[str]:
     return [f"gold.{question}", f"gold_{question}", question]
 
 
-def _tag_ids(questions: Iterable[str]) -> list[str]:
-    """Each tag of a `tags` question may have a label column of its own, under its id `QUESTION.TAG`."""
-    asked = questions.items() if isinstance(questions, Mapping) else ()
-    return [f"{id}.{tag}" for id, question in asked if question["type"] == "tags" for tag in question["criteria"]]
-
-
 def tags_in(cell: Any) -> list[Any]:
     """The items of a list, or of a text such as `a, b`, `a|b` or `['a', 'b']`."""
     if isinstance(cell, list):
@@ -76,27 +68,27 @@ def tags_in(cell: Any) -> list[Any]:
     return [item for item in items if item]
 
 
+@dataclass
 class Roles:
-    """The names that give a column its role: `id`, those of --state and --image, labels, placeholders and options."""
+    """The names that give a column its role, besides `id` and the options that any table may set."""
 
-    def __init__(
-        self,
-        questions: Iterable[str],
-        state: Sequence[str],
-        placeholders: Sequence[str] = (),
-        images: Sequence[str] = (),
-        options: Sequence[str] = (),
-        guarded: bool = True,
-    ) -> None:
-        """`guarded` refuses a file whose header or columns are in doubt. Without it the likelier reading is taken."""
-        self.images, self.options, self.guarded = images, options, guarded
-        self.state, self._state, self.placeholders = state, set(map(folded, state)), placeholders
+    # The ids of the questions and tags that may have a column of labels.
+    labelled: Sequence[str]
+    state: Sequence[str]
+    placeholders: Sequence[str] = ()
+    images: Sequence[str] = ()
+    # More fields of the request that a column may set.
+    options: Sequence[str] = ()
+    # See `Source.guarded`.
+    guarded: bool = True
+
+    def __post_init__(self) -> None:
         # From a label column's folded name to its questions, each with its place among all the questions.
         self.labels: dict[str, list[tuple[int, str]]] = {}
-        for place, question in enumerate([*questions, *_tag_ids(questions)]):
+        for place, question in enumerate(self.labelled):
             for name in _label_names(question):
                 self.labels.setdefault(folded(name), []).append((place, question))
-        self.known = {"id", "gold", *self.labels, *self._state, *map(folded, [*placeholders, *images])}
+        self.known = {"id", "gold", *self.labels, *map(folded, [*self.state, *self.placeholders, *self.images])}
 
     def is_label(self, column: str) -> bool:
         """Whether it is named like a label, if only of a question that is not asked this time."""
@@ -104,15 +96,15 @@ class Roles:
 
     def has_state(self, names: set[str]) -> bool:
         """Whether --state was given, and these folded names include all that it names."""
-        return bool(self._state) and self._state <= names
+        return bool(self.state) and names.issuperset(map(folded, self.state))
 
 
-class _Names:
+class Names:
     """Column names, to be looked up however they are spelled."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self.alike: dict[str, list[str]] = defaultdict(list)
-        for name in names:
+        self._names, self.alike = list(names), defaultdict[str, list[str]](list)
+        for name in self._names:
             self.alike[folded(name)].append(name)
 
     def find(self, wanted: str) -> str | None:
@@ -121,98 +113,77 @@ class _Names:
             raise InvalidRequest(f"{wanted!r} could be any of the columns {listed(alike)}; rename one")
         return wanted if wanted in alike else next(iter(alike), None)
 
+    def named_by(self, flag: str, wanted: Iterable[str]) -> dict[str, str]:
+        """From each name that the flag gives to its column."""
+        found = {}
+        for each in wanted:
+            if (name := self.find(each)) is None:
+                raise InvalidRequest(f"there is no column {each!r} ({flag}); the columns are {listed(self._names)}")
+            found[each] = name
+        return found
 
-def find_columns(names: Sequence[str], wanted: Iterable[str], flag: str) -> dict[str, str]:
-    """From each name that `flag` gives to its column."""
-    every, found = _Names(names), {}
-    for each in wanted:
-        if (name := every.find(each)) is None:
-            raise InvalidRequest(f"there is no column {each!r} ({flag}); the columns are {listed(names)}")
-        found[each] = name
-    return found
 
-
-@dataclass(frozen=True)
 class Columns:
-    id: str | None
-    # From a key of the state, a question's id or an option such as `_debias`, to its column.
-    state: dict[str, str]
-    labels: dict[str, str]
-    options: dict[str, str]
-    gold: str | None
-    # Named like labels, but not read as any.
-    withheld: list[str]
-    unused: list[str]
-    # From a placeholder's name to the column that fills it.
-    fills: dict[str, str]
-    images: list[str]
+    """The role of each column. `state`, `fills`, `options` and `labels` map a name in the request to its column."""
 
-    @classmethod
-    def of(cls, names: Sequence[str], roles: Roles, has_images: bool = False) -> "Columns":
+    def __init__(self, names: Sequence[str], roles: Roles, has_images: bool = False) -> None:
         """With `has_images`, the row's `images` or `assets` are those of a request, and no text."""
-        every, chosen = _Names(names), find_columns(names, roles.state, "--state")
-        fills = find_columns(names, roles.placeholders, "--fill")
-        if label := next(filter(roles.is_label, fills.values()), None):
+        every = Names(names)
+        self.id, self.state = every.find("id"), every.named_by("--state", roles.state)
+        self.fills = every.named_by("--fill", roles.placeholders)
+        self.images = list(every.named_by("--image", roles.images).values())
+        if label := next(filter(roles.is_label, self.fills.values()), None):
             raise InvalidRequest(
                 f"the column {label!r} is named like a label, and a label never fills a question; "
                 "if it is not one, rename the column or the question"
             )
-        id, options = every.find("id"), {x: name for name in names if (x := _as_option(name)) in _OPTIONS}
-        options |= {x: name for x in roles.options if (name := every.find(x)) and name not in chosen.values()}
-        own_images = {name: name for name in ("images", "assets") if name in names}
-        if has_images and list(chosen.values()) == ["state"]:
-            options |= own_images
-        images = list(find_columns(names, roles.images, "--image").values())
-        if both := next((name for name in images if name in {*chosen.values(), *fills.values()}), None):
+        if both := next((name for name in self.images if name in {*self.state.values(), *self.fills.values()}), None):
             raise InvalidRequest(f"the column {both!r} holds images (--image), so it cannot be text too")
-        used = {id, *options.values(), *chosen.values(), *fills.values(), *images}
-        free, labels = _Names(name for name in names if name not in used), {}
-        for _, question in sorted({each for name in free.alike for each in roles.labels.get(name, ())}):
-            labels[question] = next(filter(None, map(free.find, _label_names(question))))
-        gold, withheld = free.find("gold"), []
-        used |= {gold, *labels.values()}
-        if not roles.state:
-            # Nor may a model read a second column of labels, or those of questions that are not asked this time.
-            rest = []
-            for name in (name for name in names if name not in used):
-                (withheld if roles.is_label(name) else rest).append(name)
-            if "state" in rest and ("questions" in rest or has_images):
-                # A whole request. Its images go with it. Other fields are the user's own.
-                options |= {name: name for name in own_images if name in rest}
-                if images and "images" in options:
-                    raise InvalidRequest("the row has `images` of its own; leave out --image")
-                used |= set(options.values())
-                rest = ["state"]
-            if not (rest or images) and fills:
-                raise InvalidRequest(
-                    f"no column is left for the state, since the questions take {listed(fills.values())}; "
-                    "take one placeholder out of the questions, or name the state's column with --state"
-                )
-            if not (rest or images):
-                raise InvalidRequest(f"{listed(names)} are all ids or labels; name the state's column with --state")
-            # The keys reach the prompt, so a header's letter case would otherwise move the answers.
-            chosen = {name.lower(): name for name in rest}
-            chosen = chosen if len(chosen) == len(rest) else {name: name for name in rest}
-            used |= set(rest)
-        unused = [name for name in names if name not in used]
-        return cls(id, chosen, labels, options, gold, withheld, unused, fills, images)
+        self.options = {option: name for name in names if (option := as_option(name)) in OPTION_COLUMNS}
+        self.options |= {x: name for x in roles.options if (name := every.find(x)) and name not in self.state.values()}
+        taken = {self.id, *self.options.values(), *self.read}
+        free = Names(name for name in names if name not in taken)
+        labelled = sorted({each for name in free.alike for each in roles.labels.get(name, ())})
+        self.labels = {id: next(filter(None, map(free.find, _label_names(id)))) for _, id in labelled}
+        self.gold = free.find("gold")
+        taken |= {self.gold, *self.labels.values()}
+        rest = [] if roles.state else [name for name in names if name not in taken]
+        # Nor may a model read a second column of labels, or those of questions that are not asked this time.
+        self._withheld, rest = list(filter(roles.is_label, rest)), [name for name in rest if not roles.is_label(name)]
+        is_request = "state" in rest and ("questions" in rest or has_images)
+        if is_request or (has_images and list(self.state.values()) == ["state"]):
+            # A whole request's images go with its state. Its other fields are the user's own.
+            self.options |= {name: name for name in ("images", "assets") if name in names and name not in taken}
+            if self.images and "images" in self.options:
+                raise InvalidRequest("the row has `images` of its own; leave out --image")
+        self.state = self.state or self._default_state(["state"] if is_request else rest, names)
+        taken |= {*self.options.values(), *self.read}
+        self.unused = [name for name in names if name not in taken]
+        # The names of the state's columns, in a spelling that does not depend on the file's.
+        self.keys = tuple(map(folded, self.state))
+
+    def _default_state(self, rest: list[str], names: Sequence[str]) -> dict[str, str]:
+        if not (rest or self.images) and self.fills:
+            raise InvalidRequest(
+                f"no column is left for the state, since the questions take {listed(self.fills.values())}; "
+                "take one placeholder out of the questions, or name the state's column with --state"
+            )
+        if not (rest or self.images):
+            raise InvalidRequest(f"{listed(names)} are all ids or labels; name the state's column with --state")
+        # The keys reach the prompt, so a header's letter case would otherwise move the answers.
+        lower = {name.lower(): name for name in rest}
+        return lower if len(lower) == len(rest) else {name: name for name in rest}
 
     def describe(self) -> str:
-        labels = [*self.labels.values(), *filter(None, [self.gold])]
         parts = {
             "State": self.state.values(),
             "Images": self.images,
             "In the questions": dict.fromkeys(self.fills.values()),
-            "Labels": labels,
+            "Labels": [*self.labels.values(), *filter(None, [self.gold])],
             "Options": [name for option, name in self.options.items() if option[0] != "_"],
-            "Left out, as named like labels": self.withheld,
+            "Left out, as named like labels": self._withheld,
         }
         return " ".join(f"{part}: {listed(names)}." for part, names in parts.items() if names)
-
-    @functools.cached_property
-    def keys(self) -> tuple[str, ...]:
-        """The names of the state's columns, in a spelling that does not depend on the file's."""
-        return tuple(map(folded, self.state))
 
     @property
     def read(self) -> set[str]:
@@ -233,22 +204,16 @@ class Columns:
 
     def options_of(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """Each option in its own type, since a table's `true` and `8` are text. An empty cell sets no option."""
-        options = {}
-        for option, name in self.options.items():
-            if (cell := cells[name]) not in ("", None):
-                options[option] = _typed(option, cell)
-        return options
+        return {x: _typed(x, cell) for x, name in self.options.items() if (cell := cells[name]) not in ("", None)}
 
-    def gold_of(self, cells: Mapping[str, Any], questions: Mapping[str, Any]) -> Any:
+    def gold_of(self, cells: Mapping[str, Any], questions: Sequence[str]) -> Any:
         """The labels as they were written, by question. An empty cell is no label."""
-        labels = {
-            question: _as_cell(cell) for question, name in self.labels.items() if not is_empty(cell := cells[name])
-        }
+        labels = {id: _as_cell(cell) for id, name in self.labels.items() if not is_empty(cell := cells[name])}
         if self.gold and not is_empty(gold := cells[self.gold]):
             if isinstance(gold, dict):
                 labels |= {question: label for question, label in gold.items() if not is_empty(label)}
             elif len(questions) == 1:
-                labels |= dict.fromkeys(questions, _as_cell(gold))
+                labels[questions[0]] = _as_cell(gold)
             elif not self.labels:
                 return gold  # Whoever reads the labels says that it fits no one question.
         return labels or None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError
-from .columns import MISSING, Roles, folded, listed
+from .columns import MISSING, Roles, distinct, folded
 
 HEAD_ROWS = 50
 # How many rows of a title may be as wide as the table.
@@ -18,6 +18,10 @@ _NAME_WORDS = 3
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{1,3}|\S+")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _NUMBER_OR_DATE = re.compile(rf"([-+($€£.]*|(\d+[ -])?{_MONTH}[ .-]+)\d[-+\d\s.,:/%)€etz]*(am|pm|utc)?", re.IGNORECASE)
+
+_HEADER_OR_NOT = (
+    "if the table has no header, pass --no-header, and if this is its header, name the state's column with --state"
+)
 
 # Rows that are not empty, each with the line that it starts on.
 Cells = Iterator[tuple[int, list[str] | DuoscoreError]]
@@ -42,13 +46,15 @@ class Grid:
 
     def rows(self, records: Cells, start: int, width: int, advice: str = "") -> NamedCells:
         """`start` and `width` are from `begin`. `advice` is for a row that has too many cells."""
-        records = (record for record in records if record[0] >= start)
+        records = itertools.dropwhile(lambda record: record[0] < start, records)
         if self.names is not None:
-            header = _checked(list(self.names) or [str(number + 1) for number in range(width)], "--columns")
-        elif first := next(records, None):
-            header = _checked(first[1], f"{self.name}, line {first[0]}")
-        else:
+            header = distinct(list(self.names) or [str(number + 1) for number in range(width)], "--columns")
+        elif not (first := next(records, None)):
             return
+        elif isinstance(first[1], DuoscoreError):
+            raise StartupError(f"{self.name}, line {first[0]}: {first[1]}")
+        else:
+            header = distinct(first[1], f"{self.name}, line {first[0]}")
         columns = [column for column in header if column]
         # Without --state, no text may be left out.
         is_whole = self.names is None and not self.roles.state
@@ -92,14 +98,6 @@ def _as_header(cells: list[str], header: list[str], by_name: dict[str, str]) -> 
     return None
 
 
-def _checked(header: list[str] | DuoscoreError, where: str) -> list[str]:
-    if isinstance(header, DuoscoreError):
-        raise StartupError(f"{where}: {header}")
-    if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
-        raise StartupError(f"{where} names {listed(repeated)} twice; rename one")
-    return header
-
-
 @dataclass(frozen=True)
 class _Row:
     line: int
@@ -133,10 +131,7 @@ def _find_header(head: Iterable[tuple[int, Sequence[str]]], grid: Grid, prose: C
     where = f"{name}, line {header.line}"
     filled, numeric = {column for row in below for column in row.filled}, _numeric(below)
     if header.is_data and header.values & numeric:
-        raise StartupError(
-            f"{where} holds numbers or dates as the rows below it do; if the table has no header, pass --no-header, "
-            "and if this is its header, name the state's column with --state"
-        )
+        raise StartupError(f"{where} holds numbers or dates as the rows below it do; {_HEADER_OR_NOT}")
     # A first column of numbers or dates is the index that pandas writes.
     left_out = {0} & numeric if roles.guarded else {0}
     if not roles.state and (unnamed := [i for i in filled - header.filled - left_out if i < len(header.cells)]):
@@ -148,10 +143,7 @@ def _find_header(head: Iterable[tuple[int, Sequence[str]]], grid: Grid, prose: C
     missing = {column for column, cell in enumerate(header.cells) if cell.strip().casefold() in MISSING}
     if below and not (header.known or numeric - missing or roles.state):
         if roles.guarded and any(len(_WORD.findall(cell[:256])) > _NAME_WORDS for cell in header.cells):
-            raise StartupError(
-                f"{where} reads like a row to score; if the table has no header, pass --no-header, "
-                "and if this is its header, name the state's column with --state"
-            )
+            raise StartupError(f"{where} reads like a row to score; {_HEADER_OR_NOT}")
         note(f"Warning: line {header.line} is taken as the header. If it is a row to score, pass --no-header.")
     return header.line, len(header.cells)
 

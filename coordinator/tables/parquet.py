@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -13,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...protocol.errors import InvalidRequest, StartupError
-from .columns import listed
+from .columns import distinct
 
 _BATCH_ROWS = 64
 
@@ -21,31 +20,33 @@ Rows = Iterator[tuple[int, Mapping[str, Any]]]
 
 
 class Cells(Mapping[str, Any]):
-    """A row of a batch. A cell is converted only when it is read, so columns that are not used may hold anything."""
+    """A row of a table. A cell is converted only when it is read, so columns that are not used may hold anything."""
 
-    def __init__(self, columns: dict[str, Any], index: int) -> None:
-        self._columns, self._index = columns, index
+    def __init__(self, names: Collection[str], column: Callable[[str], Any], index: int) -> None:
+        """`column` gives an Arrow array, or a list of Python objects."""
+        self._names, self._column, self._index = names, column, index
 
     def __getitem__(self, name: str) -> Any:
-        column = self._columns[name]
         try:
-            return _as_json(column[self._index].as_py(maps_as_pydicts="strict"))
+            return _as_json(self.stored(name))
         except UnicodeDecodeError:
             raise InvalidRequest(
                 f"the column {name!r} holds bytes that are not text; name it with --image, or leave it out with --state"
             ) from None
-        except (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError) as error:
-            raise InvalidRequest(f"the cell in the column {name!r} cannot be read: {error}") from None
 
     def stored(self, name: str) -> Any:
         """A cell with its bytes as they are."""
-        return self._columns[name][self._index].as_py()
+        cell = self._column(name)[self._index]
+        try:
+            return cell.as_py(maps_as_pydicts="strict") if isinstance(cell, pa.Scalar) else _plain(cell)
+        except (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError) as error:
+            raise InvalidRequest(f"the cell in the column {name!r} cannot be read: {error}") from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._columns)
+        return len(self._names)
 
 
 def parquet_rows(stream: IO[bytes], name: str) -> Rows:
@@ -57,10 +58,8 @@ def parquet_rows(stream: IO[bytes], name: str) -> Rows:
 
 def folder_rows(folder: Path) -> Rows:
     """The rows of every shard, numbered from 1 throughout."""
-    found = shards(folder)
-    for path in found:
-        with _reading(str(path)):
-            pq.read_metadata(path)  # A damaged shard is named before the models load.
+    for path in (found := shards(folder)):
+        count_rows(path)  # A damaged shard is named before the models load.
     return enumerate(itertools.chain.from_iterable(_rows(path, str(path), keys) for path, keys in found.items()), 1)
 
 
@@ -87,15 +86,12 @@ def _as_named(shard: Path, key: str, value: Any) -> Any:
 
 def _rows(source: IO[bytes] | Path, name: str, constants: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
     with _reading(name), pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
-        schema = file.schema_arrow
-        if repeated := [column for column, count in Counter(schema.names).items() if count > 1]:
-            raise StartupError(f"{name} names the column {listed(repeated)} twice; rename one")
         # pandas stores a frame's index as a column of its own.
-        names = [column for column in schema.names if "__index_level_" not in column]
+        names = [column for column in distinct(file.schema_arrow.names, name) if "__index_level_" not in column]
         for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
             columns = {column: readable(batch[column]) for column in names}
             columns |= {key: pa.repeat(value, len(batch)) for key, value in constants.items() if key not in names}
-            yield from (Cells(columns, index) for index in range(len(batch)))
+            yield from (Cells(columns, columns.__getitem__, index) for index in range(len(batch)))
 
 
 @contextmanager
@@ -132,6 +128,17 @@ def _for_python(field: pa.Field, float32: pa.DataType) -> pa.Field:
             item = _for_python(kind.value_field, float32)
             kind = kind if item == kind.value_field else pa.large_list(item)
     return field.with_type(kind)
+
+
+def _plain(value: Any) -> Any:
+    """A Python or NumPy object, as Arrow would give it."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+        return list(map(_plain, value))
+    return readable(pa.array([value], from_pandas=True))[0].as_py()
 
 
 def _as_json(value: Any) -> Any:

@@ -1,7 +1,10 @@
-"""The file that `--questions` names."""
+"""The file that `--questions` names, and the placeholders in its questions."""
 
 import itertools
 import json
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,10 @@ from ...protocol.link.lines import check, decode
 from ...protocol.questions import json_type
 from ...protocol.requests import validate
 from ...protocol.settings import Limits
+from .columns import is_empty, listed
 from .streams import FENCE, IN_FENCE, open_input
 
+_PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}")
 _SIDES = {"yes": "true", "true": "true", "no": "false", "false": "false"}
 # What an alias costs for each value that it repeats, besides the value's text. Many tiny values are slow to check.
 _VALUE_BYTES = 32
@@ -88,8 +93,11 @@ def read_questions(path: Path, limits: Limits) -> dict[str, Any]:
         if len(data) > limits.max_line_bytes:
             raise _too_large(limits)
         text = data.decode("utf-8-sig")
-        line = _from_json(text) if path.suffix.lower() == ".json" else _from_yaml(text, limits)
-        questions = decode(b'{"questions":%s}' % line.encode(), limits)["questions"]
+        if path.suffix.lower() == ".json":
+            json.loads(text)  # For a syntax error's line and column.
+        else:
+            text = json.dumps(_TextLoader(text, limits).get_single_data(), ensure_ascii=False)
+        questions = decode(b'{"questions":%s}' % text.encode(), limits)["questions"]
         check({"questions": questions}, limits)
         if not isinstance(questions, dict):
             raise InvalidRequest(f"it must hold questions by their ids, not {json_type(questions)}")
@@ -108,15 +116,6 @@ def read_questions(path: Path, limits: Limits) -> dict[str, Any]:
         doubt = f"; {_NO_BREAK}" if "\xa0".encode() in data and isinstance(error, yaml.YAMLError) else ""
         raise StartupError(f"{path}: {_cause(error)}{doubt}") from None
     return questions
-
-
-def _from_json(text: str) -> str:
-    json.loads(text)  # For a syntax error's line and column.
-    return text
-
-
-def _from_yaml(text: str, limits: Limits) -> str:
-    return json.dumps(_TextLoader(text, limits).get_single_data(), ensure_ascii=False)
 
 
 def _tidy(id: str, question: Any) -> None:
@@ -153,3 +152,51 @@ def _cause(error: Exception) -> str:
 
 def _too_large(limits: Limits) -> TooLarge:
     return TooLarge(f"the questions are over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
+
+
+class Placeholders:
+    """`{{column}}` in instructions and descriptions, which `--fill` replaces with a row's cells."""
+
+    def __init__(self, questions: Mapping[str, Any]) -> None:
+        self._questions, texts = questions, list[str]()
+        _with_texts(questions, texts.append)
+        # How often each name stands in the questions.
+        self.names = Counter(name.strip() for text in texts for name in _PLACEHOLDER.findall(text))
+
+    def to_fill(self) -> list[str]:
+        """The names of the columns that `--fill` needs."""
+        for id, question in self._questions.items():
+            options = question["criteria"] if question["type"] in ("choice", "tags") else ()
+            if name := next(filter(_PLACEHOLDER.search, options), None):
+                raise InvalidRequest(
+                    f"questions.{id}: an option's name is never filled, since it names a column of the results; "
+                    f'put the placeholder in its description, as in `A: "{name}"`'
+                )
+        if not self.names:
+            raise InvalidRequest("--fill: no instructions or description holds a {{column}}; add one, or leave it out")
+        return list(self.names)
+
+    def filled(self, cells: Mapping[str, Any], limits: Limits) -> dict[str, Any]:
+        """The questions of one row. `cells` has a value for each name, and its own braces stay as they are."""
+        if empty := [name for name, cell in cells.items() if is_empty(cell)]:
+            raise InvalidRequest(f"a question cannot be filled: there is nothing in {listed(empty)}")
+        texts = {name: x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for name, x in cells.items()}
+        if sum(count * len(texts[name]) for name, count in self.names.items()) > (limit := limits.max_line_bytes):
+            raise TooLarge(f"once filled, the questions are over the limit of {limit} bytes (--max-line-bytes)")
+        return _with_texts(self._questions, lambda text: _PLACEHOLDER.sub(lambda name: texts[name[1].strip()], text))
+
+
+def _with_texts(questions: Mapping[str, Any], change: Callable[[str], Any]) -> dict[str, Any]:
+    """The questions, with `change` applied to each text in their instructions and descriptions."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: changed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return change(value) if isinstance(value, str) else value
+
+    return {
+        id: {key: changed(x) if key in ("instructions", "criteria") else x for key, x in question.items()}
+        for id, question in questions.items()
+    }

@@ -5,10 +5,9 @@ import hashlib
 import itertools
 import json
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -18,14 +17,20 @@ from ...protocol.link.lines import check, decode
 from ...protocol.requests import Request, unread_fields
 from ...protocol.settings import Limits
 from ..api.calls import encode
-from .columns import Columns, Roles, find_columns, is_empty
-from .doubts import LabelSearch, check_names
+from .columns import Columns, Names, Roles, is_empty
+from .doubts import check_cells, check_names
 from .grid import HEAD_ROWS
 from .images import has_request_images, images_in
-from .placeholders import Placeholders
+from .kinds import KINDS, LABEL, content_of
+from .questions import Placeholders
 from .streams import NOT_UTF8
 from .swap import Swap, Swapped
 
+if TYPE_CHECKING:
+    from .source import Source
+
+Json = dict[str, Any]
+Note = Callable[[str], object]
 # What a format gives for a row: its JSON, its cells by column, or what is wrong with it.
 Record = bytes | Mapping[str, Any] | DuoscoreError
 Records = Iterator[tuple[int, Record]]
@@ -38,11 +43,11 @@ class Row(NamedTuple):
     line: bytes
     error: DuoscoreError | None = None
     # The same request as an object, which has not been validated. All rows share the values of flags and --questions.
-    fields: dict[str, Any] | None = None
+    fields: Json | None = None
     # The folded names of the state's columns. Empty if the row is a whole request.
     columns_read: tuple[str, ...] = ()
     # The cells that --keep copies to the results.
-    kept: dict[str, Any] | None = None
+    kept: Json | None = None
     swapped: Swapped | None = None
 
     @property
@@ -56,8 +61,11 @@ class Row(NamedTuple):
 
     @property
     def state_digest(self) -> str | None:
-        """Of a row with `gold` and a state."""
-        return request_digest(self.fields) if self.fields and self.gold is not None and "state" in self.fields else None
+        """Of the state with its images, if the row has a state and `gold`."""
+        if not (fields := self.fields) or self.gold is None or "state" not in fields:
+            return None
+        shown = [fields.get(name) for name in ("state", "images", "assets")]
+        return state_digest(shown if has_images(fields) else fields["state"])
 
 
 def state_digest(state: Any) -> str:
@@ -65,171 +73,117 @@ def state_digest(state: Any) -> str:
     return hashlib.blake2b(json.dumps(state).encode(), digest_size=8).hexdigest()
 
 
-def request_digest(fields: dict[str, Any]) -> str:
-    """The same for a request's state together with its images."""
-    images = [fields.get("images"), fields.get("assets")] if has_images(fields) else []
-    return state_digest([fields["state"], *images] if images else fields["state"])
-
-
-class SharedFields:
-    """Fields for every row that lacks them. They are encoded once, however long they are."""
-
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        self._fields = dict(fields)
-        self._encoded = {name: b"," + encode({name: value})[1:-1] for name, value in fields.items()}
-        self._ending = b"".join([*self._encoded.values(), b"}"])
-        self.names = self._encoded.keys()
-
-    def added_to(self, line: bytes, own: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
-        """The whole request, as JSON and as an object. `line` is the JSON of `own`."""
-        if not (self._encoded and own):
-            return line, own
-        if self.names.isdisjoint(own) and Request.SYNONYMS.keys().isdisjoint(own):
-            return line.rstrip()[:-1] + self._ending, own | self._fields
-        renamed = {ours for name, ours in Request.SYNONYMS.items() if own.get(name) is not None}
-        lacking = [name for name in self.names if name not in own and name not in renamed]
-        line = b"".join([line.rstrip()[:-1], *map(self._encoded.__getitem__, lacking), b"}"])
-        return line, own | {name: self._fields[name] for name in lacking}
-
-
-class Kept:
-    """The columns of --keep. The first row must have them all. In a later JSON row, one that is missing is null."""
-
-    def __init__(self, name: str, wanted: Sequence[str]) -> None:
-        self._name, self.wanted = name, wanted
-        self._columns: dict[str, str] | None = None
-
-    def of(self, cells: Mapping[str, Any]) -> dict[str, Any] | None:
-        if self._columns is None:
-            try:
-                self._columns = find_columns(list(cells), self.wanted, "--keep")
-            except InvalidRequest as error:
-                raise StartupError(f"{self._name}: {error}") from None
-        return {name: cells.get(column) for name, column in self._columns.items()} or None
-
-
-def keeping(row: Row, record: Record, kept: Kept, limits: Limits) -> Row:
-    """The row with its kept cells. A row that has failed keeps them too, if they can be read."""
-    if not kept.wanted or isinstance(record, DuoscoreError):
-        return row
-    try:
-        cells = kept.of(_decode(record, limits) if isinstance(record, bytes) else record)
-        check(cells, limits)
-    except DuoscoreError as error:
-        return row if row.error else row._replace(error=error)
-    return row._replace(kept=cells)
-
-
-def request_row(number: int, line: Any, limits: Limits, shared: SharedFields) -> Row:
-    """A row that is a whole request. Only its JSON is checked here, since the worker validates the rest."""
-    try:
-        fields = _decode(line, limits)
-        nulls = _nulls(fields, shared)
-        if needs_repair := nulls or b"NaN" in line or b"Infinity" in line:
-            for name in nulls:
-                del fields[name]
-            _empty(fields, [name for name in unread_fields(fields) if name != "gold"])
-        check(fields, limits)
-    except DuoscoreError as error:
-        return Row(number, line, error)
-    line = encode(fields) if needs_repair else line
-    line, fields = shared.added_to(line, fields)
-    return Row(number, line, None, fields)
-
-
-def _nulls(fields: dict[str, Any], shared: SharedFields) -> list[str]:
-    """The shared fields that are null in a row. A null is no value of the row's own."""
-    return [name for name in shared.names if fields.get(name, "") is None]
-
-
 class Table:
-    """Rows whose cells are a state. Every row gets the `shared` fields, and may have a label for each question."""
+    """Makes each record a row. Without `questions` or a `--kind`, each record is a whole request."""
 
-    def __init__(
-        self,
-        name: str,
-        limits: Limits,
-        questions: dict[str, Any],
-        shared: Mapping[str, Any],
-        roles: Roles,
-        note: Callable[[str], object],
-        keep: Sequence[str] = (),
-        swap: Swap | None = None,
-        folder: Path = Path(),
-        keeps_braces: bool = False,
-    ) -> None:
-        """The paths of images start at `folder`. `keeps_braces` is --no-fill."""
-        self._folder, self._keeps_braces = folder, keeps_braces
-        self._name, self._limits, self._questions, self._note = name, limits, questions, note
-        self._shared = SharedFields(shared)
-        self._roles, self._begun = roles, False
-        self._kept, self._swap, self._placeholders = Kept(name, keep), swap, Placeholders(questions)
-        # JSON rows need not all have the same keys.
-        self._columns = functools.lru_cache(64)(self._checked_columns)
+    def __init__(self, source: "Source", questions: Json, limits: Limits, note: Note) -> None:
+        self._source, self._questions, self._limits, self._note = source, questions, limits, note
+        self._kind, self._placeholders = source.options.kind, Placeholders(questions)
+        self._swap = None if source.swap is None else Swap.of(source.swap, questions, source.guarded)
+        # The fields for every row that lacks them. They are encoded once, however long they are.
+        self._shared = {**source.options.fields} | ({"questions": questions} if questions else {})
+        self._ending, self._overriding = b"," + to_json(self._shared)[1:], {*self._shared, *Request.SYNONYMS}
+        self._ids = [LABEL] if self._kind else list(questions)
+        tags = [f"{id}.{tag}" for id, each in questions.items() if each["type"] == "tags" for tag in each["criteria"]]
+        to_fill = self._placeholders.to_fill() if source.fill else ()
+        self.roles = Roles([*self._ids, *tags], source.state, to_fill, source.images, guarded=source.guarded)
+        if self._kind:
+            self.roles.known.update(*KINDS[self._kind].defaults)  # A row with one of these names is the header.
+        # JSON rows need not all have the same keys. The first row's must be right, and have all of --keep.
+        self._columns_by_names = functools.lru_cache(64)(self._checked_columns)
+        self._has_begun, self._kept_columns = False, dict[str, str]()
 
     def rows(self, records: Records) -> Iterator[Row]:
-        yield from itertools.starmap(self._row_of, self._look_for_labels(records))
-        yield from itertools.starmap(self._row_of, records)
+        head = []
 
-    def _look_for_labels(self, records: Records) -> list[tuple[int, Record]]:
-        """Reads the first rows for as long as a column of the default state may hold labels, and returns them."""
-        head, search = [], LabelSearch(self._questions)
-        for number, record in itertools.islice(records, HEAD_ROWS * (self._roles.guarded and not self._roles.state)):
-            head.append((number, record))
-            with suppress(DuoscoreError):  # It is raised again when the row is read.
-                if not search.add(*self._cells(record)):
-                    break
-        search.refuse(self._name)
-        return head
+        def first_states() -> Iterator[tuple[Columns, Json]]:
+            for number, record in itertools.islice(records, HEAD_ROWS):
+                head.append((number, record))
+                with suppress(DuoscoreError):  # It is raised again when the row is read.
+                    columns = self._columns(cells := self._cells(record))
+                    yield columns, {name: cells[name] for name in columns.state.values()}
+
+        if self._questions and self.roles.guarded and not self.roles.state:
+            with self._refusing_the_table():
+                check_cells(first_states(), self._questions)
+        return itertools.starmap(self._row_of, itertools.chain(head, records))
 
     def _row_of(self, number: int, record: Record) -> Row:
-        own: dict[str, Any] = {}
+        cells = kept = None
         try:
-            columns, cells = self._read(own, record)
-            line, fields = self._request(own)
-            swapped = None
-            if self._swap:
-                swapped = Swapped(self._request(own | self._content(columns, self._swap.cells(cells)))[1], self._swap)
-            row = Row(number, line, None, fields, columns.keys, None, swapped)
+            cells = self._cells(record)
+            kept = self._kept(cells) if self._source.keep else None
+            if isinstance(record, bytes) and self._is_request(cells):
+                line, fields = self._whole_request(record, cells)
+                return Row(number, line, None, fields, (), kept)
+            return self._table_row(number, cells, isinstance(record, bytes), kept)
         except DuoscoreError as error:
-            row = Row(number, encode({"id": own.get("id")}), error)
-        return keeping(row, record, self._kept, self._limits)
+            line = record if cells is None and isinstance(record, bytes) else _line_with_id(cells or {})
+            return Row(number, line, error, kept=kept)
 
-    def _request(self, own: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
-        line, fields = self._shared.added_to(to_json(own), own)
-        if len(line) > (limit := self._limits.max_line_bytes):
-            whole = "with its questions" if "questions" in self._shared.names else "as a request"
-            raise TooLarge(f"{whole}, the row is over the limit of {limit} bytes (--max-line-bytes)")
-        return line, fields
-
-    def _columns_of(self, names: Sequence[str], has_images: bool) -> Columns:
-        return Columns.of(names, self._roles, has_images)
-
-    def _checked_columns(self, names: Sequence[str], has_images: bool) -> Columns:
-        columns = self._columns_of(names, has_images)
-        if self._swap:
-            self._swap.check(names, columns)
-        if self._roles.guarded:
-            placeholders = () if self._keeps_braces else self._placeholders.names
-            check_names(names, columns, self._roles, self._kept.wanted, placeholders)
-        return columns
-
-    def _cells(self, record: Record, own: dict[str, Any] | None = None) -> tuple[Columns, Any]:
-        """A record's cells, and the role of each. If the columns are wrong, the row's id is still put in `own`."""
+    def _cells(self, record: Record) -> Any:
         if isinstance(record, DuoscoreError):
             raise record
-        cells = _decode(record, self._limits) if isinstance(record, bytes) else record
-        names = tuple(cells)
-        try:
-            has_images = "state" in names and not self._roles.images and has_request_images(cells)
-            return self._columns(names, has_images), cells
-        except InvalidRequest as error:
-            if own is not None:
-                own["id"] = cells.get("id")
-            raise error if self._begun or own is None else StartupError(f"{self._name}: {error}") from None
+        return _decode(record, self._limits) if isinstance(record, bytes) else record
 
-    def _content(self, columns: Columns, cells: Mapping[str, Any]) -> dict[str, Any]:
+    def _kept(self, cells: Mapping[str, Any]) -> Json:
+        """In a later JSON row, a column that is missing is null."""
+        if not self._kept_columns:
+            with self._refusing_the_table():
+                self._kept_columns = Names(cells).named_by("--keep", self._source.keep)
+        check(kept := {name: cells.get(column) for name, column in self._kept_columns.items()}, self._limits)
+        return kept
+
+    def _is_request(self, fields: Json) -> bool:
+        """Under --kind too, a JSON row may be a whole request, with fields such as `top_n`."""
+        if self._kind:
+            return not self.roles.state and ("_kind" in fields or "documents" in fields)
+        return not self._questions
+
+    def _whole_request(self, line: bytes, fields: Json) -> tuple[bytes, Json]:
+        """Only its JSON is checked here, since the worker validates the rest."""
+        if needs_repair := b"NaN" in line or b"Infinity" in line:
+            fields |= {name: None for name in unread_fields(fields) if name != "gold"}
+        check(fields, self._limits)
+        return self._with_shared(to_json(fields) if needs_repair else line, fields)
+
+    def _with_shared(self, line: bytes, own: Json) -> tuple[bytes, Json]:
+        """The request, as JSON and as an object. `line` is the JSON of `own`, in which a null is no value."""
+        if not (self._shared and own):
+            return line, own
+        if self._overriding.isdisjoint(own):
+            return line.rstrip()[:-1] + self._ending, own | self._shared
+        given = {Request.SYNONYMS.get(name, name) for name, value in own.items() if value is not None}
+        fields = own | {name: value for name, value in self._shared.items() if name not in given}
+        return to_json(fields), fields
+
+    def _table_row(self, number: int, given: Any, is_json: bool, kept: Json | None) -> Row:
+        cells, columns, limits = given, self._columns(given), self._limits
+        if is_json:
+            given |= dict.fromkeys(columns.unused)  # Whatever they held cannot fail the row.
+            check(given, limits)  # Only the decoded object knows of a key that it held twice.
+        own = {"id": id} if columns.id and (id := cells[columns.id]) != "" else {}
+        if columns.images:
+            folder = self._source.path.parent
+            cells = ChainMap({name: images_in(given, name, folder, limits) for name in columns.images}, given)
+        if columns.options:
+            own |= columns.options_of(cells)
+        own |= self._content(columns, cells)
+        if (columns.labels or columns.gold) and (gold := columns.gold_of(cells, self._ids)) is not None:
+            own["gold"] = gold
+        if columns.options or not isinstance(given, dict):  # The cells of CSV and workbooks are valid text.
+            check(own, limits)
+        line, fields = self._with_shared(to_json(own), own)
+        if len(line) > limits.max_line_bytes:
+            whole = "with its questions" if self._questions else "as a request"
+            raise TooLarge(f"{whole}, the row is over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
+        swapped = self._swap and Swapped(fields | self._content(columns, self._swap.cells(cells)), self._swap)
+        return Row(number, line, None, fields, columns.keys, kept, swapped)
+
+    def _content(self, columns: Columns, cells: Mapping[str, Any]) -> Json:
         """The request's fields that hold what the models read."""
+        if self._kind:
+            return content_of(self._kind, columns, cells)
         content = {"state": columns.state_of(cells)}
         if columns.images:
             content["images"] = [image for name in columns.images for image in cells[name]]
@@ -238,34 +192,41 @@ class Table:
             content["questions"] = self._placeholders.filled(values, self._limits)
         return content
 
-    def _read(self, fields: dict[str, Any], record: Record) -> tuple[Columns, Mapping[str, Any]]:
-        """Sets the request's `fields`. The id comes first, so that a row that fails later can still be named."""
-        columns, cells = self._cells(record, fields)
-        if not self._begun:
-            self._begun = True
-            self._note(columns.describe())
-        if isinstance(record, bytes):
-            _empty(cells, columns.unused)
-        if columns.id and (id := cells[columns.id]) != "":
-            fields["id"] = id
-        given = cells
-        if columns.images:
-            cells = ChainMap(
-                {name: images_in(cells, name, self._folder, self._limits) for name in columns.images}, cells
-            )
-        if columns.options:
-            fields |= columns.options_of(cells)
-        fields |= self._content(columns, cells)
-        if (columns.labels or columns.gold) and (gold := columns.gold_of(cells, self._questions)) is not None:
-            fields["gold"] = gold
-        if isinstance(record, bytes):
-            check(given, self._limits)  # Only the decoded object knows of a key that it held twice.
-        elif columns.options or not isinstance(record, dict):  # The cells of CSV and workbooks are valid text.
-            check(fields, self._limits)
-        return columns, cells
+    def _columns(self, cells: Mapping[str, Any]) -> Columns:
+        names = tuple(cells)
+        key = names, "state" in names and not self.roles.images and has_request_images(cells)
+        if not self._has_begun:
+            with self._refusing_the_table():
+                self._note(self._columns_by_names(*key).describe())
+            self._has_begun = True
+        return self._columns_by_names(*key)
+
+    def _checked_columns(self, names: tuple[str, ...], has_images: bool) -> Columns:
+        columns = (KINDS[self._kind].columns if self._kind else Columns)(names, self.roles, has_images)
+        if self._swap:
+            self._swap.check(names, columns)
+        if self.roles.guarded:
+            placeholders = () if self._source.fill is False else self._placeholders.names
+            check_names(names, columns, self.roles, self._source.keep, placeholders)
+        return columns
+
+    @contextmanager
+    def _refusing_the_table(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidRequest as error:
+            raise StartupError(f"{self._source.name}: {error}") from None
 
 
-def _decode(line: bytes, limits: Limits) -> dict[str, Any]:
+def _line_with_id(cells: Mapping[str, Any]) -> bytes:
+    """What names a row that has failed."""
+    with suppress(DuoscoreError):
+        if (name := Names(cells).find("id")) and cells[name] != "":
+            return encode({"id": cells[name]})
+    return b"{}"
+
+
+def _decode(line: bytes, limits: Limits) -> Json:
     """The object on a line. A field or a label that is NaN becomes null, since pandas spells an empty cell so."""
     try:
         fields = decode(line, limits)
@@ -276,11 +237,5 @@ def _decode(line: bytes, limits: Limits) -> dict[str, Any]:
     if b"NaN" in line:
         for cells in (fields, fields.get("gold")):
             if isinstance(cells, dict):
-                _empty(cells, [name for name, cell in cells.items() if isinstance(cell, float) and is_empty(cell)])
+                cells |= {name: None for name, cell in cells.items() if isinstance(cell, float) and is_empty(cell)}
     return fields
-
-
-def _empty(fields: dict[str, Any], names: list[str]) -> None:
-    """Sets fields to null, so that whatever they held cannot fail the row."""
-    for name in names:
-        fields[name] = None

@@ -2,8 +2,11 @@
 
 import codecs
 import io
+import os
 import re
+import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,14 @@ def is_stdin(path: Path) -> bool:
 
 def name_of(path: Path) -> str:
     return "the input" if is_stdin(path) else str(path)
+
+
+def version_of(path: Path) -> tuple[int, int, int] | None:
+    """What changes whenever a file does. None for a pipe, and for a file that is not there."""
+    with suppress(OSError):
+        if stat.S_ISREG((status := os.stat(0 if is_stdin(path) else path)).st_mode):
+            return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def open_input(path: Path) -> io.BufferedReader:

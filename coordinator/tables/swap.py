@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 
 from ...protocol.answers import choice_confidence, own_confidence
 from ...protocol.errors import InvalidRequest
-from .columns import Columns, find_columns, folded, listed
-from .placeholders import Placeholders
+from .columns import Columns, Names, folded, listed
+from .questions import Placeholders
 
 # A result's field that says, for each averaged question, whether the two orders gave different answers.
 ORDER_DECIDED = "order_decided"
@@ -25,8 +25,8 @@ class Swap:
     mirrors: dict[str, dict[str, str]]
 
     @classmethod
-    def of(cls, text: str, questions: Mapping[str, Any]) -> Self:
-        """`text` is `A,B` or `A=OPTION,B=OPTION`."""
+    def of(cls, text: str, questions: Mapping[str, Any], guarded: bool = True) -> Self:
+        """`text` is `A,B` or `A=OPTION,B=OPTION`. Unless `guarded`, every choice with both options is averaged."""
         sides = [[part.strip() for part in side.split("=", 1)] for side in str(text).split(",")]
         columns, options = [side[0] for side in sides], [folded(side[-1]) for side in sides]
         if not (len(sides) == len(set(map(folded, columns))) == len(set(options)) == 2 and all(map(all, sides))):
@@ -42,16 +42,16 @@ class Swap:
                 f"--swap needs a choice with the options {sides[0][-1]!r} and {sides[1][-1]!r}; "
                 f"or say which option stands for each column, as in --swap {columns[0]}=A,{columns[1]}=B"
             )
-        between = _between(columns, {id: questions[id] for id in mirrors}, mirrors)
+        between = _between(columns, {id: questions[id] for id in mirrors}, mirrors) if guarded else mirrors
         return cls((columns[0], columns[1]), {id: mirrors[id] for id in between})
 
     def check(self, names: Sequence[str], columns: Columns) -> None:
-        for name in find_columns(names, self.columns, "--swap").values():
+        for name in Names(names).named_by("--swap", self.columns).values():
             if name not in columns.read:
                 raise InvalidRequest(f"--swap: the column {name!r} is in neither the state nor a question; add it")
 
     def cells(self, cells: Mapping[str, Any]) -> Mapping[str, Any]:
-        first, second = find_columns(list(cells), self.columns, "--swap").values()
+        first, second = Names(cells).named_by("--swap", self.columns).values()
         return ChainMap({first: cells[second], second: cells[first]}, cells)  # pyright: ignore[reportArgumentType]
 
     def averaged(self, result: Json, other: Json) -> Json:

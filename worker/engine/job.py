@@ -45,7 +45,7 @@ def _scope(runner: Runner, patches: frozenset[str], salt: str | None) -> Hashabl
 
 class Job:
     def __init__(
-        self, line: bytes, reply: Callable[[bytes], None], partial: Callable[[bytes], None] | None, client: Caller
+        self, line: bytes, reply: Callable[[bytes], object], partial: Callable[[bytes], object] | None, client: Caller
     ) -> None:
         self.line, self._reply, self._partial, self.client = line, reply, partial, client
         self.arrived = time.perf_counter()

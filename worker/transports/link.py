@@ -93,8 +93,9 @@ async def serve_clients(settings: Settings, output: Output, endpoint: str, keys:
     # Binding comes first, so that a bad endpoint does not cost a load. The loop, and so each request, waits for that.
     router = Router(endpoint, backlog.submit, lambda: link.pong(), settings, keys, insecure)
     try:
-        send, fault = (partial(loop.call_soon_threadsafe, callback) for callback in (backlog.on_reply, on_fault))
-        backlog.attach((link := _Link(settings, output, send, fault)).receive)
+        send = partial(loop.call_soon_threadsafe, backlog.on_reply)
+        link = _Link(settings, output, send, lambda error: loop.call_soon_threadsafe(on_fault, error))
+        backlog.attach(link.receive)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         print(f"duoscore: listening on {router.endpoint}", flush=True)

@@ -11,7 +11,7 @@ import pytest
 from duoscore.coordinator.commands.cli import app
 from duoscore.coordinator.commands.display import show_reply
 from duoscore.coordinator.commands.request_options import RequestOptions
-from duoscore.coordinator.runs.classifiers import with_implied_kind
+from duoscore.coordinator.runs.score import with_implied_kind
 from duoscore.coordinator.tables import Source
 from duoscore.coordinator.tables.result_tables import ResultTable
 from duoscore.protocol.errors import StartupError
