@@ -5,7 +5,7 @@ two: the cheap stage's noes, each of which may lose one of the reference's yeses
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,6 @@ Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
 Flags = NDArray[np.bool_]
 
-# The chance that the guarantee fails for any question.
-RISK = 0.05
 # In place of an option's index.
 UNASKED, FAILED = -2, -1
 # The part of a side's risk that goes to bounding its number of rows, where that is unknown.
@@ -32,8 +30,7 @@ FEWEST_RANDOM = 256
 _LUCK, _ERROR_FACTORS = np.array([[0.03], [0.5], [0.5]]), np.array([[2], [1.3], [1]])
 
 
-@dataclass(frozen=True)
-class Guesses:
+class Guesses(NamedTuple):
     """The cheap stage's answers to one question. A row that it could not answer has the margin `-inf`."""
 
     top: Ints
@@ -45,9 +42,6 @@ class Guesses:
         """`p`: `[rows, options]`."""
         second, first = np.log(np.maximum(np.partition(p, -2)[:, -2:], 1e-37)).T
         return cls(p.argmax(1), np.where(np.isnan(first), -np.inf, first - second))
-
-    def at(self, rows: Ints | Flags) -> "Guesses":
-        return Guesses(self.top[rows], self.margin[rows])
 
     def sides(self, is_noul: bool) -> list[Flags]:
         """For a noul, side `i` holds the guesses that can lose the reference's answer `i`."""
@@ -98,8 +92,7 @@ def _fewest(seen: int, drawn: int, population: int, risk: float) -> int:
     return seen + int((p_values <= risk).sum())
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """Guesses for rows that the stage had not learned from, and the reference's answers to them."""
 
     guesses: Guesses

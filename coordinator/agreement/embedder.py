@@ -1,30 +1,30 @@
 """The student's embedding model, in a worker of its own."""
 
-from base64 import b64decode
+import itertools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-import numpy as np
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from rich.console import Console
 
-from ...protocol.errors import StartupError
-from ...protocol.link.frames import error_of
-from ..api.calls import encode
-from ..api.window import Window
+from ...protocol.errors import DuoscoreError, StartupError
+from ...protocol.read_ahead import batches
+from ...protocol.replies import Embedded
+from ..api.calls import many
 from ..runs.backends import Local
-from ..runs.batches import batches
 from ..supervision.settings import CoordinatorSettings
 from .certify import Floats
 
-_REQUESTS_IN_FLIGHT = 16
+# A small model's pass is bound by the worker's Python unless it is large, and such passes gain nothing from graphs.
+_LARGE_PASSES = {"batch_tokens": 32768, "graph_tokens": 0}
 
 
 class Embedder:
     def __init__(self, name: str, device: str | None) -> None:
-        """Checks the model's files, and then loads it in the background."""
-        self._worker = Local(CoordinatorSettings.of(target=name, device=device, cache_bytes=0), Console(quiet=True))
+        """Checks the model's files, and then loads it on `thread`."""
+        settings = CoordinatorSettings.of(target=name, device=device, cache_bytes=0, **_LARGE_PASSES)
+        self._worker = Local(settings, Console(quiet=True))
         model = self._worker.planned().provenance.K
         if model.format != "embedding":
             raise StartupError(
@@ -38,22 +38,15 @@ class Embedder:
         """None for a state that is too long for the model, or that it fails on."""
         self._loaded.result()
         texts = (state if isinstance(state, str) else to_json(state).decode() for state in states)
-        with Window[int](self._worker.submit, _REQUESTS_IN_FLIGHT) as window:
-            for batch in batches(texts, len):
-                line = encode({"_kind": "embed", "input": batch, "encoding_format": "base64"})
-                window.add(len(batch), [line], len(line))
-                while window.full:
-                    yield from self._take(window)
-            while window:
-                yield from self._take(window)
-
-    def _take(self, window: Window[int]) -> list[Floats | None]:
-        count, (reply,) = window.take()
-        if error := error_of(reply):
-            self._worker.check(error)
-            return [None] * count
-        results = from_json(reply)["K"]["results"]
-        return [None if x.get("truncated") else np.frombuffer(b64decode(x["embedding"]), "<f4") for x in results]
+        to_send, sent = itertools.tee(batches(texts, len))
+        requests = ({"_kind": "embed", "input": batch, "encoding_format": "base64"} for batch in to_send)
+        for reply, batch in zip(many(self._worker.submit, Embedded, requests, True), sent, strict=True):
+            if isinstance(reply, DuoscoreError):
+                self._worker.check(reply)
+                yield from [None] * len(batch)
+            else:
+                pairs = zip(reply.K.results, reply.K.vectors(), strict=True)
+                yield from (None if result.truncated else vector for result, vector in pairs)
 
     def close(self) -> None:
         wait([self._loaded])

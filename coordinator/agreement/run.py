@@ -2,7 +2,8 @@
 
 import io
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -16,21 +17,20 @@ from ...protocol.answers import answer
 from ...protocol.checkpoints.digests import short_digest
 from ...protocol.errors import StartupError
 from ...protocol.provenance import Provenance
+from ...protocol.read_ahead import batches
 from ...protocol.settings import Limits
 from ...protocol.tags import asked_as, folded
 from ..commands.display import plain
-from ..runs.batches import batches
 from ..runs.pipeline import Job, Pipeline
 from ..runs.plans import NO_WORK
 from ..runs.progress import with_progress
 from ..tables import Row
 from .certify import Floats, Ints
 from .embedder import Embedder
-from .promise import DECISIONS, NO_STAGE, Promise
-from .shortcut import File, Shortcut, side_by_side
+from .promise import DECISIONS, LOPSIDED, NO_STAGE, Promise, guarantee, recalls
+from .shortcut import File, Outcome, Shortcut, side_by_side
 from .spool import KINDS, Spool
 from .stages import MOST_EXAMPLES, RowCache, Stage, Student
-from .summary import summary, time_saved
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
@@ -59,7 +59,7 @@ class Agreement:
         self._questions = side_by_side([(x.type == "noul", max(2, len(x.options))) for x in self._asked.values()])
         self._spans = [question.span for question in self._questions]
         self._distinct = np.unique(self._spool.first)
-        self._seconds, self._seconds_per_row = time.monotonic() - since, 0.0
+        self._spooling_s, self._seconds_per_row = time.monotonic() - since, 0.0
         self.summary: list[str] = []
 
     def answer(self, pipeline: Pipeline, models: Provenance, rows: Iterable[Row]) -> Generator[tuple[Row, Json]]:
@@ -69,31 +69,21 @@ class Agreement:
         self._pipeline, self._models, since = pipeline, models, time.monotonic()
         self._is_mixed = bool(models.U) and not models.drafter
         reference = list(models.models.values())[: 1 + self._is_mixed]
-        size, embedder = len(self._spool.first), self._embedder
+        embedder = self._embedder
         # Examples serve any run with the same student, reference and questions.
         lesson = [embedder and embedder.digest, [model.digest for model in reference], self._asked]
         examples_note = f"examples {short_digest(to_json(lesson))}"
         inherited = [np.load(io.BytesIO(data)) for store in pipeline.earlier if (data := store.note(examples_note))]
-        if embedder:
-            self._cache = RowCache(size, partial(self._embed, embedder), "f2", self._folder)
-            self._stage = Student(self._cache.read, self._spans, inherited)
-        else:
-            self._cache = RowCache(size, self._ask_u, "f4", self._folder)
-            self._stage = Stage(self._cache.read, self._spans)
+        read, dtype, stage = (self._embed, "f2", Student) if embedder else (self._ask_u, "f4", Stage)
+        self._cache = RowCache(len(self._spool.first), read, dtype, self._folder)
+        self._stage = stage(self._cache.read, self._spans, inherited)
         # The frozen stage and its sample serve only this input and this promise.
         note = f"agreement {short_digest(to_json([lesson, self._spool.digest, models.digest, self._promise]))}"
         saved = pipeline.store.note(note)
         stored = self._stored() if pipeline.earlier or pipeline.store.answer_bytes() else []
-        file = File(
-            self._spool.first,
-            self._ask,
-            answered=[] if saved else stored,
-            read_all=partial(
-                self._cache.fill, self._distinct, partial(self._shown, "Embedded" if embedder else "U answered")
-            ),
-            save=partial(pipeline.store.set_note, note),
-            saved=saved,
-        )
+        shown = partial(self._shown, "Embedded" if embedder else "U answered")
+        read_all, save = partial(self._cache.fill, self._distinct, shown), partial(pipeline.store.set_note, note)
+        file = File(self._spool.first, self._ask, stored, read_all, self._overlap, save, saved)
         outcomes = Shortcut(file, self._stage, self._questions, self._promise.agreement, self._promise.seed).run()
         # `[rows, questions]`
         self._cheap = np.column_stack([outcome.cheap for outcome in outcomes])
@@ -111,13 +101,27 @@ class Agreement:
             if embedder and pipeline.store.path and (inherited or self._cheap.any()):
                 self._keep_examples(examples_note, inherited)
             pipeline.work.reused, pipeline.work.repeated = reused, 0
-            names = "the student" if embedder else "U", "Duo" if self._is_mixed else "K"
-            seconds = self._seconds + time.monotonic() - since
-            alone = self._seconds_per_row * (len(self._distinct) - len(stored))
-            self.summary = [*summary(self._asked, outcomes, self._cheap, self._promise.agreement, *names)]
-            self.summary += [time_saved(seconds, alone, names[1])] if alone and self._cheap.any() else []
+            self.summary += self._summary(outcomes, len(self._distinct) - len(stored), time.monotonic() - since)
 
         return replies()
+
+    def _summary(self, outcomes: list[Outcome], open_rows: int, seconds: float) -> Iterator[str]:
+        """`open_rows` had no stored answer."""
+        stage, reference = "the student" if self._embedder else "U", "Duo" if self._is_mixed else "K"
+        for (name, question), outcome, own in zip(self._asked.items(), outcomes, self._cheap.T, strict=True):
+            if outcome.recall is None or not own.any():
+                cause = LOPSIDED if outcome.lopsided else f"{stage} could not be certified on enough rows to save time"
+                yield f"{name}: {reference} answered all {len(own):,} rows, since {cause}."
+            else:
+                yield (
+                    f"{name}: {reference} answered {(~own).sum():,} of {len(own):,} rows ({1 - own.mean():.1%}), and "
+                    f"{stage} the rest. In this file, {guarantee(question.type, self._promise.agreement, reference)}"
+                )
+                yield recalls(question.options, outcome.recall)
+        if (alone := self._seconds_per_row * open_rows) and self._cheap.any():
+            saved = alone - self._spooling_s - seconds
+            gain = f"{'saved' if saved > 0 else 'lost'} about {abs(saved):,.0f} s"
+            yield f"At its rate on random rows, {reference} alone would take {alone:,.0f} s, so --agreement {gain}."
 
     def _jobs(self, rows: list[Row]) -> Iterator[Job]:
         places = [self._spool.place(row) for row in rows]
@@ -179,27 +183,42 @@ class Agreement:
             return _with_kind(job, "concurrent" if self._is_mixed else "single_k")
         return job
 
+    def _reference_jobs(self, places: Ints) -> Iterator[Job]:
+        return map(self._reference_job, self._spool.rows(places))
+
     def _ask(self, places: Ints, phase: str) -> Floats:
-        found = np.empty((len(places), self._spans[-1].stop), np.float32)
-        since, computed = time.monotonic(), self._pipeline.work.computed
-        # The student reads the pilot meanwhile, so that one which is given up has cost next to no time.
-        reading = self._embedder and phase == "pilot" and self._embedder.thread.submit(self._cache.fill, places)
-        replies = self._pipeline.answer(map(self._reference_job, self._spool.rows(places)))
+        found, work = np.empty((len(places), self._spans[-1].stop), np.float32), self._pipeline.work
+        since, computed, looked_up = time.monotonic(), work.computed, work.reused + work.repeated
+        if self._embedder and phase == "pilot":
+            self._embedder.thread.submit(self._cache.fill, places)
+        replies = self._pipeline.answer(self._reference_jobs(places))
         verb = "Stored: found" if phase == "stored answers" else f"{phase.capitalize()}: asked"
         for index, (_, reply) in enumerate(self._shown(verb, replies, len(places))):
             found[index] = self._probabilities(reply)
-        if len(places) and self._pipeline.work.computed - computed >= len(places) and not phase.startswith("round"):
-            self._seconds_per_row = (time.monotonic() - since) / len(places)
-        if reading:
-            reading.result()
+        computed, looked_up = work.computed - computed, work.reused + work.repeated - looked_up
+        if computed > looked_up and phase in ("pilot", "sample"):
+            self._seconds_per_row = (time.monotonic() - since) / len(places) * (1 + looked_up / computed)
         return found
+
+    def _overlap(self, learn: Callable[[], Floats], places: Ints) -> Floats:
+        """Keeps the reference busy while a student loads, embeds and fits, so that a useless one costs little time."""
+        if not self._embedder:
+            return learn()
+        learned = self._embedder.thread.submit(learn)
+        # About a second's work at a time, since the run goes on only once those rows are answered.
+        step = int(1 / (self._seconds_per_row or 1)) + 1
+        while len(places) and not learned.done():
+            deque(self._pipeline.answer(self._reference_jobs(places[:step])), maxlen=0)
+            places = places[step:]
+        return learned.result()
 
     def _ask_u(self, places: Ints) -> Iterator[Floats]:
         jobs = (_with_kind(Job.of(row, self._limits), "single_u") for row in self._spool.rows(places))
         return (self._probabilities(reply) for _, reply in self._pipeline.answer(jobs))
 
-    def _embed(self, embedder: Embedder, places: Ints) -> Iterator[Floats | None]:
-        return embedder.vectors(self._spool.requests(place)[0]["state"] for place in places.tolist())
+    def _embed(self, places: Ints) -> Iterator[Floats | None]:
+        assert self._embedder
+        return self._embedder.vectors(self._spool.requests(place)[0]["state"] for place in places.tolist())
 
     def _probabilities(self, reply: Json) -> Floats:
         """Those of all questions, side by side. NaN for an error."""
@@ -216,7 +235,7 @@ class Agreement:
         return np.array(p, np.float32)
 
     def _stored(self) -> list[int]:
-        replies = self._pipeline.find(map(self._reference_job, self._spool.rows(self._distinct)))
+        replies = self._pipeline.find(self._reference_jobs(self._distinct))
         return [place for place, (_, reply) in zip(self._distinct.tolist(), replies, strict=True) if reply]
 
     def _shown(self, verb: str, items: Iterable[Item], total: int) -> Iterator[Item]:
@@ -224,7 +243,8 @@ class Agreement:
         since, messages = time.monotonic(), self._messages
         yield from with_progress(items, messages, messages.is_terminal, lambda: total, verb=verb)
         if total:
-            messages.print(plain(f"{verb} {total:,} rows in {time.monotonic() - since:.1f} s.", "dim"))
+            seconds = time.monotonic() - since
+            messages.print(plain(f"{verb} {total:,} rows in {seconds:.1f} s, {total / seconds:,.0f} a second.", "dim"))
 
     def _keep_examples(self, note: str, inherited: list[Floats]) -> None:
         """Stores the vector and the answers of each row that the reference answered, after those of earlier runs.
@@ -235,7 +255,7 @@ class Agreement:
         if self._cheap.any():
             places = self._distinct[~self._cheap[self._distinct].any(1)]
             places = np.random.default_rng(0).permutation(places)[:MOST_EXAMPLES]
-            replies = self._pipeline.find(map(self._reference_job, self._spool.rows(places)))
+            replies = self._pipeline.find(self._reference_jobs(places))
             answers = [self._probabilities(reply or {"status": "error"}) for _, reply in replies]
             own = [np.hstack([self._cache.read(places), answers])]
         examples = np.vstack([*inherited, *own])

@@ -10,8 +10,7 @@ from ..evaluation.cascade import Cascade
 from ..evaluation.fixed_sequence import fewest_trials, last_passing
 from ..evaluation.origins import for_calibration
 from ..evaluation.run import Run
-from .certify import RISK
-from .summary import LOPSIDED, guarantee, recalls
+from .promise import LOPSIDED, RISK, guarantee, recalls
 
 # Strictest first. Most confidences of a good model lie just under 1.
 _THRESHOLDS = np.unique(np.r_[np.linspace(0, 1, 501), 1 - np.geomspace(1e-9, 0.05, 200), 1.01].round(10))[::-1]

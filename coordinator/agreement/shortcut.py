@@ -2,16 +2,20 @@
 
 import io
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from .certify import FAILED, FEWEST_RANDOM, RATES, RISK, UNASKED, Flags, Floats, Guesses, Ints, Trial, certify, forecast
+from .certify import FAILED, FEWEST_RANDOM, RATES, UNASKED, Flags, Floats, Guesses, Ints, Trial, certify, forecast
+from .promise import RISK
 from .stages import MOST_EXAMPLES, Stage
 
 # The pilot takes this share of the file. It doubles until the stage pays or it has enough rows.
 _PILOT_SHARE, _LARGEST_PILOT, _ENOUGH = 0.02, 8192, 2000
+# While a student learns the pilot, the reference may go on with this share of the file.
+_AHEAD_SHARE = 0.05
 # A stage pays for a question if it is expected to answer this share of the rows that are left.
 _LEAST_SAVING = 0.1
 # A round adds this share to the rows that were asked before it. It picks them from a pool of random rows.
@@ -21,8 +25,7 @@ _LEAST_GAIN = 0.01
 _BLOCK = 2**13
 
 
-@dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     """The rows, numbered from 0, and their reference. The options of all questions stand side by side."""
 
     # For each row, the first that is the same request.
@@ -33,13 +36,14 @@ class File:
     answered: Sequence[int] = ()
     # Has the stage read every row, in one long pass.
     read_all: Callable[[], None] = lambda: None
+    # Calls a function, and may have the reference answer some of the rows meanwhile. It does not tell those answers.
+    overlap: Callable[[Callable[[], Floats], Ints], Floats] = lambda learn, rows: learn()
     # Keeps the run's state, which a resumed run is given as `saved`.
     save: Callable[[bytes], None] = lambda state: None
     saved: bytes | None = None
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(NamedTuple):
     is_noul: bool
     # Its options' columns.
     span: slice
@@ -51,8 +55,7 @@ def side_by_side(questions: Sequence[tuple[bool, int]]) -> list[Question]:
     return [Question(noul, slice(end - options, end)) for (noul, options), end in zip(questions, ends, strict=True)]
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """For one question."""
 
     # The rows that take the cheap stage's answer. The reference answers all others.
@@ -63,8 +66,7 @@ class Outcome:
     lopsided: bool = False
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """The forecast for a stage, at the sampling `rate` that lets it answer the most."""
 
     # By question.
@@ -101,9 +103,8 @@ class Shortcut:
         outcomes = [Outcome(nothing, lopsided=bool(each)) for each in lopsided]
         if not paying.any():
             return outcomes
-        self._stage.restore(state)
+        self._stage.head, self._known = state, before.copy()
         self._file.read_all()
-        self._known = before.copy()
         self._ask(sample, "sample")
         unasked = self._unasked()
         for index, (sampled, others) in enumerate(zip(self._guess(sample), self._guess(unasked), strict=False)):
@@ -129,22 +130,26 @@ class Shortcut:
         self._teach(np.array(self._file.answered, int), "stored answers")
         # A run that reuses the answers of another with the same seed must still draw independently of it.
         random = np.random.default_rng(None if self._seed is None else [self._seed, len(self._unasked())])
-        plan, pilot = self._pilot(random)
+        # The sample will be the first rows in this order that are still unasked. Nothing else depends on the order,
+        # so the sample is uniform, and the reference can begin on it while it would otherwise wait for the stage.
+        order = random.spawn(1)[0].permutation(self._rows)
+        plan, pilot = self._pilot(random, self._file.first[order[: int(_AHEAD_SHARE * self._rows)]])
         if plan.paying.any():
             self._file.read_all()
             plan = self._rounds(random, plan, pilot)
-        state = {"before": self._known, "paying": plan.paying, "lopsided": self._lopsided}
-        sample = np.sort(self._draw(random, int(np.ceil(plan.rate * len(self._unasked())))))
-        return state | {"sample": sample} | (self._stage.save() if plan.paying.any() else {})
+        unasked = order[self._known[0, order] == UNASKED]
+        sample = np.sort(unasked[: int(np.ceil(plan.rate * len(unasked)))])
+        state = {"before": self._known, "sample": sample, "paying": plan.paying, "lopsided": self._lopsided}
+        return state | self._stage.head if plan.paying.any() else state
 
-    def _pilot(self, random: np.random.Generator) -> tuple[Plan, list[Trial]]:
+    def _pilot(self, random: np.random.Generator, ahead: Ints) -> tuple[Plan, list[Trial]]:
         """Tries the stage on a few random rows, before it reads all the others."""
         # A student that has learned from earlier runs needs these rows only for the forecast.
         fewest = FEWEST_RANDOM // 2 if sum(map(len, self._stage.examples)) >= FEWEST_RANDOM else FEWEST_RANDOM
         size, asked = int(np.clip(_PILOT_SHARE * self._rows, fewest, _LARGEST_PILOT)), 0
         while True:
             rows, before = self._draw(random, size), self._known.copy()
-            trials = self._teach(rows, "pilot")
+            trials = self._teach(rows, "pilot", ahead)
             for index, question in enumerate(self._questions):
                 totals = _totals(before[index], self._known[index, rows], question)
                 self._lopsided[index] = self._is_lopsided(totals, question)
@@ -208,25 +213,22 @@ class Shortcut:
         self._known = self._known[:, self._file.first]
         return rows, answers
 
-    def _teach(self, rows: Ints, phase: str) -> list[Trial]:
+    def _teach(self, rows: Ints, phase: str, ahead: Ints | None = None) -> list[Trial]:
         """Asks the reference, and has the stage learn its answers. Gives each question's trial on those rows."""
         rows, answers = self._ask(rows, phase)
         if not (len(rows) and len(self._unasked())):
             return []
-        held_out, pairs = self._stage.learn(rows, answers), zip(self._questions, self._known, strict=True)
+        learn, pairs = partial(self._stage.learn, rows, answers), zip(self._questions, self._known, strict=True)
+        held_out = learn() if ahead is None else self._file.overlap(learn, ahead)
         return [Trial(Guesses.of(held_out[:, question.span]), known[rows]) for question, known in pairs]
 
     def _guess(self, rows: Ints) -> list[Guesses]:
         """By question. For no rows, the list is empty."""
-        blocks = [[Guesses.of(p[:, each.span]) for each in self._questions] for p in self._probabilities(rows)]
-        return [
-            Guesses(np.concatenate([each.top for each in parts]), np.concatenate([each.margin for each in parts]))
-            for parts in zip(*blocks, strict=True)
-        ]
-
-    def _probabilities(self, rows: Ints) -> Iterator[Floats]:
+        blocks = []
         for start in range(0, len(rows), _BLOCK):
-            yield self._stage.probabilities(self._file.first[rows[start : start + _BLOCK]])
+            p = self._stage.probabilities(self._file.first[rows[start : start + _BLOCK]])
+            blocks.append([Guesses.of(p[:, question.span]) for question in self._questions])
+        return [Guesses(*map(np.concatenate, zip(*parts, strict=True))) for parts in zip(*blocks, strict=True)]
 
     def _is_lopsided(self, counts: Floats, question: Question) -> bool:
         """Whether always giving the commonest answer would meet the target, so that the guarantee would say nothing."""

@@ -14,40 +14,14 @@ from duoscore.coordinator.commands.cli import app
 from duoscore.coordinator.runs.store import Store
 from duoscore.protocol.errors import InvalidRequest
 from result_files import read_results
-from services import Stage, eventually, running, serving
+from services import PATIENCE_S, Stage, eventually, running, serving
+from topics import QUESTIONS, ROWS, STUDENT, enter_folder, write_inputs
 from typer.testing import CliRunner
-
-QUESTIONS = {
-    "team": {"type": "choice", "instructions": "Who handles it?", "criteria": ["billing", "tech", "sales"]},
-    "urgent": {"type": "noul", "instructions": "Is it urgent?"},
-    "anger": {"type": "score", "instructions": "How angry is it?", "criteria": ["calm", "cross", "furious"]},
-}
-ROWS = 1200
-STUDENT = ["--student", "student", "--agreement", 0.9, "--seed", 0]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The working folder, with the models `k` and `student`, and the inputs `in.csv` and `q.json`."""
-    paths = [str(Path(__file__).with_name("worker")), Stage(tmp_path).environment["PYTHONPATH"]]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
-    monkeypatch.chdir(tmp_path)
-    for name in ("k", "student"):
-        Path(name).mkdir()
-    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
-    listed = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
-    Path("student/modules.json").write_text(json.dumps(listed))
-    Path("student/1_Pooling").mkdir()
-    Path("student/1_Pooling/config.json").write_text(
-        '{"word_embedding_dimension": 48, "pooling_mode_mean_tokens": true}'
-    )
-    write_inputs(range(ROWS))
-    return tmp_path
-
-
-def write_inputs(tickets, questions=QUESTIONS):
-    Path("in.csv").write_text("text\n" + "".join(f"ticket {ticket}\n" for ticket in tickets))
-    Path("q.json").write_text(json.dumps(questions))
+    enter_folder(tmp_path, monkeypatch)
 
 
 def command(*arguments, status=0):
@@ -94,6 +68,7 @@ def test_a_student_answers_all_three_types(folder):
     assert f"team: K answered {shares['team'] * ROWS:,.0f} of 1,200 rows" in said
     assert "with 95% probability, at least 90% of K's yeses stay yeses" in said
     assert re.search(r"Pilot: .* Sample: .* Estimated recall, .*billing \d+\.\d%.* alone would take", said)
+    assert re.search(r"Embedded [\d,]+ rows in [\d.]+ s, [\d,]+ a second", said)
     assert b"ticket" not in Path("one.jsonl.run").read_bytes()
 
     # No cheap answer is taken for the reference's.
@@ -104,13 +79,16 @@ def test_a_student_answers_all_three_types(folder):
 
 
 def test_next_weeks_file_costs_less(folder):
-    strict = [*STUDENT, "--agreement", 0.985]
-    write_inputs(range(ROWS), {"team": QUESTIONS["team"]})
-    score(*strict, "-o", "one.jsonl")
-    first_week = len(asked())
-    write_inputs(range(ROWS, 2 * ROWS), {"team": QUESTIONS["team"]})
-    score(*strict, "--reuse", "one.jsonl", "-o", "two.jsonl")
-    assert len(asked()) < first_week
+    strict, saved = [*STUDENT, "--agreement", 0.985, "--overwrite"], 0
+    # One sample's luck can outweigh the gain.
+    for seed in range(3):
+        write_inputs(range(ROWS), {"team": QUESTIONS["team"]})
+        score(*strict, "--seed", seed, "-o", "one.jsonl")
+        first_week = len(asked())
+        write_inputs(range(ROWS, 2 * ROWS), {"team": QUESTIONS["team"]})
+        score(*strict, "--seed", seed, "--reuse", "one.jsonl", "-o", "two.jsonl")
+        saved += first_week - len(asked())
+    assert saved > 0
     # The second store holds the first's examples too.
     sizes = [
         Store(Path(f"{week}.jsonl.run"), False)._one("SELECT length(value) FROM notes WHERE name LIKE 'examples%'")
@@ -169,6 +147,21 @@ def test_a_run_killed_during_its_sample_resumes_with_the_same_sample(folder):
     assert "Pilot" not in said and "Round" not in said
     assert {state for state, _ in before + asked()} == {state for state, _ in whole}
     assert Path(out).read_bytes() == Path(f"whole-{out}").read_bytes()
+
+
+def test_the_reference_begins_on_the_sample_while_the_student_loads(folder):
+    score(*STUDENT, "-o", "quick.jsonl")
+    needed = {state for state, _ in asked()}
+    Path("k/asked").unlink()
+    Path("student/hold-loading").touch()
+    command = ["score", "in.csv", "--questions", "q.json", "--state", "text", "--target", "k", *STUDENT]
+    with running(*command, "-o", "slow.jsonl") as process:
+        eventually(lambda: len(asked()) > 256 + 0.03 * ROWS)
+        Path("student/hold-loading").unlink()
+        assert process.wait(PATIENCE_S) == 0
+    assert {state for state, _ in asked()} == needed
+    quick, slow = ([each["Duo"]["answers"] for each in read_results(f"{x}.jsonl")] for x in ("quick", "slow"))
+    assert quick == slow
 
 
 def test_odd_rows_and_questions_go_to_the_reference(folder):

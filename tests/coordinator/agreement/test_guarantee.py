@@ -2,7 +2,6 @@
 
 import itertools
 import os
-from dataclasses import replace
 from math import comb
 
 import numpy as np
@@ -75,9 +74,9 @@ def killed_during_the_sample(file, stage, questions, random):
         return file.ask(rows, phase)
 
     try:
-        return Shortcut(replace(file, ask=ask, save=saved.append), stage, questions, 0.98, random.integers(99)).run()
+        return Shortcut(file._replace(ask=ask, save=saved.append), stage, questions, 0.98, random.integers(99)).run()
     except Killed:
-        return Shortcut(replace(file, answered=answered, saved=saved[0]), stage, questions, 0.98, None).run()
+        return Shortcut(file._replace(answered=answered, saved=saved[0]), stage, questions, 0.98, None).run()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +113,8 @@ def test_over_every_possible_sample_the_risk_is_kept_and_used(is_noul):
     top = np.where(np.arange(14) < 7, 1, labels)
     guesses, before, breaks = Guesses(top, np.arange(14.0, 0, -1)), np.full(14, UNASKED), 0
     for sample in map(np.array, itertools.combinations(range(14), 4)):
-        cheap = guesses.above(certify(guesses.at(sample), labels[sample], before, is_noul, 0.65, 0.3))
+        sampled = Guesses(top[sample], guesses.margin[sample])
+        cheap = guesses.above(certify(sampled, labels[sample], before, is_noul, 0.65, 0.3))
         cheap[sample] = False
         breaks += not meets(labels, top, cheap, 0.65, is_noul)
     assert breaks / comb(14, 4) <= 0.3
@@ -145,7 +145,7 @@ def test_rows_that_fail_do_not_widen_the_budget():
         random = np.random.default_rng([seed, 2])
         labels, top, margin = good(random, 6000)
         fails, file = random.random(6000) < 0.5, file_of(labels, options=3)
-        failing = replace(file, ask=lambda rows, _: np.where(fails[rows, None], np.nan, file.ask(rows, "")))  # noqa: B023
+        failing = file._replace(ask=lambda rows, _: np.where(fails[rows, None], np.nan, file.ask(rows, "")))  # noqa: B023
         stage = stage_of(top, np.where(fails, np.nan, margin), 3)
         (outcome,) = Shortcut(failing, stage, side_by_side([(False, 3)]), 0.98, seed).run()
         breaks += not meets(labels[~fails], top[~fails], outcome.cheap[~fails], 0.98)

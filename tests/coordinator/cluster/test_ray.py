@@ -15,7 +15,21 @@ from duoscore.coordinator.cluster.connection import PRIVATE_ENVIRONMENT, Placeme
 from duoscore.coordinator.supervision.settings import CoordinatorSettings
 from duoscore.protocol.errors import StartupError
 from harness import REQUEST, Oracle, Worker, shares
-from services import H2C, PATIENCE_S, QUESTIONS, Served, eventually, first_line, is_gone, line, request, run, running
+from services import (
+    H2C,
+    PATIENCE_S,
+    QUESTIONS,
+    Served,
+    Stage,
+    eventually,
+    first_line,
+    is_gone,
+    line,
+    request,
+    run,
+    running,
+)
+from topics import ROWS, STUDENT, enter_folder
 from typesafe_sdk import TypeSafeClient
 
 
@@ -107,6 +121,17 @@ def test_a_table_is_reranked_on_ray_as_by_a_single_worker(stage, private):
         0.008,
         0.008,
     ]
+
+
+def test_a_student_spares_workers_on_ray_the_same_rows_as_a_single_worker(private, tmp_path, monkeypatch):
+    enter_folder(tmp_path, monkeypatch)
+    command = ["score", "in.csv", "--questions", "q.json", "--state", "text", "--target", "k", *STUDENT]
+    assert run(*command, "-o", "alone.csv").returncode == 0
+    Path("k/asked").unlink()
+    done = run(*command, "-o", "out.csv", "--ray", "--workers", 2)
+    assert done.returncode == 0 and b"and the student the rest" in done.stderr, done.stderr
+    assert Path("out.csv").read_bytes() == Path("alone.csv").read_bytes()
+    assert len(Stage("k").pids()) == 1 + 2 and len(Stage("k")._notes("asked")) < 0.5 * ROWS
 
 
 def test_serve_offers_the_same_api_and_keeps_a_state_on_one_replica(stage, private):
