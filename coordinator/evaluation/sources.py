@@ -21,7 +21,6 @@ from ..commands.display import plain
 from ..commands.request_options import check_calibration
 from ..runs.backends import backend_of
 from ..runs.outputs import Output
-from ..runs.progress import with_progress
 from ..runs.reader import Reader
 from ..runs.run import running
 from ..supervision.settings import CoordinatorSettings
@@ -150,10 +149,8 @@ def _score(
         return total and round(total * (1 - omissions.unlabelled / reader.count))
 
     with running(settings, reader, rows, backend, output, source.reuse, messages, facts) as run:
-        if output.count_done:
-            messages.print(f"Resuming after {output.count_done:,} labelled rows.")
         answered = run.answer(scoring.job_of(row, source.flips) for row in run.rows)
-        for result in run.results(with_progress(answered, messages, messages.is_terminal, expected, output.count_done)):
+        for result in run.results(answered, expected):
             _add(collector, omissions, result, result["line"])
     for text in run.summary():
         messages.print(plain(text), soft_wrap=True)

@@ -59,6 +59,5 @@ def test_a_trained_format_stops_the_run_with_one_message(checkpoints):
 
 def test_a_system_text_that_fills_the_context_is_refused_by_its_file(duo):
     options = RequestOptions({"_system": "word " * 9000}, (Path("system.txt"),))
-    reply = duo.submit(json.dumps(options.smallest_request() | {"_kind": "explain"}).encode()).result()
     with pytest.raises(StartupError, match=r"system\.txt leaves no room for a row"):
-        options.check_reply(reply)
+        options.try_on(duo.submit)

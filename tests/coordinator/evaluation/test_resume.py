@@ -34,7 +34,7 @@ def test_a_stopped_run_keeps_the_old_file_and_resumes(stage, monkeypatch):
 
     done = run(*command, "--flips", "--resume")
     found = json.loads(done.stdout)
-    assert done.returncode == 0 and b"Resuming after 3 labelled rows" in done.stderr
+    assert done.returncode == 0 and b"Resuming after 3 rows" in done.stderr
     assert (found["overall"]["requests"], found["unlabelled"]) == (6, 1) and list(Path().glob("saved.*")) == [
         Path("saved.run")
     ]

@@ -22,6 +22,8 @@ ITEMS = [
     MESSAGE, f"[{MESSAGE}]",
     '{"role":"user","content":[{"type":"text","text":""}]}', '{"text":"","a":[]}', '{"type":"noul","instructions":"a"}',
 ]  # fmt: skip
+# How one long text ends. A wide character makes Python give every character 4 bytes.
+TEXTS = {"text": "", "wide text": "🙂", "escaped text": r"\ud83d\ude42"}
 # Where the many items go, besides each field of the route's own schema.
 NESTED = [
     ("messages", '[{"role":"user","content":%s}]'),
@@ -63,7 +65,7 @@ def send(served, path, place, item, as_object, encoding):
     field, frame = place
     others = json.dumps({name: x for name, x in ROUTES[path].body.EXAMPLE.items() if name != field})
     size = (16 * MIB if "limit" in encoding and not as_object else MIB) - 1000
-    value = f'"{"a" * size}"' if item == "text" else many(item, as_object, size)
+    value = f'"{"a" * size}{TEXTS[item]}"' if item in TEXTS else many(item, as_object, size)
     body = f'{{"{field}":{frame % value}{"," * (others != "{}")}{others[1:]}'.encode()
     if encoding == "multipart":
         options = {"files": {"request": ("request", body)}}
@@ -78,7 +80,7 @@ def send(served, path, place, item, as_object, encoding):
 
 @pytest.mark.parametrize("path", ROUTES)
 @settings(max_examples=3)
-@given(st.data(), st.sampled_from([*ITEMS, "text"]), st.booleans())
+@given(st.data(), st.sampled_from([*ITEMS, *TEXTS]), st.booleans())
 def test_a_hostile_shape_takes_at_most_100_mb(served, path, data, item, as_object):
     schema, _ = ROUTES[path].body.openapi()
     main = [(name, "%s") for name in ROUTES[path].body.EXAMPLE]
@@ -94,11 +96,18 @@ def test_a_hostile_shape_takes_at_most_100_mb(served, path, data, item, as_objec
         ("/v1/chat/completions", "messages", "1"),
         ("/v1/chat/completions", "messages", MESSAGE),
         ("/v1/chat/completions", "stop", "1"),
-        ("/v1/systemone", "state", "text"),
+        *[("/v1/systemone", "state", text) for text in TEXTS],
     ],
 )
 def test_the_shapes_that_cost_most(served, path, field, item, encoding):
     send(served, path, (field, "%s"), item, False, encoding)
+
+
+def test_a_body_that_unpacks_to_too_much_is_answered_if_sent_as_it_is(served):
+    body = json.dumps(ROUTES["/v1/systemone"].body.EXAMPLE | {"state": "a" * 8 * MIB + "🙂"}).encode()
+    refused = served.http.post("/v1/systemone", content=zstd.compress(body), headers={"content-encoding": "zstd"})
+    assert refused.status_code == 413 and "send it uncompressed" in refused.text
+    assert served.http.post("/v1/systemone", content=body).status_code == 200
 
 
 def test_the_fields_that_many_prompts_share_are_validated_once(monkeypatch):
