@@ -35,6 +35,13 @@ from .stages import MOST_EXAMPLES, RowCache, Stage, Student
 Json = dict[str, Any]
 Item = TypeVar("Item")
 
+# A student's rate is judged only after it has embedded for this long, since its first passes are slow.
+_TRIAL_S = 5
+
+
+class _TooSlow(Exception):
+    """Embedding the rows that are left would take longer than the reference takes for all of them."""
+
 
 class Agreement:
     def __init__(
@@ -61,6 +68,8 @@ class Agreement:
         self._distinct = np.unique(self._spool.first)
         self._spooling_s, self._seconds_per_row = time.monotonic() - since, 0.0
         self.summary: list[str] = []
+        # Why the stage answered no row, if so.
+        self._failure = "could not be certified on enough rows to save time"
 
     def answer(self, pipeline: Pipeline, models: Provenance, rows: Iterable[Row]) -> Generator[tuple[Row, Json]]:
         """Certifies the cheap stage for the whole file, and then gives the replies to these rows."""
@@ -81,9 +90,8 @@ class Agreement:
         note = f"agreement {short_digest(to_json([lesson, self._spool.digest, models.digest, self._promise]))}"
         saved = pipeline.store.note(note)
         stored = self._stored() if pipeline.earlier or pipeline.store.answer_bytes() else []
-        shown = partial(self._shown, "Embedded" if embedder else "U answered")
-        read_all, save = partial(self._cache.fill, self._distinct, shown), partial(pipeline.store.set_note, note)
-        file = File(self._spool.first, self._ask, stored, read_all, self._overlap, save, saved)
+        save = partial(pipeline.store.set_note, note)
+        file = File(self._spool.first, self._ask, stored, self._read_all, self._overlap, save, saved)
         outcomes = Shortcut(file, self._stage, self._questions, self._promise.agreement, self._promise.seed).run()
         # `[rows, questions]`
         self._cheap = np.column_stack([outcome.cheap for outcome in outcomes])
@@ -110,7 +118,7 @@ class Agreement:
         stage, reference = "the student" if self._embedder else "U", "Duo" if self._is_mixed else "K"
         for (name, question), outcome, own in zip(self._asked.items(), outcomes, self._cheap.T, strict=True):
             if outcome.recall is None or not own.any():
-                cause = LOPSIDED if outcome.lopsided else f"{stage} could not be certified on enough rows to save time"
+                cause = LOPSIDED if outcome.lopsided else f"{stage} {self._failure}"
                 yield f"{name}: {reference} answered all {len(own):,} rows, since {cause}."
             else:
                 yield (
@@ -211,6 +219,22 @@ class Agreement:
             deque(self._pipeline.answer(self._reference_jobs(places[:step])), maxlen=0)
             places = places[step:]
         return learned.result()
+
+    def _read_all(self) -> bool:
+        def shown(items: Iterable[Item], total: int) -> Iterator[Item]:
+            since, reference_s = time.monotonic(), total * self._seconds_per_row
+            for done, item in enumerate(self._shown("Embedded" if self._embedder else "U answered", items, total), 1):
+                seconds = time.monotonic() - since
+                if self._embedder and seconds > _TRIAL_S and seconds * (total - done) / done > reference_s > 0:
+                    raise _TooSlow
+                yield item
+
+        try:
+            self._cache.fill(self._distinct, shown)
+        except _TooSlow:
+            self._failure = "would have taken longer to embed them"
+            return False
+        return True
 
     def _ask_u(self, places: Ints) -> Iterator[Floats]:
         jobs = (_with_kind(Job.of(row, self._limits), "single_u") for row in self._spool.rows(places))

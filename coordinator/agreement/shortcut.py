@@ -34,8 +34,8 @@ class File(NamedTuple):
     ask: Callable[[Ints, str], Floats]
     # The rows whose answers are stored already.
     answered: Sequence[int] = ()
-    # Has the stage read every row, in one long pass.
-    read_all: Callable[[], None] = lambda: None
+    # Has the stage read every row, in one long pass. False if that was given up, for being too slow to save time.
+    read_all: Callable[[], bool] = lambda: True
     # Calls a function, and may have the reference answer some of the rows meanwhile. It does not tell those answers.
     overlap: Callable[[Callable[[], Floats], Ints], Floats] = lambda learn, rows: learn()
     # Keeps the run's state, which a resumed run is given as `saved`.
@@ -134,9 +134,10 @@ class Shortcut:
         # so the sample is uniform, and the reference can begin on it while it would otherwise wait for the stage.
         order = random.spawn(1)[0].permutation(self._rows)
         plan, pilot = self._pilot(random, self._file.first[order[: int(_AHEAD_SHARE * self._rows)]])
-        if plan.paying.any():
-            self._file.read_all()
+        if plan.paying.any() and self._file.read_all():
             plan = self._rounds(random, plan, pilot)
+        else:
+            plan.paying[:] = False
         unasked = order[self._known[0, order] == UNASKED]
         sample = np.sort(unasked[: int(np.ceil(plan.rate * len(unasked)))])
         state = {"before": self._known, "sample": sample, "paying": plan.paying, "lopsided": self._lopsided}

@@ -208,6 +208,13 @@ def test_a_service_and_a_table_give_the_files_results(folder):
             duo.score_table(table, QUESTIONS, "text", agreement=0.9)
 
 
+def test_a_student_that_is_slower_than_the_reference_is_given_up(folder, monkeypatch):
+    monkeypatch.setattr("duoscore.coordinator.agreement.run._TRIAL_S", 0)
+    Path("student/slow").touch()
+    assert "the student would have taken longer to embed them" in score(*STUDENT, "-o", "out.jsonl")
+    assert len(asked()) == ROWS and all(len(each["escalated"]) == 3 for each in read_results("out.jsonl"))
+
+
 def refusal(*arguments, file="in.csv"):
     return command("score", file, "--questions", "q.json", "--target", "k", "--state", "text", *arguments, status=2)
 

@@ -3,6 +3,7 @@
 N seeds a point in one of three clusters, which is the state's embedding. K sees that point and which cluster it is in,
 and U sees it with noise. A state with `long` is too long to embed, and one with `bad` is refused. While the file
 `stop-at` holds a number, the worker hangs before K's request of that number. `asked` lists what K has answered.
+The file `slow` delays each request to embed.
 """
 
 import time
@@ -63,6 +64,7 @@ class Service(scripted_service.Service):
             job.reply(replies.ErrorReply.of(error, fields.get("id")).line())
 
     def embedded(self, request):
+        time.sleep(0.5 * (self.folder / "slow").exists())
         vectors = (b64encode(pack("<48f", *point(text))).decode() for text in request.input)
         results = [
             dict(embedding=x, tokens=1, truncated="long" in text)
