@@ -77,7 +77,8 @@ class Backend:
 class Local(Backend):
     """A supervised worker of the command's own. It does not start if its models refuse the run's `options`."""
 
-    window = READ_AHEAD_LINES
+    # Two batches are on the device and a third is being stored, while a whole fourth must be waiting.
+    window = 2 * READ_AHEAD_LINES
 
     def __init__(self, settings: CoordinatorSettings, messages: Console, options: RequestOptions = NO_OPTIONS) -> None:
         super().__init__()
