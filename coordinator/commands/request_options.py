@@ -1,22 +1,18 @@
 """Options of a request that a flag sets for every row of a file. An option's declaration names its flag."""
 
-import functools
-import inspect
 import io
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_type_hints
-
-import typer
+from typing import Any, Literal, Self
 
 from ...protocol.answer_options import AnswerOptions, answer_options
 from ...protocol.calibration import Calibration
 from ...protocol.errors import DuoscoreError, InvalidRequest, StartupError, TooLarge
 from ...protocol.link.frames import error_of
 from ...protocol.link.lines import decode
-from ...protocol.requests import FIELDS, OPTIONS, QuestionRequest, validate
+from ...protocol.requests import OPTIONS, QuestionRequest, validate
 from ...protocol.settings import Limits
 from ..api.calls import encode
 from ..api.window import Submit, ask
@@ -125,31 +121,6 @@ def check_calibration(calibration: Calibration, options: AnswerOptions) -> None:
         calibration.check_options(options)
     except InvalidRequest as error:
         raise StartupError(naming_flags(str(error))) from None
-
-
-def with_request_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns a command's `options` parameter into the flags. It goes below `with_settings`."""
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    flags = [inspect.Parameter(name, keyword, default=None, annotation=_as_flag(name)) for name in FLAGS]
-
-    @functools.wraps(command)
-    def run(**given: Any) -> Any:
-        # The worker applies --force-opt. It is among the options so that the run records it.
-        fields = {name: given.pop(name) for name in FLAGS} | {"_opt": given["settings"].force_opt}
-        return command(options=RequestOptions.of(fields, given["settings"]), **given)
-
-    run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
-    return run
-
-
-def _as_flag(name: str) -> Any:
-    flag, declared = FLAGS[name], FIELDS[name]
-    kind: Any = Path if flag.endswith("-file") else get_type_hints(QuestionRequest)[name[1:]]
-    names = f"{flag}/--no-{flag[2:]}" if kind is bool else flag
-    metavar = None if kind is bool else flag.rpartition("-")[2].upper()
-    option = typer.Option(names, help=declared.description, metavar=metavar, rich_help_panel="For every row")
-    return Annotated[kind | None, option]
 
 
 def _read_text(flag: str, path: Path, limits: Limits) -> str:

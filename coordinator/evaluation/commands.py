@@ -2,22 +2,18 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ...protocol.cli.options import with_settings
-from ...protocol.cli.outputs import check_outputs, files_of, is_stream, partial_path, store_path, writing
+from ...protocol.cli.outputs import check_outputs, is_stream, partial_path, store_path, writing
 from ...protocol.errors import StartupError
-from ..commands.input_options import Columns, Encoding, Fill, Image, Limit, NoHeader, Reuse, Sheet, reading
-from ..commands.request_options import RequestOptions, with_request_options
+from ..commands.source_flags import Reuse, with_source
 from ..supervision.settings import RunSettings
 
-File = Annotated[Path, typer.Argument(help="Requests with `gold`, a table with labels, or saved results; - for stdin.")]
-Questions = Annotated[Path | None, typer.Option(help="The questions for every row of a table, as JSON or YAML.")]
-State = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Repeatable. Default: all but id and labels.")]
+_FILE = "Requests with `gold`, a table with labels, or saved results; - for stdin."
 Json = Annotated[Path | None, typer.Option("--json", help="Write every figure here; - for stdout.")]
 Save = Annotated[Path | None, typer.Option(help="Keep the replies here, to use again without the models.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run that --save was keeping.")]
@@ -25,13 +21,10 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs th
 
 
 @with_settings
-@with_request_options
+@with_source(_FILE, "limit")
 def evaluate(
     settings: RunSettings,
-    options: RequestOptions,
-    file: File,
-    questions: Questions = None,
-    state: State = None,
+    source: Any,
     json: Json = None,
     report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML page here.")] = None,
     save: Save = None,
@@ -40,18 +33,11 @@ def evaluate(
     overwrite: Overwrite = False,
     resume: Resume = False,
     reuse: Reuse = None,
-    limit: Limit = None,
-    image: Image = None,
-    fill: Fill = None,
-    encoding: Encoding = None,
-    no_header: NoHeader = False,
-    columns: Columns = None,
-    sheet: Sheet = None,
 ) -> None:
     """Measure each question's answers against labels. Exits with 1 if any row or label cannot be used."""
     from ..runs.store import only_read
 
-    inputs = [file, questions, against, *options.files, *files_of(settings), *only_read(reuse or (), save)]
+    inputs = [*source.inputs(settings), against, *only_read(reuse or (), save)]
     _check_outputs({"--json": json, "--report": report, "--save": save}, inputs, overwrite, resume)
 
     from rich.console import Console
@@ -62,28 +48,14 @@ def evaluate(
 
     messages = Console(stderr=True, highlight=False)
     other = sources.load_saved(against, settings, messages) if against else None
-    layout = reading(encoding, no_header, columns, sheet, image)
-    source = sources.Input(
-        file,
-        questions,
-        state or (),
-        save,
-        flips,
-        bool(report or against),
-        overwrite,
-        resume,
-        reuse or (),
-        options=options,
-        limit=limit,
-        fill=fill,
-        **layout,
-    )
+    saving: dict[str, Any] = {"save": save, "overwrite": overwrite, "resume": resume, "reuse": reuse or ()}
+    source = sources.Input(**vars(source), **saving, flips=flips, keep_states=bool(report or against))
     run = sources.load(source, settings, messages)
     comparison = other and compare.compare(run, other, str(against))
     evaluation = summary.evaluate(run, comparison)
     _write(json, evaluation.model_dump_json(indent=2))
     if report:
-        _write(report, as_page(file.name, blocks(run, evaluation, page=True)))
+        _write(report, as_page(source.path.name, blocks(run, evaluation, page=True)))
     if not _takes_stdout(json, report):
         Console(highlight=False).print(for_terminal(blocks(run, evaluation, page=False)))
     messages.print(for_terminal(omissions(run)), soft_wrap=True)
@@ -91,14 +63,11 @@ def evaluate(
 
 
 @with_settings
-@with_request_options
+@with_source(_FILE)
 def calibrate(
     settings: RunSettings,
-    options: RequestOptions,
-    file: File,
+    source: Any,
     out: Annotated[Path, typer.Option("--out", "-o", help="The file to write, for --calibration.")],
-    questions: Questions = None,
-    state: State = None,
     tolerance: Annotated[
         float, typer.Option(min=0, max=1, help="The accuracy that a cascade may lose against K: 0.01 is one point.")
     ] = 0.01,
@@ -124,12 +93,6 @@ def calibrate(
     save: Save = None,
     overwrite: Overwrite = False,
     resume: Resume = False,
-    image: Image = None,
-    fill: Fill = None,
-    encoding: Encoding = None,
-    no_header: NoHeader = False,
-    columns: Columns = None,
-    sheet: Sheet = None,
 ) -> None:
     """Fit each question's probabilities to its labels, and show the gain on held-out requests."""
     if settings.calibration:
@@ -141,8 +104,7 @@ def calibrate(
             raise StartupError(f"{flag}: must be above 0 and below 1, such as 0.95")
     if agreement and (precision or recall or json or match_by_id):
         raise StartupError("--agreement uses no labels; leave out --precision, --recall, --match-by-id and --json")
-    inputs = [file, questions, *options.files, *files_of(settings)]
-    _check_outputs({"--out": out, "--json": json, "--save": save}, inputs, overwrite, resume)
+    _check_outputs({"--out": out, "--json": json, "--save": save}, source.inputs(settings), overwrite, resume)
 
     from rich.console import Console, Group
 
@@ -153,11 +115,8 @@ def calibrate(
     from .thresholds import Targets
 
     messages = Console(stderr=True, highlight=False)
-    layout = reading(encoding, no_header, columns, sheet, image)
-    source = sources.Input(
-        file, questions, state or (), save, overwrite=overwrite, resume=resume, options=options, fill=fill, **layout
-    )
-    run = sources.load(replace(source, against_k=bool(agreement)), settings, messages)
+    source = sources.Input(**vars(source), save=save, overwrite=overwrite, resume=resume, against_k=bool(agreement))
+    run = sources.load(source, settings, messages)
     origin = origins.uncalibrated(run, source.name)
     if agreement:
         from ..agreement.service import certified

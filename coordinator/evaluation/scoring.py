@@ -68,9 +68,9 @@ def job_of(row: Row, flips: bool) -> Job:
 
 def _reversed(request: Fields) -> list[Fields]:
     """The request with its choices' options in reverse, if it has any. A score's order is its meaning, and stays."""
-    choices = {
-        name: question | {"criteria": dict(reversed(question["criteria"].items()))}
-        for name, question in request["questions"].items()
-        if question["type"] == "choice" and len(question["criteria"]) > 1
-    }
+    choices = {}
+    for name, question in request["questions"].items():
+        if question["type"] == "choice" and len(options := question["criteria"]) > 1:
+            backwards = options[::-1] if isinstance(options, list) else dict(reversed(options.items()))
+            choices[name] = question | {"criteria": backwards}
     return [request | {"questions": request["questions"] | choices}] if choices else []

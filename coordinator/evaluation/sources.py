@@ -13,7 +13,6 @@ from pydantic_core import from_json
 from rich.console import Console
 
 from ...protocol.calibration import Calibration, check_state_columns
-from ...protocol.cli.outputs import files_of
 from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.question_fit import mismatch_warning
 from ...protocol.settings import Limits
@@ -61,8 +60,7 @@ def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run
         raise StartupError("--resume needs --save OUT, and a regular file as the input")
     if source.flips and calibration and calibration.questions:
         raise StartupError("--flips changes the questions that the calibration was fitted on; leave out --calibration")
-    inputs = [source.path, source.questions, *source.options.files, *files_of(settings)]
-    output = output_for(source.save, inputs, source.overwrite, source.resume)
+    output = output_for(source.save, source.inputs(settings), source.overwrite, source.resume)
     is_saved, rows = _open(reader := Reader(source, settings, output.resumed), settings, messages)
     if not is_saved:
         return _score(source, reader, rows, output, settings, messages)

@@ -46,6 +46,12 @@ def test_bad_rows_are_named_and_saved_replies_give_the_same_figures(stage):
     assert again["against"]["labels"] == 8 and len(stage.pids()) == 1
 
 
+def test_options_in_a_list_are_reversed_too(stage):
+    questions = {"team": {"type": "choice", "instructions": "Who handles it?", "criteria": ["billing", "tech"]}}
+    (source := stage.folder / "in.jsonl").write_bytes(line(1, questions=questions, gold={"team": "tech"}))
+    assert figures(run("eval", source, *stage.arguments, "--flips", "--json", "-"))["flips"]["K"]["value"] == 1
+
+
 def test_a_table_is_evaluated_and_so_are_the_results_of_score(stage):
     table, questions, out = (stage.folder / name for name in ("in.csv", "questions.json", "out.jsonl"))
     questions.write_text(json.dumps(QUESTIONS))
