@@ -10,6 +10,7 @@ from starlette.types import Send
 from ...protocol.errors import DeadlineExceeded, TooLarge
 from ...protocol.link.backlog import Backlog
 from ...protocol.link.frames import error_of
+from ...protocol.read_ahead import WINDOW_LINES
 from .bodies import Exchange, send_piece
 from .choices import Alternative, ReplyMessage, TokenCounts
 from .failures import Failure, OpenAIProblem
@@ -26,7 +27,7 @@ _STREAM_HEADERS = [
 
 
 class Answering:
-    """The requests join the queue as the caller's share of it allows. A failure, or the caller's leaving, drops all."""
+    """The requests join the queue as room allows, up to a window. A failure, or the caller's leaving, drops all."""
 
     def __init__(
         self, call: Call, exchange: Exchange, backlog: Backlog, track: Callable[[asyncio.Future[bytes]], object]
@@ -93,10 +94,10 @@ class Answering:
 
     def _submit_more(self) -> None:
         (lines, steering, _), caller = self._call, self._exchange.caller
-        while (index := self._submitted) < len(lines) and not self._ended:
+        while (index := self._submitted) < len(lines) and not self._ended and len(self._running) < WINDOW_LINES:
             if self._running and self._backlog.lack_of_room(len(lines[index]), caller):
                 return
-            reply = self._backlog.submit(lines[index], partial(self._put, index), caller, steering)
+            reply = self._backlog.submit(lines[index], partial(self._put, index), caller, steering, index > 0)
             reply.add_done_callback(partial(self._on_reply, index))
             self._track(reply)
             self._running.add(reply)

@@ -15,8 +15,11 @@ from .choices import Writer
 from .translation import Body, Fields
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(BaseModel, extra="forbid"):
     include_usage: bool | None = None
+    # OpenAI's and vLLM's, which change no answer and are ignored.
+    include_obfuscation: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class GenerationBody(Body):

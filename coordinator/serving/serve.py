@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 from collections import Counter
@@ -44,6 +45,10 @@ def run(settings: CoordinatorSettings, fronts: Fronts) -> None:
     """Returns after a signal and the drain. Raises `StartupError` when no worker can be had."""
     if fronts.api_keys and fronts.zmq and not (fronts.curve_keys or fronts.insecure):
         raise StartupError("an API key guards only HTTP, so ZMQ would answer anyone; add --curve-keys (or --insecure)")
+    # libuv aborts if one of its own descriptors takes the number of a standard stream that was closed.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
     fetch_models(settings)
     uvloop.run(_serve(settings, fronts))
 
@@ -93,10 +98,8 @@ async def _log_zmq_counts(metrics: Metrics) -> None:
         try:
             await asyncio.sleep(_COUNT_EVERY_S)
         finally:
-            if (
-                new := Counter({outcome: n for (front, outcome), n in metrics.requests.items() if front == "zmq"})
-                - logged
-            ):
+            counts = Counter({outcome: n for (front, outcome), n in metrics.requests.items() if front == "zmq"})
+            if new := counts - logged:
                 outcomes = ", ".join(f"{count} {outcome}" for outcome, count in new.most_common())
                 log.info("ZMQ requests: %d (%s)", new.total(), outcomes)
                 logged += new

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,15 +70,22 @@ class Backlog:
         self.refusal: DuoscoreError | None = None
 
     def submit(
-        self, line: bytes, partial: OnPartial | None = None, caller: Caller = (), steering: Steering | None = None
+        self,
+        line: bytes,
+        partial: OnPartial | None = None,
+        caller: Caller = (),
+        steering: Steering | None = None,
+        continues: bool = False,
     ) -> asyncio.Future[bytes]:
         """The reply line to come, after any partial ones. `steering` is for a line that has been validated.
 
         Every accepted request goes to the worker at once, and there callers take turns.
+        A request that `continues` an accepted call is taken during a drain too.
         """
         reply = asyncio.get_running_loop().create_future()
         job = _Job(tag_of(next(self._numbers), caller), line, caller, steering, self._settings, reply, partial)
-        if error := self._objection(line) or self.refusal or self.lack_of_room(len(line), caller):
+        refused = None if continues and isinstance(self.refusal, Overloaded) else self.refusal
+        if error := self._objection(line) or refused or self.lack_of_room(len(line), caller):
             job.fail(error)
             return reply
         self._waiting[job.tag] = job
@@ -129,8 +137,10 @@ class Backlog:
 
     async def drain(self, timeout_s: float | None) -> None:
         self.refusal = self.refusal or Overloaded("the service is shutting down")
-        if self._jobs:
-            await asyncio.wait([job.reply for job in self._jobs], timeout=timeout_s)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._jobs:
+                    await asyncio.wait([job.reply for job in self._jobs])
 
     def close(self, error: DuoscoreError) -> None:
         """No worker will come: `error` answers everything, now and later."""

@@ -187,6 +187,26 @@ def test_sigterm_drains_both_fronts(stage):
         assert is_gone(stage.pids()[0])
 
 
+def test_a_drain_answers_the_prompts_of_a_call_that_still_wait_their_turn(stage):
+    with serving(*stage.arguments, "--max-queue", 8) as served, ThreadPoolExecutor() as pool:
+        stage.set("hold")
+        pool.submit(served.post, do="hold")
+        eventually(stage.started)
+        posted = pool.submit(served.http.post, "/v1/completions", json={"prompt": ["a"] * 50})
+        eventually(lambda: served.metric("duoscore_queue_requests") > 1)
+        served.process.terminate()
+        eventually(lambda: served.worker_pid() is None)
+        stage.clear("hold")
+        assert (len(posted.result().json()["choices"]), served.process.wait(PATIENCE_S)) == (50, 0)
+
+
+def test_a_service_without_stdin_stops_cleanly(stage):
+    with serving(*stage.arguments, preexec_fn=lambda: os.close(0)) as served:
+        assert served.post().status_code == 200
+        served.process.terminate()
+        assert served.process.wait(PATIENCE_S) == 0
+
+
 def test_a_drain_that_runs_out_of_time_still_answers(stage):
     with serving(*stage.arguments, "--drain-timeout-s", 0.1) as served, connected(served.endpoint) as dealer:
         stage.set("hold")

@@ -5,11 +5,13 @@ import shutil
 from collections import Counter
 from concurrent.futures import Future
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny
 import torch
 from duoscore.protocol.checkpoints.folder import locate
+from duoscore.worker.models.readout import Head
 from duoscore.worker.models.sampling import SamplingParams, tops
 from harness import REQUEST, Oracle, Worker
 from safetensors.torch import load_file, save_file
@@ -27,6 +29,16 @@ def greedy(oracle, ids, count):
     ids = torch.tensor([ids], device=oracle.device)
     out = oracle.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
     return out[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("reading", ["normalised", "tops"])
+def test_a_likely_tokens_logprob_in_bf16_is_that_of_unrounded_logits(reading):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(500, 64, generator=generator).bfloat16()
+    hidden = (0.4 * weight[:100]).bfloat16()
+    exact = hidden.float() @ weight.float().T
+    summary = Head(weight)._summary(hidden, 0, Mock(reading=reading, draws={}, alternatives=1))
+    assert (summary[:, 0] - exact.logsumexp(1)).abs().max() < 1e-3
 
 
 def changed(folder, to, change):

@@ -19,6 +19,7 @@ from .sampling import SamplingParams, columns, summary, tops
 _READS, _ROWS = 2048, 128
 # So few rows are bound by memory, and take about four times as long as their arithmetic.
 _FLOPS_A_WEIGHT = 4 * 2 * _ROWS
+_EXACT_LOGITS = 8
 
 
 class Readout(ABC):
@@ -109,7 +110,12 @@ class Head(Readout):
     def _logits(self, rows: Tensor) -> Tensor:
         if rows.is_cuda and rows.dtype == torch.bfloat16:
             return self._capped(torch.mm(rows, self.weight.T, out_dtype=torch.float32))
-        return self._capped(multiply(rows, self.weight).float())
+        logits = multiply(rows, self.weight).float()
+        if rows.dtype == torch.bfloat16:
+            # A CPU rounds these to bf16, by up to 0.1. A label's own logit is in fp32, so the largest must be too.
+            largest = logits.topk(min(_EXACT_LOGITS, len(self.weight))).indices
+            logits.scatter_(1, largest, (rows[:, None].float() * self.weight[largest]).sum(2))
+        return self._capped(logits)
 
     def _capped(self, logits: Tensor) -> Tensor:
         return logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap) if self.soft_cap else logits

@@ -82,7 +82,7 @@ def serve_coordinator(settings: Settings, output: Output, endpoint: str | None) 
 
 
 async def serve_clients(settings: Settings, output: Output, endpoint: str, keys: Path | None, insecure: bool) -> None:
-    """Runs until SIGTERM or SIGINT, then answers what it has."""
+    """Runs until SIGTERM or SIGINT, then answers what it has. A second signal ends it at once."""
     loop, backlog, stop, faults = asyncio.get_running_loop(), Backlog(settings), asyncio.Event(), []
 
     def on_fault(error: BaseException) -> None:
@@ -100,6 +100,8 @@ async def serve_clients(settings: Settings, output: Output, endpoint: str, keys:
             loop.add_signal_handler(number, stop.set)
         print(f"duoscore: listening on {router.endpoint}", flush=True)
         await stop.wait()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, os._exit, 128 + number)
         await backlog.drain(None)
     finally:
         await router.close()

@@ -80,10 +80,12 @@ def test_a_header_says_which_weights_answered(served):
     assert [response.headers["x-duoscore-provenance"] for response in responses] == [expected] * 2
 
 
-def test_one_call_with_many_prompts_leaves_room_for_others_and_is_answered_whole(stage):
+@pytest.mark.parametrize(("address", "most"), [("127.0.0.1", 1024), ("127.0.0.2", 200)])
+def test_one_call_with_many_prompts_leaves_room_for_others_and_is_answered_whole(stage, address, most):
+    """It leaves room at its own address, and for another address even where it fills its share of the queue."""
     stage.set("hold")
-    body, transport = json.dumps({"prompt": ["a"] * 1024}), httpx.HTTPTransport(local_address="127.0.0.2")
-    with serving(*stage.arguments) as served, ThreadPoolExecutor() as pool:
+    body, transport = json.dumps({"prompt": ["a"] * 1024}), httpx.HTTPTransport(local_address=address)
+    with serving(*stage.arguments, "--max-queue", most) as served, ThreadPoolExecutor() as pool:
 
         def queued():
             return served.metric("duoscore_queue_requests")
@@ -91,7 +93,7 @@ def test_one_call_with_many_prompts_leaves_room_for_others_and_is_answered_whole
         pool.submit(served.post, "held", do="hold")
         eventually(stage.started)
         flood = pool.submit(served.http.post, "/v1/completions", content=body)
-        full = eventually(lambda: (count := queued()) > 1000 and count)
+        full = eventually(lambda: (count := queued()) > min(256, 0.97 * most) and count)
         with httpx.Client(base_url=served.url, transport=transport, timeout=PATIENCE_S, trust_env=False) as other:
             small = pool.submit(other.post, "/v1/systemone", content=line())
             eventually(lambda: small.done() or queued() > full)
