@@ -90,9 +90,11 @@ class Limits(BaseModel):
 
 class Settings(Limits):
     target: str | None = Field(
-        default=None, description="K: a folder, a hub name or random:SHAPE. If no model is named, REAX_PART_G."
+        default=None, description="K, the main model: a folder, a hub name or random:SHAPE. Default: $REAX_PART_G."
     )
-    scorer: str | None = Field(default=None, description="U, an equal partner of K. If no model is named, REAX_PART_Q.")
+    scorer: str | None = Field(
+        default=None, description="U, a second model, averaged with K. If no model is named, $REAX_PART_Q."
+    )
     drafter: str | None = Field(
         default=None,
         description="U, a small model that goes first and that K checks; or mtp, for Qwen3.5's own layer that drafts.",

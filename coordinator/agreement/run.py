@@ -86,9 +86,12 @@ class Agreement:
         read, dtype, stage = (self._embed, "f2", Student) if embedder else (self._ask_u, "f4", Stage)
         self._cache = RowCache(len(self._spool.first), read, dtype, self._folder)
         self._stage = stage(self._cache.read, self._spans, inherited)
-        # The frozen stage and its sample serve only this input and this promise.
+        # The frozen stage and its sample serve only this input and this promise: in a resumed or a repeated run.
         note = f"agreement {short_digest(to_json([lesson, self._spool.digest, models.digest, self._promise]))}"
-        saved = pipeline.store.note(note)
+        saved, repeats = pipeline.store.note(note), False
+        if not saved and (saved := next(filter(None, (store.note(note) for store in pipeline.earlier)), None)):
+            pipeline.store.set_note(note, saved)
+            repeats = True
         stored = self._stored() if pipeline.earlier or pipeline.store.answer_bytes() else []
         save = partial(pipeline.store.set_note, note)
         file = File(self._spool.first, self._ask, stored, self._read_all, self._overlap, save, saved)
@@ -107,7 +110,7 @@ class Agreement:
             yield from pipeline.answer(job for some in batches(rows, lambda row: row.size) for job in self._jobs(some))
             reused = pipeline.work.reused
             if embedder and pipeline.store.path and (inherited or self._cheap.any()):
-                self._keep_examples(examples_note, inherited)
+                self._keep_examples(examples_note, inherited, repeats)
             pipeline.work.reused, pipeline.work.repeated = reused, 0
             self.summary += self._summary(outcomes, len(self._distinct) - len(stored), time.monotonic() - since)
 
@@ -270,13 +273,13 @@ class Agreement:
             seconds = time.monotonic() - since
             messages.print(plain(f"{verb} {total:,} rows in {seconds:.1f} s, {total / seconds:,.0f} a second.", "dim"))
 
-    def _keep_examples(self, note: str, inherited: list[Floats]) -> None:
+    def _keep_examples(self, note: str, inherited: list[Floats], repeats: bool) -> None:
         """Stores the vector and the answers of each row that the reference answered, after those of earlier runs.
 
-        A student that was given up has not embedded this file, so only the earlier ones are passed on.
+        Only the earlier ones are passed on if this run `repeats` one of those, or if the student was given up.
         """
         own = []
-        if self._cheap.any():
+        if self._cheap.any() and not (repeats and inherited):
             places = self._distinct[~self._cheap[self._distinct].any(1)]
             places = np.random.default_rng(0).permutation(places)[:MOST_EXAMPLES]
             replies = self._pipeline.find(self._reference_jobs(places))

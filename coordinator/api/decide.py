@@ -27,6 +27,8 @@ class Decided(Generic[M]):
 
 def questions_of(model: type[BaseModel]) -> dict[str, dict[str, Any]]:
     """A field's description is its question. Without one, the question is made from its name."""
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        raise InvalidRequest(f"decide takes a subclass of pydantic's BaseModel, not {model!r:.80}")
     questions = {}
     for name, field in model.model_fields.items():
         words = field.title or name.replace("_", " ")

@@ -106,8 +106,8 @@ def _pipeline(scorer: Scorer, reuse: list[str], first: Row, to_close: ExitStack)
     return Pipeline(Backend(scorer.submit), Planner(described, _LIMITS), store, earlier)
 
 
-def _as_list(names: str | Sequence[Any]) -> list[str]:
-    return list(map(str, [names] if isinstance(names, str | os.PathLike) else names))
+def _as_list(names: str | Sequence[Any] | None) -> list[str]:
+    return [] if names is None else list(map(str, [names] if isinstance(names, str | os.PathLike) else names))
 
 
 class _Frame:

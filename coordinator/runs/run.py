@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from ...protocol.calibration import Calibration, check_state_columns
+from ...protocol.cli.outputs import store_path
 from ...protocol.errors import StartupError
 from ...protocol.provenance import Provenance, differences
 from ...protocol.question_fit import question_digest
@@ -51,6 +52,8 @@ class Run:
     messages: Console
     # The provenance of each store that `--reuse` names.
     earlier: dict[Path | None, Provenance]
+    # Whether its store is that of a stopped run.
+    continues: bool
     tally: Tally = field(default_factory=Tally)
     # How long it has taken, apart from loading the models.
     seconds: float = 0.0
@@ -70,7 +73,9 @@ class Run:
         It shows its progress, as a bar if `bar` or else the messages' console is a terminal.
         """
         reader, output, screen = self.reader, self.output, bar or self.messages
-        if output.count_done:
+        if output.resumed and output.progress_path == output.store_path:
+            self.messages.print(plain(f"Resuming with the answers in {output.store_path}."), soft_wrap=True)
+        elif output.count_done:
             self.messages.print(f"Resuming after {output.count_done:,} rows.")
         total = expected_rows or self.expected_rows
         answered = with_progress(answered, screen, screen.is_terminal, total, output.count_done)
@@ -105,9 +110,7 @@ class Run:
             if work.computed and (changed := earlier.differences(now)):
                 yield f"Since {path}, this has changed: {_in_flags(changed)}."
         if work.repeated:
-            source = (
-                "the stopped run or an earlier row" if self.output.resumed else "an earlier row with the same state"
-            )
+            source = "the stopped run or an earlier row" if self.continues else "an earlier row with the same state"
             yield f"Took {work.repeated:,} of {total:,} answers from {source}."
         rows = self.reader.total if self.reader.source.limit and not self.output.resumed else None
         if rows and (scale := rows / self.reader.count) > 1:
@@ -116,7 +119,8 @@ class Run:
             if disk := self.output.row_bytes + self.stored_bytes:
                 costs.append(f"{decimal(round(scale * disk))} of disk")
             listed = " and ".join(filter(None, [", ".join(costs[:-1]), costs[-1]]))
-            yield f"At this rate, all {rows:,} rows would take about {listed}."
+            proviso = ", but only if as many of their answers are stored as of these" if work.reused else ""
+            yield f"At this rate, all {rows:,} rows would take about {listed}{proviso}."
 
 
 def first_good(rows: Iterator[Row], most: int = _HEAD_ROWS) -> tuple[Row, Iterator[Row]]:
@@ -161,12 +165,16 @@ def running(
     if settings.calibration:
         source.options.check_first_row(first.line, calibration := Calibration.load(settings.calibration), settings)
         check_state_columns(calibration.state_columns, first.columns_read)
+    if "_chunk_tokens" in source.options.fields and len(first.columns_read) > 1:
+        raise StartupError("--chunk-tokens splits one text, and the state has several columns; name one with --state")
     recorded = {**reader.facts(), **facts} if output.path and source.is_file else {}
     if resumed:
         _check_resumes(output, differences(resumed.facts, recorded))
     rows = output.not_done(rows)
     with _naming_os_errors(), closing(backend), closing(output), ExitStack() as stores:
         paths = {path.resolve(): path for named in reuse for path in stores_of(named)}
+        if source.limit and output.path and store_path(output.path).resolve() in paths:
+            raise StartupError(f"--limit would drop the other rows' answers from {output.path}; name another output")
         # A run that is to reuse its own stopped predecessor goes on in that store.
         reuses_own = bool(output.store_path and paths.pop(output.store_path.resolve(), None))
         earlier = [stores.enter_context(closing(Store(path, writable=False))) for path in paths.values()]
@@ -176,7 +184,7 @@ def running(
         manifest = Manifest(provenance=provenance, facts=recorded, questions=reader.questions, guarded=source.guarded)
         pipeline = Pipeline(backend, Planner(described, settings), output.open(manifest, reuses_own), earlier)
         pipeline.flush = output.flush
-        run = Run(settings, reader, rows, pipeline, output, manifest, messages, known)
+        run = Run(settings, reader, rows, pipeline, output, manifest, messages, known, bool(resumed) or reuses_own)
         since = time.monotonic()
         try:
             yield run

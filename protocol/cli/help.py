@@ -21,6 +21,8 @@ class Command(TyperCommand):
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         for option in self.params:
+            if isinstance(option, TyperOption) and option.is_flag:
+                option.metavar = " "  # typer would show `<bool>`, as if a value followed.
             if isinstance(option, TyperOption) and option.rich_help_panel and not ctx.meta.get(_SHOWS_ALL):
                 option.hidden |= _COMMON.isdisjoint(option.opts)
                 option.rich_help_panel = None

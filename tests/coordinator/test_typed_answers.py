@@ -60,6 +60,8 @@ def test_the_manuals_examples_pass_a_type_checker(tmp_path):
 
 
 def test_what_the_model_or_the_method_refuses_is_named(duo):
+    with pytest.raises(InvalidRequest, match="takes a subclass of pydantic's BaseModel"):
+        duo.decide("Hello", dict)
     with pytest.raises(InvalidRequest, match=r"^Form\.teams: it refuses the answer"):
         duo.decide("Hello", create_model("Form", teams=(list[Team], Field(min_length=1))))
     for option, value in (("kind", "explain"), ("temperature", 2)):

@@ -78,6 +78,14 @@ def test_a_student_answers_all_three_types(folder):
     ]
 
 
+def test_a_repeated_run_asks_nothing_and_gives_the_same_answers(folder):
+    score("--student", "student", "--agreement", 0.9, "-o", "one.csv")
+    for earlier, out in (("one.csv", "two.csv"), ("two.csv", "three.csv")):
+        score("--student", "student", "--agreement", 0.9, "--reuse", earlier, "-o", out)
+        assert not asked()
+        pd.testing.assert_frame_equal(pd.read_csv(out), pd.read_csv("one.csv"))
+
+
 def test_next_weeks_file_costs_less(folder):
     strict, saved = [*STUDENT, "--agreement", 0.985, "--overwrite"], 0
     # One sample's luck can outweigh the gain.

@@ -42,6 +42,21 @@ def answers(path):
     return [[result[role]["answers"] for role in ("K", "U", "Duo")] for result in read_results(path) if "K" in result]
 
 
+def test_a_trial_keeps_the_answers_of_the_run_that_it_reuses_and_does_not_project_from_lookups_alone(score):
+    score(rows := list("abcd"), "-o", "one.csv")
+    store, trial = Path("one.csv.run").read_bytes(), ["--reuse", "one.csv", "--limit", 2]
+    refused = score(rows, *trial, "-o", "one.csv", "--overwrite", status=2)
+    assert "name another output" in refused and Path("one.csv.run").read_bytes() == store
+    assert "only if as many of their answers are stored" in score(rows, *trial, "-o", "two.csv")
+
+
+def test_a_table_whose_state_cannot_be_chunked_is_refused_before_any_model_loads(score):
+    Path("q.json").write_text(json.dumps(QUESTIONS))
+    rows, chunked = [{"title": "a", "body": "b"}], ["--questions", "q.json", "--chunk-tokens", 64]
+    assert "name one with --state" in score(rows, *chunked, status=2) and not score.loaded
+    score(rows, *chunked, "--state", "body")
+
+
 def test_only_new_rows_changed_questions_and_failed_rows_are_computed(score):
     score(["first secret", "b", failing := request(2, do="too_large")], "-o", "one.jsonl", status=1)
     store = Path("one.jsonl.run").read_bytes()
