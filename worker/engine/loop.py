@@ -180,18 +180,19 @@ class Loop:
         if not done.is_last:
             return
         try:
-            name = batch.discard_if_not_finite()
-            steps = () if name else batch.steps(self._counters)
+            faulty_model = batch.discard_if_not_finite()
+            steps = () if faulty_model else batch.steps(self._counters)
         except Exception as error:
             batch.release()
             return self._recover(batch.jobs, lane, error)
         batch.release()
         for job, step in zip(batch.jobs, steps, strict=False):
             self._advance(job, step)
-        for job in batch.jobs if name else ():
+        for job in batch.jobs if faulty_model else ():
             # A work with no scope shares nothing, so a job that ran like that is at fault itself.
             if job.alone and all(work.scope is None for work in job.work):
-                self._advance(job, DuoscoreError(f"{name} gave logits that are not finite; try another --scheme"))
+                cause = f"{faulty_model} gave logits that are not finite; try another --scheme"
+                self._advance(job, DuoscoreError(cause))
                 continue
             # One request's NaN reaches its neighbours, and whatever resumes from them, as 0 x NaN.
             job.alone = True
