@@ -24,7 +24,6 @@ from ..runs.reader import Reader
 from ..runs.run import running
 from ..supervision.settings import CoordinatorSettings
 from ..tables import Row, Source
-from ..tables.streams import name_of
 from . import origins, scoring
 from .collect import Collector
 from .results import Omissions, Result
@@ -47,10 +46,6 @@ class Input(Source):
     reuse: Sequence[Path] = ()
     # For a comparison with K's answers, which needs no labels.
     against_k: bool = False
-
-    @property
-    def name(self) -> str:
-        return name_of(self.path)
 
 
 def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run:

@@ -97,7 +97,7 @@ class Answering:
         while (index := self._submitted) < len(lines) and not self._ended and len(self._running) < WINDOW_LINES:
             if self._running and self._backlog.lack_of_room(len(lines[index]), caller):
                 return
-            reply = self._backlog.submit(lines[index], partial(self._put, index), caller, steering, index > 0)
+            reply = self._backlog.submit(lines[index], partial(self._put, index), caller, steering, continues=index > 0)
             reply.add_done_callback(partial(self._on_reply, index))
             self._track(reply)
             self._running.add(reply)

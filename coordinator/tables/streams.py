@@ -26,10 +26,6 @@ def is_stdin(path: Path) -> bool:
     return str(path) == "-"
 
 
-def name_of(path: Path) -> str:
-    return "the input" if is_stdin(path) else str(path)
-
-
 def version_of(path: Path) -> tuple[int, int, int] | None:
     """What changes whenever a file does. None for a pipe, and for a file that is not there."""
     with suppress(OSError):

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from .. import reax
-from ..errors import DuoscoreError, InvalidRequest, TooLarge
+from ..errors import DuoscoreError, InvalidRequest
 from ..images import gather, has_images, is_assets
 from ..link import lines
 from ..questions import json_type
@@ -65,8 +65,8 @@ def _check_counts(model: type[Request], fields: Mapping[str, Any], limits: Limit
     if "messages" in model.model_fields and holds_chats(fields.get("messages")):
         names.append("messages")
     for name in names:
-        if isinstance(items := fields.get(name), dict | list) and len(items) > limits.max_questions:
-            raise TooLarge(f"{len(items)} is over the limit of {limits.max_questions} (--max-questions)", name)
+        if isinstance(items := fields.get(name), dict | list):
+            limits.check_count(len(items), name)
 
 
 def first_error(
