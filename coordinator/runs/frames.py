@@ -27,6 +27,7 @@ from ..commands.request_options import RequestOptions
 from ..tables import Row, Source
 from ..tables.columns import Names, distinct
 from ..tables.parquet import Cells, readable
+from ..tables.questions import tidy
 from ..tables.result_tables import ResultTable
 from ..tables.rows import Table
 from .backends import Backend
@@ -52,6 +53,8 @@ def score_frame(
     shared = decode(encode({**request_of(options), "questions": questions}), _LIMITS)
     validate({"state": "", **shared}, _LIMITS)
     asked, results = shared.pop("questions"), ResultTable(io.BytesIO())
+    for id, question in asked.items():
+        tidy(id, question)
     source = Source(Path("the table"), None, state, options=RequestOptions(shared), images=images, fill=fill, swap=swap)
     table = Table(source, asked, _LIMITS, functools.partial(log.info, "%s"))
 

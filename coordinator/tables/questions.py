@@ -104,7 +104,7 @@ def read_questions(path: Path, limits: Limits) -> dict[str, Any]:
         if isinstance(inner := questions.get("questions"), dict) and not isinstance(inner.get("type"), str):
             questions = inner  # Copied from a request.
         for id, question in questions.items():
-            _tidy(id, question)
+            tidy(id, question)
         validate({"state": "", "questions": questions}, limits)
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8; save it as UTF-8") from None
@@ -118,7 +118,7 @@ def read_questions(path: Path, limits: Limits) -> dict[str, Any]:
     return questions
 
 
-def _tidy(id: str, question: Any) -> None:
+def tidy(id: str, question: Any) -> None:
     """People type `Choice`, a noul's sides as `yes` and `no`, and options as a list."""
     if isinstance(question, dict) and isinstance(question.get("type"), str):
         question["type"] = question["type"].strip().lower()

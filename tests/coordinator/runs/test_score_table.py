@@ -63,6 +63,14 @@ def test_pairs_are_filled_and_swapped_and_a_full_queue_is_waited_for(duo):
     assert scored["best"].to_list() == ["a", "b"] * 20 and not scored["best.order_decided"].any()
 
 
+def test_options_in_a_list_are_swapped_as_those_in_an_object_are(duo):
+    def scored(criteria):
+        questions = {"best": {"type": "choice", "instructions": "Which?", "criteria": criteria}}
+        return duo.score_table(pd.DataFrame({"a": ["good"], "b": ["bad"]}), questions, swap="a=first,b=second")
+
+    pd.testing.assert_frame_equal(scored(["first", "second"]), scored({"first": None, "second": None}))
+
+
 @pytest.mark.parametrize(
     ("table", "options", "cause"),
     [
