@@ -314,8 +314,9 @@ class Scorer(ABC):
             if not inner.cancelled() and reply.set_running_or_notify_cancel():
                 reply.set_result(inner.result())
 
-        def pass_on_cancel(_: object) -> None:
-            if reply.cancelled():
+        # A future keeps its callbacks, so naming `reply` here would leave every reply to the garbage collector.
+        def pass_on_cancel(done: Future[bytes]) -> None:
+            if done.cancelled():
                 with self._gate:
                     if not self._closed:
                         self._loop.call_soon_threadsafe(inner.cancel)

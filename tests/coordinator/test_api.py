@@ -1,9 +1,11 @@
 import asyncio
+import gc
 import itertools
 import json
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -79,6 +81,18 @@ def test_score_many_is_lazy_and_waits_for_room_in_the_queue(duo):
     assert next(ids) <= 20 + WINDOW_LINES
     replies.close()
     assert next(duo.score_many([request("after")])).id == "after"
+
+
+def test_a_reply_is_freed_without_the_garbage_collector(duo):
+    gc.disable()
+    try:
+        (future := duo.submit(line())).result(PATIENCE_S)
+        reply = weakref.ref(future)
+        del future
+        duo.submit(line()).result(PATIENCE_S)
+        assert eventually(lambda: reply() is None)
+    finally:
+        gc.enable()
 
 
 def test_score_many_raises_or_yields_an_error_in_its_turn(duo):
