@@ -38,7 +38,6 @@ _SCHEMA = f"""
 """
 # An exclusive lock keeps other runs out, and lets the log work without shared memory, which network disks lack.
 _FOR_WRITING = ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = NORMAL")
-_CACHE_KIB = 8192
 _KEYS_PER_STATEMENT = 256
 # Answers wait in memory until a commit, or until they take this much. Sorted, they then touch each index page once.
 _PENDING_BYTES, _BYTES_PER_ANSWER = 2**24, 250
@@ -152,7 +151,6 @@ class Store:
             raise self._damaged()
         if (version := self._one("PRAGMA user_version")) != VERSION:
             raise StartupError(f"{self.path} has version {version}, and this duoscore reads {VERSION}; upgrade it")
-        self._run(f"PRAGMA cache_size = -{_CACHE_KIB}")
 
     def get(self, keys: Sequence[bytes]) -> Answers:
         found = {key: self._pending[key] for key in self._pending.keys() & keys}

@@ -104,14 +104,12 @@ class Source:
 
     def estimated_rows(self, limits: Limits) -> int:
         """How many rows the file has, whatever `limit` is. Of a large text file, judged from its beginning."""
-        from .parquet import count_rows
-
         if (shards := self.shards()) is not None:
-            return sum(map(count_rows, shards))
+            return _parquet_rows(shards)
         (_, grid), size, count = self._table_and_grid(limits, lambda _: None), self.path.stat().st_size, 0
         with streams.open_input(self.path) as stream:
             if stream.peek().startswith(_PARQUET):
-                return count_rows(self.path)
+                return _parquet_rows([self.path])
             for count, _ in enumerate(self._read(streams.decompressed(stream), limits, grid), 1):
                 if count % 64 == 0 and not stream.closed and _SAMPLE_BYTES <= stream.tell() < size:
                     return round(count * size / stream.tell())
@@ -188,3 +186,9 @@ class Source:
         if not self.is_table:
             raise StartupError(f"{self.name} is read as a table, so it needs {_WHAT_TO_DO}")
         return itertools.chain(head, records)
+
+
+def _parquet_rows(files: Sequence[Path]) -> int:
+    from .parquet import count_rows  # pyarrow takes 40 MB, which a run on a text file does without.
+
+    return sum(map(count_rows, files))

@@ -6,6 +6,7 @@ import os
 import random
 import resource
 import subprocess
+import sys
 import time
 import tracemalloc
 from concurrent.futures import Future
@@ -343,3 +344,15 @@ def test_memory_is_flat_from_10_000_to_100_000_rows(tmp_path, checkpoints):
         assert score.wait() == 0
     print(f"MiB of the coordinator and the worker: {memory}")
     assert all(late < early * 1.1 for early, late in zip(*memory, strict=True))
+
+
+def test_counting_a_text_file_s_rows_does_not_load_pyarrow(tmp_path):
+    (source := tmp_path / "in.csv").write_text("text\nOrder 1 is late\nOrder 2 is late\n")
+    (questions := tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
+    code = f"""
+import pathlib, sys
+from duoscore.coordinator.tables import Source
+from duoscore.protocol.settings import Limits
+print(Source(*map(pathlib.Path, {[str(source), str(questions)]})).estimated_rows(Limits()), "pyarrow" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"2", b"False"]
