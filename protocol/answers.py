@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
 
 from .questions import Choice, Noul, Question
 
@@ -79,7 +79,8 @@ class ScoreAnswer(BaseAnswer):
     chunks: list[Chunk] | None = omitted_if_null()
 
 
-Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
+# Without `SerializeAsAny`, pydantic copies a union's member to a dict before it writes it, which takes twice as long.
+Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type"), SerializeAsAny()]
 
 
 def choice_confidence(p: Probabilities) -> float:
@@ -130,12 +131,12 @@ def answer(
     """The answer that `p` gives. `ties` picks among equally likely options; by default the first listed."""
     if isinstance(question, Noul):
         return NoulAnswer(noul=p[0], label_mass=label_mass)
-    by_name = dict(zip(question.options, p, strict=True))
+    by_name = dict(zip(options := question.options, p, strict=True))
     confidence = confidence or (choice_confidence if isinstance(question, Choice) else score_confidence)
     sure = confidence(p) if len(p) > 1 else 1.0
     if isinstance(question, Choice):
         top = max(p)
-        choice = ties([name for name, share in by_name.items() if share == top])
+        choice = options[p.index(top)] if p.count(top) == 1 else ties([x for x in options if by_name[x] == top])
         return ChoiceAnswer(choice=choice, confidence=sure, probabilities=by_name, label_mass=label_mass)
     return ScoreAnswer(
         score=math.fsum(level * share for level, share in enumerate(p)),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SerializeAsAny
 
 from .answers import Answer, BaseAnswer, ChoiceAnswer, Chunk, Decision, NoulAnswer, ScoreAnswer, omitted_if_null
 from .errors import DuoscoreError, InvalidRequest, TooLarge
@@ -47,7 +47,9 @@ class TagsAnswer(BaseAnswer):
 
 
 AnyQuestion = Annotated[Noul | Choice | Score | Tags, Field(discriminator="type")]
-AnyAnswer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer | TagsAnswer, Field(discriminator="type")]
+AnyAnswer = Annotated[
+    NoulAnswer | ChoiceAnswer | ScoreAnswer | TagsAnswer, Field(discriminator="type"), SerializeAsAny()
+]
 
 
 def plain_questions(questions: Mapping[str, AnyQuestion]) -> dict[str, Question]:

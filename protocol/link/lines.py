@@ -13,7 +13,7 @@ from ..questions import json_type
 from ..settings import Limits
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_COUNTED_BYTES = 2**16
+_COUNTED_BYTES, _SEPARATORS = 2**16, b",:[{"
 
 
 def read_lines(stream: IO[bytes], limit: int) -> Iterator[tuple[int, bytes]]:
@@ -52,7 +52,7 @@ def decode(line: bytes, limits: Limits) -> dict[str, Any]:
     """The object on a line. Integers keep every digit. Its values are still to be passed by `check`."""
     if len(line) > limits.max_line_bytes:
         raise TooLarge(f"the line is over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
-    if len(line) > (most := limits.max_values) and count_values(line) > most:
+    if has_more_values(line, most := limits.max_values):
         raise TooLarge(f"the line has over {most} JSON values and keys; send fewer, or raise --max-line-bytes")
     try:
         fields = _DECODER.decode(line.removeprefix(codecs.BOM_UTF8).decode())
@@ -78,13 +78,18 @@ def decode_or_empty(line: bytes, limits: Limits) -> dict[str, Any]:
         return {}
 
 
+def has_more_values(line: bytes, most: int) -> bool:
+    """Most lines are cleared by their length, or by their separators with those in strings included."""
+    return len(line) > most and len(line) - len(line.translate(None, _SEPARATORS)) > most and count_values(line) > most
+
+
 def count_values(line: bytes) -> int:
     """About how many values and keys a line of JSON holds. Decoded, each can take a hundred times its bytes."""
     line = line.replace(b"\\\\", b"").replace(b'\\"', b"")
     count = quotes = 0
     for start in range(0, len(line), _COUNTED_BYTES):
         pieces = line[start : start + _COUNTED_BYTES].split(b'"')
-        count += sum(map(b"".join(pieces[quotes % 2 :: 2]).count, b",:[{"))
+        count += sum(map(b"".join(pieces[quotes % 2 :: 2]).count, _SEPARATORS))
         quotes += len(pieces) - 1
     return count
 

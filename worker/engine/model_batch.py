@@ -64,7 +64,7 @@ class ModelBatch:
         return self.prepared.bytes
 
     def _group(self, work: Work, matches: dict[int, tuple[Key, Match]]) -> Group:
-        prompts, starts = work.prompts, dict[int, Start]()
+        prompts, starts = work.prompts, {}
         if work.known:
             prompts = [prompt for number, prompt in enumerate(prompts) if number not in work.known]
         for state, (key, match) in matches.items():

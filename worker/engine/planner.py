@@ -95,7 +95,7 @@ class Plan:
 
     def _insert(self, group: Group) -> list[tuple[_Node, Prompt, Sequence[int] | None]]:
         """A prompt whose labels are all one token has one end. Otherwise each of its labels has its own."""
-        ends, states = [], dict[int, _Node]()
+        ends, states = [], {}
         for prompt in group.prompts:
             if group.sharing == "prefixes" and prompt.attention != "noncausal_full_attention":
                 if not (state := states.get(id(prompt.state))):

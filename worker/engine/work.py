@@ -98,7 +98,7 @@ class Work:
         shared, scope = self.sharing == "prefixes", self.scope
         cacheable = shared and scope is not None and cache.budget and self.runner.footprint
         before, self.matches, self.known = self.matches, {}, {}
-        tokens, seen = -self.leased, set[int]()
+        tokens, seen = -self.leased, set()
         for number, prompt in enumerate(self.prompts):
             if prompt.constant and (values := self.runner.constants.get(scope, prompt)) is not None:
                 self.known[number] = values

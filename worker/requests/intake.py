@@ -76,7 +76,7 @@ class Intake:
         job.check()
         fields = lines.decode(job.line, self._settings)
         job.id = requests.echoed_id(fields, self._settings)
-        if quickly and len(job.line) > _QUICK_VALUES and lines.count_values(job.line) > _QUICK_VALUES:
+        if quickly and lines.has_more_values(job.line, _QUICK_VALUES):
             raise NotQuick
         request = self._validator.validate(fields)
         if (key := job.client[0] if job.client else None) or request.cache_salt is not None:

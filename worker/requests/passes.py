@@ -57,14 +57,14 @@ class _Queue:
         self._graph_room = _graph_room(runner, job.patches, prompts) if self._sharing == "prefixes" else None
         self.values: list[np.ndarray] = []
         # Of a prompt whose labels take several passes: how many are done, and their values.
-        self._labels_done, self._begun = 0, list[np.ndarray]()
+        self._labels_done, self._begun = 0, []
         # The prompts of the next pass, and whether the last of them leaves labels for a later one.
-        self._piece, self._is_cut = list[Prompt](), False
+        self._piece, self._is_cut = [], False
 
     def next_work(self, budget: int) -> Work:
-        job, piece, shared = self._job, list[Prompt](), self._sharing == "prefixes"
+        job, piece, shared = self._job, [], self._sharing == "prefixes"
         budget = min(budget, self._graph_room or budget)
-        questions, tokens, following, self._is_cut = set[str](), 0, None, False
+        questions, tokens, following, self._is_cut = set(), 0, None, False
         for prompt in self.prompts[len(self.values) :]:
             is_resumed = self._labels_done and not piece
             part = replace(prompt, labels=prompt.labels[self._labels_done :]) if is_resumed else prompt

@@ -37,7 +37,9 @@ class Scoring:
         # By model, for each part: its prompts, or why the model's format cannot ask it.
         asked = runners[:1] if self._kind == "single_k" else runners[1:] if self._kind == "single_u" else runners
         self.encoded: dict[Runner, list[list[EncodedPrompt] | Exception]] = {runner: [] for runner in asked}
-        self._uncalibrated, self._usage, self._warnings = dict[Role, Answers](), dict[Role, Usage](), list[str]()
+        self._uncalibrated: dict[Role, Answers] = {}
+        self._usage: dict[Role, Usage] = {}
+        self._warnings: list[str] = []
 
     def explain(self) -> Explained:
         """Of a text in chunks, it shows the first."""

@@ -162,7 +162,7 @@ class Pieces:
 
     def _cut(self, text: str, size: int | None = None) -> list[Piece]:
         """Texts that start alike are cut alike, so a chat with one more turn finds its earlier pieces."""
-        pieces, size = list[Piece](), size or self._size
+        pieces, size = [], size or self._size
         for part in filter(None, self._control.split(text)):
             start = 0
             while len(part) - start > size and (found := self._space.search(part, start + size)):

@@ -163,9 +163,10 @@ class Tokenizer:
         self, groups: Sequence[tuple[str, Sequence[str]]], head_field: str = "state", tail_field: str = "questions"
     ) -> None:
         """Raises if the longest prompt, a head and one of its tails, `is_endless` among them all."""
-        size = sum(len(head) + sum(map(len, tails)) for head, tails in groups)
+        if (size := sum(len(head) + sum(map(len, tails)) for head, tails in groups)) <= _SLICE:
+            return
         longest = ((head, max(tails, key=len, default="")) for head, tails in groups)
-        head, tail = max(longest, key=lambda prompt: sum(map(len, prompt))) if size > _SLICE else ("", "")
+        head, tail = max(longest, key=lambda prompt: sum(map(len, prompt)))
         if self.is_endless(head + tail, size):
             field = tail_field if tail and not self.is_endless(head, size) else head_field
             raise TooLarge(f"the prompt is over {self.limit}" + SPLIT_ADVICE * (field == "state"), field)
