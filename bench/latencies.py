@@ -115,7 +115,7 @@ class _Bench(Session):
 
     def profile(self, workload: Workload) -> dict[str, float]:
         """Device time by kind of kernel, with the models in turn."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
             self.send(workload.line(self.prose, -2, _kind="serial"))
         kinds = dict.fromkeys(_KERNEL_KINDS, 0.0)
         for kernel in profiler.key_averages():
