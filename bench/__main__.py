@@ -95,8 +95,8 @@ def bench(
     if seed is None and peer:  # The peer's cache may still hold the text of an earlier run.
         seed = 1 + secrets.randbelow(10**9)
     names = _names(workloads or ("long" if study or overhead else ",".join(each.name for each in STANDARD)))
-    if (files := FILES.keys() & names) and (files != set(names) or chart or study or saved):
-        raise StartupError(f"the files {', '.join(FILES)} go with no other workload, --chart, --study or --saved")
+    if (files := FILES.keys() & names) and (files != set(names) or chart or study or overhead or saved):
+        raise StartupError(f"the files {', '.join(FILES)} go with no other workload, --chart, study or --saved")
     known = WORKLOADS | FILES
     chosen = [_named(name, known, "workload") for name in names]
     chosen = [replace(workload, requests=requests or workload.requests, salt=seed or 0) for workload in chosen]
@@ -137,10 +137,12 @@ def _show_saved(path: Path, out: Path | None, chart: Path | None) -> None:
 def _run_studies(study: Study, names: str, out: Path | None) -> None:
     tables = {name: [] for name in _names(names) if _named(name, STUDIES, "study")}
     for name, rows in tables.items():
-        for row in study.run(name):
-            rows.append(row)
-            report.save(tables, out)
-        report.show({name: rows})
+        try:
+            for row in study.run(name):
+                rows.append(row)
+                report.save(tables, out)
+        finally:
+            report.show({name: rows})
 
 
 def _names(text: str) -> list[str]:

@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import count
+from dataclasses import replace
+from itertools import count, product
 from statistics import median
 
 import numpy as np
 import torch
 
 from .report import Row
-from .session import Session
+from .session import Session, parsed
 from .studies import Study
 from .workloads import WORKLOADS, state_of
 
@@ -48,7 +49,7 @@ def memory(study: Study) -> Iterator[Row]:
 
 
 def cache(study: Study) -> Iterator[Row]:
-    """New questions about a state of the workload's length: cold, on the device, and on the host."""
+    """New questions about a state of each length: cold, on the device, and on the host."""
     session, seeds = study.session, iter(range(10**6))
 
     def ask(state: str, tier: str | None) -> tuple[float, int] | None:
@@ -61,17 +62,12 @@ def cache(study: Study) -> Iterator[Row]:
         found = all(route["cache_tier"] == tier for route in routes)
         return (ms, sum(route["computed_tokens"] for route in routes)) if found else None
 
-    state = state_of(session.prose, study.workload.state, 1)
-    for tier, repeats in ((None, 1), ("device", study.workload.requests), ("host", study.workload.requests)):
+    for length, tier in product(study.lengths, (None, "device", "host")):
+        state, repeats = state_of(session.prose, length, 1), study.workload.requests if tier else 1
         if not (timed := list(filter(None, (ask(state, tier) for _ in range(repeats))))):
             continue
         times, tokens = zip(*timed, strict=True)
-        yield {
-            "state": study.workload.state,
-            "from": tier or "cold",
-            "ms": median(times),
-            "computed tokens": median(tokens),
-        }
+        yield {"state": length, "from": tier or "cold", "ms": median(times), "computed tokens": median(tokens)}
 
 
 def decode(study: Study) -> Iterator[Row]:
@@ -94,7 +90,7 @@ def decode(study: Study) -> Iterator[Row]:
                 "whole step": (ms - first_ms) / steps,
                 "accepted": reply["accepted"],
                 "graph": reply["optimization"]["k_route"]["graph"],
-                "reserved GiB": study.session.gpu and torch.cuda.max_memory_reserved() / 2**30,
+                "reserved GiB": torch.cuda.max_memory_reserved() / 2**30 if study.session.gpu else None,
             }
 
 
@@ -114,8 +110,8 @@ def sampling(study: Study) -> Iterator[Row]:
 
 
 def mixed(study: Study) -> Iterator[Row]:
-    """How one kind of traffic fares beside another."""
-    session, long = study.session, study.workload
+    """How one kind of traffic fares beside another. The long request's state has the greatest of the lengths."""
+    session, long = study.session, replace(study.workload, state=max(study.lengths))
     shorts = [WORKLOADS["short"].line(session.prose, seed) for seed in range(1000, 1000 + 5 * _QUEUED)]
     longs = [long.line(session.prose, seed) for seed in (1000, 1001)]
 
@@ -123,10 +119,11 @@ def mixed(study: Study) -> Iterator[Row]:
     session.service.submit(longs[0], ended.set_result)
     while not (ended.done() and times):
         times.append(session.send(shorts[len(times) % len(shorts)])[0])
+    long_ms = parsed(ended.result())["timings_ms"]["Duo"]
     yield {"measure": f"short during {long.name}: requests", "value": len(times)}
     yield {"measure": "their median, ms", "value": float(np.median(times))}
     yield {"measure": "their p95, ms", "value": float(np.percentile(times, 95))}
-    yield {"measure": f"{long.name} beside them, ms", "value": json.loads(ended.result())["timings_ms"]["Duo"]}
+    yield {"measure": f"{long.name} beside them, ms", "value": long_ms}
 
     job = session.service.submit(longs[1], lambda _: None)
     time.sleep((time.perf_counter() - start) / 5)
@@ -158,6 +155,7 @@ def _stream_rate(session: Session, queued: list[bytes]) -> float:
             jobs.append(service.submit(queued[next(numbers) % len(queued)], refill, client=("queue",)))
 
     request = {"_kind": "generate", "prompt": state_of(session.prose, 20, 0), "_stream": True, "_speculate": False}
+    session.send(request | {"_stream": False, "max_tokens": 1})  # A stream that is refused would never begin.
     for _ in range(_QUEUED if queued else 0):
         refill()
     line = json.dumps(request | {"temperature": 1.0, "seed": 0}).encode()

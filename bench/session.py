@@ -38,10 +38,14 @@ class Session:
             answers.append(received := self._replies.get())
             if isinstance(received[1], BaseException):
                 raise received[1]
-        replies = [json.loads(answer) for _, answer in answers]
-        if failed := next((reply for reply in replies if reply["status"] != "ok"), None):
-            raise StartupError(f"a request of the benchmark failed, so choose other sizes: {failed['error']}")
-        return 1e3 * (answers[-1][0] - start), replies
+        return 1e3 * (answers[-1][0] - start), [parsed(answer) for _, answer in answers]
 
     def _receive(self, answer: bytes | BaseException) -> None:
         self._replies.put((time.perf_counter(), answer))
+
+
+def parsed(answer: bytes) -> dict[str, Any]:
+    """A reply. Raises if it is an error."""
+    if (reply := json.loads(answer))["status"] != "ok":
+        raise StartupError(f"a request of the benchmark failed, so choose other sizes: {reply['error']}")
+    return reply

@@ -178,6 +178,7 @@ def test_other_saved_files_are_shown_or_refused_with_the_cause(tmp_path, text, s
         ("--json .", "is a folder"),
         ("--saved none.json", "No such file"),
         ("--saved none.json --overhead", "only one of"),
+        ("--overhead --workloads rows", "go with no other workload"),
         ("--study cache --chart out.png", "--chart draws workloads"),
         ("--study sparse --device cpu", "timed on a CUDA device"),
         ("--peer localhost", "compares one model"),
@@ -217,6 +218,7 @@ def test_the_studies_run_and_write_their_tables(checkpoints, tmp_path):
     subprocess.run([*command, "--sparse-threshold=0.3", "--json", tmp_path / "out.json"], check=True)
     tables = json.loads((tmp_path / "out.json").read_text())
     assert [row["predicted MiB"] is None for row in tables["memory"]] == [False, False, True]
+    assert {row["state"] for row in tables["cache"]} == {700}
     cold = tables["cache"][0]["computed tokens"]
     assert [(row["from"], row["computed tokens"] > cold - 200) for row in tables["cache"]] == [
         *[("cold", True), ("device", False), ("host", False)]
@@ -225,3 +227,12 @@ def test_the_studies_run_and_write_their_tables(checkpoints, tmp_path):
     assert [row["drafts"] for row in tables["decode"]] == [0, 4]
     assert len(tables["mixed"]) == 7
     assert [(row["generations"], row["times greedy"] == 1) for row in tables["sampling"]] == [(1, 1), (1, 0), (1, 0)]
+
+
+def test_a_study_whose_request_is_refused_says_why_and_shows_its_finished_rows(checkpoints):
+    command = [sys.executable, "-m", "duoscore.bench", "--target", checkpoints("llama"), "--target-format=chat"]
+    for study, has_rows in (("mixed", False), ("memory", True)):
+        options = [f"--study={study}", "--max-tokens=1000", "--lengths=100,2000"]
+        refused = subprocess.run([*command, *options], capture_output=True, text=True)
+        assert refused.returncode == 2 and "choose other sizes" in refused.stderr
+        assert ("single_k" in refused.stdout) == has_rows
