@@ -80,7 +80,7 @@ class ScoreAnswer(BaseAnswer):
 
 
 # Without `SerializeAsAny`, pydantic copies a union's member to a dict before it writes it, which takes twice as long.
-Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type"), SerializeAsAny()]
+Answer = SerializeAsAny[Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]]
 
 
 def choice_confidence(p: Probabilities) -> float:

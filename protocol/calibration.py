@@ -5,7 +5,7 @@ import math
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 from pydantic_core import from_json
@@ -14,7 +14,7 @@ from . import migrate
 from .answer_options import AnswerOptions, differences
 from .answers import Answer, Confidence, Probabilities, answer, omitted_if_null, probabilities
 from .errors import InvalidRequest, StartupError
-from .provenance import ModelProvenance
+from .provenance import ModelProvenance, other_state
 from .question_fit import (
     Answerer,
     QuestionFit,
@@ -49,8 +49,9 @@ class Calibration(Strict):
     # Those of the requests that it was fitted on. Other requests must have the same, but for those in `unchecked`.
     options: AnswerOptions = Field(default_factory=dict)
     unchecked: tuple[str, ...] = ()
-    # The columns that made the state. Empty if the labelled rows were whole requests, or did not record them.
+    # As in `Provenance`. Empty if the labelled rows were whole requests, or did not record them.
     state_columns: tuple[str, ...] = ()
+    state_keys: tuple[str, ...] = ()
     # What the questions' thresholds were fitted for. If both are null, answers carry no decision.
     precision: float | None = Field(default=None, gt=0, lt=1)
     recall: float | None = Field(default=None, gt=0, lt=1)
@@ -86,6 +87,16 @@ class Calibration(Strict):
                 )
         cause = ": ".join(filter(None, [".".join(map(str, faults[0]["loc"])), faults[0]["msg"]]))
         raise StartupError(f"--calibration: {path} is not a file that `duoscore calibrate` wrote ({cause})")
+
+    def check_state(self, read: Any) -> None:
+        """Refuses a table's row, or a run, whose state has other columns than at the fit, or spells them otherwise."""
+        if changed := other_state(self, read):
+            fitted, here = (", ".join(map(repr, names)) for names in changed)
+            flags = " ".join(f"--state {shlex.quote(name)}" for name in self.state_keys or self.state_columns)
+            raise StartupError(
+                f"--calibration was fitted on a state of {fitted}, and here the state is {here}; "
+                f"pass {flags}, rename the columns, or calibrate again"
+            )
 
     def check_models(self, k: ModelProvenance, u: ModelProvenance | None) -> None:
         """Refuses other models, formats or settings. A pair's file also serves its target alone."""
@@ -157,16 +168,6 @@ def temper(p: Probabilities, temperature: float, bias: Sequence[float] = ()) -> 
         weights = [weight * math.exp(shift) for weight, shift in zip(weights, bias, strict=True)]
     total = math.fsum(weights)
     return [weight / total for weight in weights]
-
-
-def check_state_columns(fitted: Sequence[str], read: Sequence[str]) -> None:
-    """Refuses a table whose state is made of other columns than at the fit. Either may be empty, for unknown."""
-    if fitted and read and tuple(fitted) != tuple(read):
-        flags = " ".join(f"--state {shlex.quote(name)}" for name in fitted)
-        raise StartupError(
-            f"--calibration was fitted on a state of {', '.join(map(repr, fitted))}, and here the state is "
-            f"{', '.join(map(repr, read))}; pass {flags}, rename the columns, or calibrate again"
-        )
 
 
 def _check(role: str, fitted: ModelProvenance, running: ModelProvenance) -> None:

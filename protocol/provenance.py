@@ -6,7 +6,7 @@ a worker decides, such as the default scheme for its device, which `confirmed` t
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -139,8 +139,10 @@ class Provenance(Record):
     # The options that flags set for a whole run. Each reply records its own row's, except those in `unrecorded`.
     options: AnswerOptions = Field(default_factory=dict)
     unrecorded: tuple[str, ...] = ()
-    # The folded names of the columns that made the state, if the rows were a table's.
+    # The folded names of the columns that made the state, if the rows were a table's; and if there were several,
+    # their names in the prompt.
     state_columns: tuple[str, ...] = ()
+    state_keys: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -199,6 +201,13 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
             old, new = ("none" if value is None else in_words(value) for value in (old, new))
             found[name] = name if "sha256:" in old + new else f"{name} ({old}, now {new})"
     return found
+
+
+def other_state(before: Any, now: Any) -> tuple[Sequence[str], Sequence[str]] | None:
+    """The state's columns in two records with `state_columns` and `state_keys`, if they are known to differ."""
+    field = "state_keys" if before.state_keys and now.state_keys else "state_columns"
+    old, new = getattr(before, field), getattr(now, field)
+    return (old, new) if old and new and old != new else None
 
 
 def absolute(name: str) -> str:

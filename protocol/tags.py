@@ -47,9 +47,7 @@ class TagsAnswer(BaseAnswer):
 
 
 AnyQuestion = Annotated[Noul | Choice | Score | Tags, Field(discriminator="type")]
-AnyAnswer = Annotated[
-    NoulAnswer | ChoiceAnswer | ScoreAnswer | TagsAnswer, Field(discriminator="type"), SerializeAsAny()
-]
+AnyAnswer = SerializeAsAny[Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer | TagsAnswer, Field(discriminator="type")]]
 
 
 def plain_questions(questions: Mapping[str, AnyQuestion]) -> dict[str, Question]:

@@ -62,5 +62,6 @@ def certified(run: Run, origin: Provenance, agreement: float) -> tuple[Calibrati
         options=options,
         unchecked=unchecked,
         state_columns=origin.state_columns,
+        state_keys=origin.state_keys,
     )
     return calibration, lines

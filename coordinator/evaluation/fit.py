@@ -181,6 +181,7 @@ def _fit(
         options=options,
         unchecked=unchecked,
         state_columns=origin.state_columns,
+        state_keys=origin.state_keys,
         questions=fits,
         tempered=others,
     )

@@ -87,8 +87,13 @@ class Result(Opinions):
         return {name: _question(answer) for name, answer in given.items()}
 
     def costs(self) -> tuple[float, float, float]:
-        """Milliseconds: U's, K's on the state, and K's on each question. A pass's time is shared among its requests."""
-        k, u = ((ms or 0) / self.optimization.batch_requests for ms in (self.timings_ms.K, self.timings_ms.U))
+        """Milliseconds: U's, K's on the state, and K's on each question. A pass's time is shared among its requests.
+
+        A request in which either model's answers were reused counts for neither.
+        """
+        if self.timings_ms.K is None or self.timings_ms.U is None:
+            return 0, 0, 0
+        k, u = (ms / self.optimization.batch_requests for ms in (self.timings_ms.K, self.timings_ms.U))
         route = self.optimization.k_route or _Route()
         state = min(1, max(0, route.prefix_tokens - route.cached_tokens) / max(1, route.computed_tokens))
         return u, k * state, k * (1 - state) / max(1, len(self.answers("K")))

@@ -51,7 +51,7 @@ def output_for(save: Path | None, inputs: Iterable[Path | None], overwrite: bool
         return Output()
     if is_stream(save) and resume:
         raise StartupError("--resume needs a regular file for --save, not a pipe")
-    return _SavedStream(save) if is_stream(save) else _SavedFile(save, inputs, overwrite and not resume, resume)
+    return _SavedStream(save) if is_stream(save) else _SavedFile(save, inputs, overwrite, resume)
 
 
 def _header(manifest: Manifest) -> bytes:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from rich.console import Console
 
-from ...protocol.calibration import Calibration, check_state_columns
+from ...protocol.calibration import Calibration
 from ...protocol.errors import DuoscoreError, StartupError
 from ...protocol.question_fit import mismatch_warning
 from ...protocol.settings import Limits
@@ -73,7 +73,7 @@ def load(source: Input, settings: CoordinatorSettings, messages: Console) -> Run
         origin = origins.uncalibrated(run, source.name)
         calibration.check_models(origin.K, origin.U)
         check_calibration(calibration, run.options)
-        check_state_columns(calibration.state_columns, origin.state_columns)
+        calibration.check_state(origin)
         _check_questions(run, calibration, source.name)
         return run.calibrated(calibration)
     return run

@@ -3,19 +3,17 @@
 import functools
 import io
 import logging
-import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from rich.console import Console
 
-from ...protocol.calibration import check_state_columns
 from ...protocol.errors import InvalidRequest, StartupError
 from ...protocol.link.lines import decode
 from ...protocol.requests import validate
@@ -103,14 +101,16 @@ def _pipeline(scorer: Scorer, reuse: list[str], first: Row, to_close: ExitStack)
             raise
         described = None
     if described and described.calibration:
-        check_state_columns(described.calibration.state_columns, first.columns_read)
+        described.calibration.check_state(first)
     paths = [None, *(path for named in reuse for path in stores_of(Path(named)))]
     store, *earlier = (to_close.enter_context(closing(Store(path, writable=not path))) for path in paths)
     return Pipeline(Backend(scorer.submit), Planner(described, _LIMITS), store, earlier)
 
 
-def _as_list(names: str | Sequence[Any] | None) -> list[str]:
-    return [] if names is None else list(map(str, [names] if isinstance(names, str | os.PathLike) else names))
+def _as_list(names: Any) -> list[str]:
+    """pandas' columns may be named by numbers."""
+    is_one = isinstance(names, str) or not isinstance(names, Iterable)
+    return [] if names is None else list(map(str, [names] if is_one else names))
 
 
 class _Frame:
@@ -137,7 +137,9 @@ class _Frame:
         if isinstance(column := self.columns[name], pa.ChunkedArray):
             return readable(column)
         if self._is_pandas:
-            return column.tolist() if column.dtype == object else readable(pa.array(column))
+            with suppress(TypeError, pa.ArrowException):  # Such as a sparse column.
+                return column.tolist() if column.dtype == object else readable(pa.array(column))
+            return column.tolist()
         return column.to_list() if column.dtype.is_object() else readable(column.to_arrow())
 
     def alike(self, answers: Any, kept: dict[str, str]) -> Any:

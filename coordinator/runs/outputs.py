@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -46,6 +46,8 @@ class Output:
     finished: Tally | None = None
     # How many rows a resumed run does not go through again, and how much of the finished file the rows take.
     count_done = row_bytes = 0
+    # Its own path, if the results that were there have been moved or deleted, and their store is left.
+    inherits: Sequence[Path] = ()
     _file: IO[bytes]
 
     def __init__(self, show: Callable[[Row, Json], object] = lambda row, result: None) -> None:
@@ -101,6 +103,7 @@ class File(Output):
 
     def __init__(self, path: Path, inputs: Iterable[Path | None], overwrite: bool, resume: bool) -> None:
         super().__init__()
+        overwrite = overwrite and not resume
         check_outputs({"-o": path}, inputs := list(inputs), overwrite=True)
         has_begun = store_path(partial_path(path)).exists()
         self._is_staged = self.ALWAYS_STAGED or has_begun or (overwrite and _size(path) > 0)
@@ -121,6 +124,8 @@ class File(Output):
         self._check_stores(overwrite)
         if not overwrite:
             self._refuse_to_replace()
+            if not path.exists() and store_path(path).exists() and not migrate.manifest(path):
+                self.inherits = [path]
 
     def _find_stopped_run(self) -> None:
         if not (resumed := manifest_of(self._journal, resuming=True)):
@@ -264,7 +269,8 @@ class TableFile(File):
 
     def open(self, manifest: Manifest, keeps_answers: bool) -> Store:
         spool = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(self._path)))  # noqa: SIM115
-        self._table, self.progress_path = ResultTable(self._to_close.enter_context(spool)), self.store_path
+        self._table = ResultTable(self._to_close.enter_context(spool))
+        self.progress_path = self._path if self.finished else self.store_path
         return super().open(manifest, keeps_answers)
 
     def write(self, row: Row | None, result: Json) -> None:
@@ -280,8 +286,6 @@ class TableFile(File):
 
 def output_for(path: Path, inputs: Iterable[Path | None], overwrite: bool, resume: bool) -> Output:
     """The output of `score -o`."""
-    if overwrite and resume:
-        raise StartupError("--resume keeps the results and --overwrite discards them; pass one")
     if path.suffix.lower() in _NOT_WRITTEN:
         raise StartupError(f"cannot write {path.suffix} files; use .jsonl, {', '.join(TABLE_SUFFIXES)}")
     is_table = path.suffix.lower() in TABLE_SUFFIXES

@@ -2,7 +2,7 @@
 
     rows -> look up in the store -> ask the backend for what is missing -> store -> calibrate, mix, decide -> output
 
-1. A reader in `tables/` turns a line of CSV, or any other record, into a `Row` that holds a request.
+1. `tables/source.py` picks a reader for the format, and `tables/rows.py` turns each record into a `Row` with a request.
 2. A `Job` is that row with the requests that it needs: usually just its own, and two under `--swap`.
 3. `plans.py` gives each answer of a request a key. `Pipeline` looks the keys up, in the stores of `--reuse` and in the
    run's own (`store.py`). So a resumed run, a duplicate row and last week's row are all the same case.
@@ -11,6 +11,7 @@
 5. Each model's uncalibrated answers are stored, and committed before anyone sees them.
 6. The plan builds the reply from them, and the job joins its replies into one.
 7. `run.py` adds the row's line, labels and kept cells, and hands that result to the output (`outputs.py`).
+   A table's columns come from `tables/result_tables.py`.
 
 `--agreement` (`../agreement/run.py`) first asks this pipeline about some rows, and then gives it only the unsure ones.
 """

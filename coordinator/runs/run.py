@@ -15,10 +15,10 @@ from typing import Any
 from rich.console import Console
 from rich.filesize import decimal
 
-from ...protocol.calibration import Calibration, check_state_columns
+from ...protocol.calibration import Calibration
 from ...protocol.cli.outputs import store_path
 from ...protocol.errors import StartupError
-from ...protocol.provenance import Provenance, differences
+from ...protocol.provenance import Provenance, differences, other_state
 from ...protocol.question_fit import question_digest
 from ...protocol.settings import Settings
 from ...protocol.tags import plain_wordings
@@ -107,10 +107,13 @@ class Run:
         for path, earlier in self.earlier.items():
             # Answers are stored before any calibration, and without their model's role.
             earlier = earlier.model_copy(update={"calibration": now.calibration, "drafter": now.drafter})
-            if work.computed and (changed := earlier.differences(now)):
+            changed = earlier.differences(now)
+            if states := other_state(earlier, now):
+                changed["state"] = "the state's columns ({}, now {})".format(*map(" + ".join, states))
+            if work.computed and changed:
                 yield f"Since {path}, this has changed: {_in_flags(changed)}."
         if work.repeated:
-            source = "the stopped run or an earlier row" if self.continues else "an earlier row with the same state"
+            source = "an earlier run or row" if self.continues else "an earlier row with the same state"
             yield f"Took {work.repeated:,} of {total:,} answers from {source}."
         rows = self.reader.total if self.reader.source.limit and not self.output.resumed else None
         if rows and (scale := rows / self.reader.count) > 1:
@@ -164,17 +167,16 @@ def running(
     first, rows = first_good(rows, most=_HEAD_ROWS if source.is_table else 1)
     if settings.calibration:
         source.options.check_first_row(first.line, calibration := Calibration.load(settings.calibration), settings)
-        check_state_columns(calibration.state_columns, first.columns_read)
-    if "_chunk_tokens" in source.options.fields and len(first.columns_read) > 1:
+        calibration.check_state(first)
+    if "_chunk_tokens" in source.options.fields and len(first.state_columns) > 1:
         raise StartupError("--chunk-tokens splits one text, and the state has several columns; name one with --state")
     recorded = {**reader.facts(), **facts} if output.path and source.is_file else {}
     if resumed:
         _check_resumes(output, differences(resumed.facts, recorded))
     rows = output.not_done(rows)
     with _naming_os_errors(), closing(backend), closing(output), ExitStack() as stores:
-        paths = {path.resolve(): path for named in reuse for path in stores_of(named)}
-        if source.limit and output.path and store_path(output.path).resolve() in paths:
-            raise StartupError(f"--limit would drop the other rows' answers from {output.path}; name another output")
+        paths = {path.resolve(): path for named in (*reuse, *output.inherits) for path in stores_of(named)}
+        replaced = output.path and paths.get(store_path(output.path).resolve())
         # A run that is to reuse its own stopped predecessor goes on in that store.
         reuses_own = bool(output.store_path and paths.pop(output.store_path.resolve(), None))
         earlier = [stores.enter_context(closing(Store(path, writable=False))) for path in paths.values()]
@@ -195,6 +197,9 @@ def running(
                 deque(pipeline.find(Job.of(row, settings) for row in done), maxlen=0)
             run.seconds = time.monotonic() - since - backend.loading_s
             run.stored_bytes = pipeline.store.answer_bytes() if output.path and source.limit else 0
+            # Next week's file may have rows or questions that this one lacks.
+            for store in (store for store in earlier if store.path == replaced and not output.finished):
+                pipeline.store.copy_answers(store)
             output.finish(manifest.model_copy(update={"questions": reader.questions, "finished": run.tally}))
         except (KeyboardInterrupt, StartupError, OSError):
             if output.path and run.tally.rows > output.count_done:
@@ -207,7 +212,8 @@ def running(
 def _describe(backend: Backend, output: Output, earlier: list[Provenance], source: Source, first: Row) -> Description:
     """The backend's models, with the run's options. Refuses to resume with others, if it can before they load."""
     resumed = output.resumed and output.resumed.provenance
-    of_the_run = {"state_columns": first.columns_read, "unrecorded": resumed.unrecorded if resumed else ()}
+    of_the_run = {"state_columns": first.state_columns, "state_keys": first.state_keys}
+    of_the_run["unrecorded"] = resumed.unrecorded if resumed else ()
 
     def checked(described: Description) -> Description:
         options = replace(source.options, fields={**source.options.fields, "_opt": described.force_opt}).recorded()
@@ -215,7 +221,7 @@ def _describe(backend: Backend, output: Output, earlier: list[Provenance], sourc
         if resumed:
             _check_resumes(output, resumed.differences(provenance))
         if described.calibration:
-            check_state_columns(described.calibration.state_columns, first.columns_read)
+            described.calibration.check_state(first)
         return described.with_provenance(provenance)
 
     if resumed and (planned := backend.planned()):

@@ -175,6 +175,12 @@ class Store:
         if self._database.in_transaction:
             self._run("COMMIT")
 
+    def copy_answers(self, other: "Store") -> None:
+        last = 0
+        while rows := other._run("SELECT rowid, * FROM answers WHERE rowid > ? ORDER BY rowid LIMIT 256", [last]):
+            self.put({row[1]: row[2:] for row in rows})
+            last = rows[-1][0]
+
     def has_state_of(self, key: bytes) -> bool:
         """Whether it has any answer about the state in this key."""
         state = key[:STATE_BYTES]

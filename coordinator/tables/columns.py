@@ -160,7 +160,9 @@ class Columns:
         taken |= {*self.options.values(), *self.read}
         self.unused = [name for name in names if name not in taken]
         # The names of the state's columns, in a spelling that does not depend on the file's.
-        self.keys = tuple(map(folded, self.state))
+        self.folded = tuple(map(folded, self.state))
+        # As the prompt spells them. It does not name a single column.
+        self.keys = tuple(self.state) if len(self.state) > 1 else ()
 
     def _default_state(self, rest: list[str], names: Sequence[str]) -> dict[str, str]:
         if not (rest or self.images) and self.fills:

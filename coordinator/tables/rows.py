@@ -44,8 +44,9 @@ class Row(NamedTuple):
     error: DuoscoreError | None = None
     # The same request as an object, which has not been validated. All rows share the values of flags and --questions.
     fields: Json | None = None
-    # The folded names of the state's columns. Empty if the row is a whole request.
-    columns_read: tuple[str, ...] = ()
+    # As in `Provenance`. Empty if the row is a whole request.
+    state_columns: tuple[str, ...] = ()
+    state_keys: tuple[str, ...] = ()
     # The cells that --keep copies to the results.
     kept: Json | None = None
     swapped: Swapped | None = None
@@ -115,7 +116,7 @@ class Table:
             kept = self._kept(cells) if self._source.keep else None
             if isinstance(record, bytes) and self._is_request(cells):
                 line, fields = self._whole_request(record, cells)
-                return Row(number, line, None, fields, (), kept)
+                return Row(number, line, None, fields, kept=kept)
             return self._table_row(number, cells, isinstance(record, bytes), kept)
         except DuoscoreError as error:
             line = record if cells is None and isinstance(record, bytes) else _line_with_id(cells or {})
@@ -178,7 +179,7 @@ class Table:
             whole = "with its questions" if self._questions else "as a request"
             raise TooLarge(f"{whole}, the row is over the limit of {limits.max_line_bytes} bytes (--max-line-bytes)")
         swapped = self._swap and Swapped(fields | self._content(columns, self._swap.cells(cells)), self._swap)
-        return Row(number, line, None, fields, columns.keys, kept, swapped)
+        return Row(number, line, None, fields, columns.folded, columns.keys, kept, swapped)
 
     def _content(self, columns: Columns, cells: Mapping[str, Any]) -> Json:
         """The request's fields that hold what the models read."""

@@ -3,9 +3,9 @@ import math
 
 import pytest
 from duoscore.protocol import answers, migrate
-from duoscore.protocol.calibration import Calibration, check_state_columns
+from duoscore.protocol.calibration import Calibration
 from duoscore.protocol.errors import StartupError
-from duoscore.protocol.provenance import ModelProvenance
+from duoscore.protocol.provenance import ModelProvenance, Provenance
 from duoscore.protocol.question_fit import question_digest
 from duoscore.protocol.questions import Choice, Noul
 
@@ -95,11 +95,14 @@ def test_only_a_question_that_was_labelled_gets_its_types_temperature(name, inst
 
 
 def test_a_state_of_other_columns_is_refused():
+    def check(fitted, read):
+        Calibration.model_construct(state_columns=fitted).check_state(Provenance.model_construct(state_columns=read))
+
     for fitted, read in [(["text"], ["text"]), ([], ["id"]), (["text"], [])]:
-        check_state_columns(fitted, read)
+        check(fitted, read)
     for read in (["ticket id"], ["body text", "subject"]):
         with pytest.raises(StartupError, match="pass --state subject --state 'body text'"):
-            check_state_columns(["subject", "body text"], read)
+            check(["subject", "body text"], read)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from duoscore.coordinator import Coordinator
 from duoscore.coordinator.commands.cli import app
+from duoscore.coordinator.evaluation.results import Result
 from duoscore.coordinator.runs.store import Store, manifest_of
 from duoscore.coordinator.supervision.description import Description
 from duoscore.protocol.replies import Reranked, Scored
@@ -42,12 +43,51 @@ def answers(path):
     return [[result[role]["answers"] for role in ("K", "U", "Duo")] for result in read_results(path) if "K" in result]
 
 
-def test_a_trial_keeps_the_answers_of_the_run_that_it_reuses_and_does_not_project_from_lookups_alone(score):
+def test_a_trial_does_not_project_from_lookups_alone(score):
     score(rows := list("abcd"), "-o", "one.csv")
-    store, trial = Path("one.csv.run").read_bytes(), ["--reuse", "one.csv", "--limit", 2]
-    refused = score(rows, *trial, "-o", "one.csv", "--overwrite", status=2)
-    assert "name another output" in refused and Path("one.csv.run").read_bytes() == store
-    assert "only if as many of their answers are stored" in score(rows, *trial, "-o", "two.csv")
+    assert "only if as many of their answers" in score(rows, "--reuse", "one.csv", "--limit", 2, "-o", "two.csv")
+
+
+@pytest.mark.parametrize("out", ["one.csv", "one.jsonl"])
+def test_a_run_that_replaces_the_one_it_reuses_keeps_all_its_answers(score, out):
+    score(rows := [f"row {n}" for n in range(100)], "-o", out)
+    in_place = ["-o", out, "--reuse", out, "--overwrite"]
+    score(rows, *in_place, "--limit", 2)
+    score(["new"], *in_place)
+    assert "Reused 606 of 606" in score([*rows, "new"], *in_place) and not score.loaded
+
+
+@pytest.mark.parametrize("out", ["one.csv", "one.jsonl"])
+def test_a_store_whose_results_were_moved_is_reused_and_lasts_until_overwrite(score, out):
+    for rows, flags, asked in (("abc", [], 3), ("ad", ["--resume"], 1), ("bcd", [], 0), ("ab", ["--overwrite"], 2)):
+        score(list(rows), "-o", out, *flags)
+        assert len(score.asked) == asked
+        Path(out).unlink()
+
+
+def test_resume_can_be_added_to_a_command_with_overwrite(score):
+    score(rows := list("abc"), *(command := ["-o", "one.jsonl", "--overwrite"]))
+    (out := Path("one.jsonl")).write_text(out.read_text().splitlines(keepends=True)[0])
+    assert "Resuming after 1" in score(rows, *command, "--resume") and len(read_results(out)) == 3
+
+
+def test_a_calibration_refuses_columns_that_the_prompt_would_spell_otherwise(score):
+    Path("q.json").write_text(json.dumps({"urgent": QUESTIONS["urgent"]}))
+    rows = [{"Subject": f"s{n}", "Body": f"b{n}", "urgent": n % 2 == 0} for n in range(12)]
+    asked, as_typed = ["--questions", "q.json"], ["--state", "Subject", "--state", "Body"]
+    score(rows, *asked, "-o", "fit.json", "--save", "saved.jsonl", command="calibrate")
+    calibrated = [*asked, "--calibration", "fit.json", "--reuse", "saved.jsonl"]
+    assert "pass --state subject --state body" in score(rows, *calibrated, *as_typed, status=2)
+    assert "Reused 24 of 24" in score(rows, *calibrated, *map(str.lower, as_typed))
+    said = score(rows, *asked, *as_typed, "--reuse", "saved.jsonl")
+    assert "the state's columns (subject + body, now Subject + Body)" in said
+
+
+def test_a_cascade_s_cost_comes_only_from_requests_that_both_models_computed():
+    def costs(**timings):
+        return Result(line=1, timings_ms=timings).costs()
+
+    assert (costs(K=8, U=2), costs(K=None, U=2), costs(K=8, U=None)) == ((2, 0, 8), (0, 0, 0), (0, 0, 0))
 
 
 def test_a_table_whose_state_cannot_be_chunked_is_refused_before_any_model_loads(score):

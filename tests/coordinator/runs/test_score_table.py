@@ -56,6 +56,13 @@ def test_pandas_keeps_its_index_and_numpy_values_become_json(duo):
     assert scored.index.equals(table.index) and scored["0"].equals(table[0]) and scored["error"].isna().all()
 
 
+def test_a_column_may_be_named_by_a_number_and_be_of_a_type_that_arrow_lacks(duo):
+    table = pd.DataFrame({0: pd.arrays.SparseArray(["a", "b"]), 1: [1j, 2j]})
+    assert duo.score_table(table, QUESTIONS, state=0)["error"].isna().all()
+    assert [sent["state"] for sent in duo.sent.values()] == ["a", "b"]
+    assert len(duo.score_table(table, QUESTIONS, state=1)) == 2
+
+
 def test_pairs_are_filled_and_swapped_and_a_full_queue_is_waited_for(duo):
     table = pl.DataFrame({"prompt": list(map(str, range(40))), "a": ["good", "bad"] * 20, "b": ["bad", "good"] * 20})
     questions = {"best": Choice(instructions="Which?", criteria={"a": "{{a}}", "b": "{{b}}"})}

@@ -76,7 +76,7 @@ def test_a_rows_fields_are_its_line(read):
         line(1, cache_salt="a"), "in.jsonl", None, options=RequestOptions({"_cache_salt": "b", "_prior": False})
     )
     assert [row.fields for row in rows] == requests(rows)
-    assert [row.columns_read for row in rows] == [("subject", "text")] * 3 + [()]
+    assert [row.state_columns for row in rows] == [("subject", "text")] * 3 + [()]
 
 
 def test_labels_never_reach_the_default_state(read):
