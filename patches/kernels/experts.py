@@ -26,8 +26,10 @@ from .rowwise import activate, outputs, quantize, store
 _COLUMNS, _INNER = 128, 64
 # A tile's picks: the first of these that is at least twice an expert's average number of picks, or else the last.
 _HEIGHTS = (16, 32, 64)
-# The tokens that `_sort` takes at a time, and the outputs of a program of `_combine`.
-_SCAN, _COMBINED = 1024, 1024
+# The tokens that `_sort` takes at a time.
+_SCAN = 2048
+# The tokens of a program of `_route`, and the outputs of one of `_combine`.
+_ROUTED, _COMBINED = 4, 1024
 # The picks in a tile of `hopper_gemm`, and the average for an expert from which it is faster than the tiles above.
 _TILE, _HOPPER_PICKS = tl.constexpr(128), 48
 
@@ -35,27 +37,26 @@ _TILE, _HOPPER_PICKS = tl.constexpr(128), 48
 @triton.jit
 def _route(
     logits, scales, choices, weights, tiles, stride, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
-    NORMALISES: tl.constexpr, C: tl.constexpr,
+    NORMALISES: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
-    """One warp for each token writes its picks' weights, and their experts to `choices`."""
-    token, numbers = tl.program_id(0), tl.arange(0, C)
+    """Writes each pick's weight, and its expert to `choices`."""
+    rows, numbers = tl.program_id(0) * R + tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
     inside = numbers < EXPERTS
-    x = tl.load(logits + token * stride + numbers, mask=inside, other=0)
+    x = tl.load(logits + rows * stride + numbers, mask=inside, other=0)
     # A padding row may hold anything. It must still choose distinct experts that exist.
     x = tl.where(inside, tl.where(x > -1e30, x, -1e30), -float("inf"))
-    shares, bits, rank = tl.exp(x - tl.max(x)), x.to(tl.int32, bitcast=True), tl.full((C,), -1, tl.int32)
-    # These are in the order of the logits, and a warp finds the largest integer in one instruction.
-    keys = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    shares = tl.exp(x - tl.max(x, 1)[:, None])
+    rank = tl.full((R, C), -1, tl.int32)
     for place in range(CHOSEN):
-        best = numbers == tl.min(tl.where(keys == tl.max(keys), numbers, C))
-        rank, keys = tl.where(best, place, rank), tl.where(best, -(2**31), keys)
+        best = numbers == tl.argmax(x, 1)[:, None]
+        rank, x = tl.where(best, place, rank), tl.where(best, -float("inf"), x)
     if NORMALISES:
         shares = tl.where(rank >= 0, shares, 0)
-    shares /= tl.sum(shares)
+    shares /= tl.sum(shares, 1)[:, None]
     if scales is not None:
         shares *= tl.load(scales + numbers, mask=inside, other=0)
-    tl.store(weights + token * CHOSEN + rank, shares, mask=rank >= 0)
-    tl.store(choices + token * CHOSEN + rank, numbers, mask=rank >= 0)
+    tl.store(weights + rows * CHOSEN + rank, shares, mask=rank >= 0)
+    tl.store(choices + rows * CHOSEN + rank, numbers, mask=rank >= 0)
     if tiles is not None:
         tl.store(tiles, 0)
 
@@ -247,9 +248,9 @@ def experts(x: Rows, logits: Tensor, experts: Experts, shared: Shared | None = N
     choices, counts = torch.empty_like(weights, dtype=torch.int16), picks.new_empty(count)
     hopper = isinstance(experts.down, ScaledLinear) and experts.down.hopper and tokens * chosen >= _HOPPER_PICKS * count
     tiles = picks.new_empty(1 + 3 * (len(weights) // _TILE.value + count)) if hopper else None
-    _route[(tokens,)](
+    _route[(tokens // _ROUTED,)](
         logits, experts.scales, choices, weights, tiles, logits.stride(0), count, chosen, experts.normalises,
-        triton.next_power_of_2(count), num_warps=1,
+        _ROUTED, triton.next_power_of_2(count), num_warps=4,
     )  # fmt: skip
     _sort[(count,)](choices, picks, counts, tiles, tokens, chosen, triton.next_power_of_2(chosen), _SCAN, num_warps=8)
     if tiles is None:
