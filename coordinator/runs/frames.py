@@ -137,8 +137,9 @@ class _Frame:
         if isinstance(column := self.columns[name], pa.ChunkedArray):
             return readable(column)
         if self._is_pandas:
-            with suppress(TypeError, pa.ArrowException):  # Such as a sparse column.
-                return column.tolist() if column.dtype == object else readable(pa.array(column))
+            if column.dtype != object:
+                with suppress(TypeError, pa.ArrowException):  # Such as a sparse column.
+                    return readable(pa.array(column))
             return column.tolist()
         return column.to_list() if column.dtype.is_object() else readable(column.to_arrow())
 

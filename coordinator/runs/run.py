@@ -52,7 +52,7 @@ class Run:
     messages: Console
     # The provenance of each store that `--reuse` names.
     earlier: dict[Path | None, Provenance]
-    # Whether its store is that of a stopped run.
+    # Whether it goes on in the store of an earlier run.
     continues: bool
     tally: Tally = field(default_factory=Tally)
     # How long it has taken, apart from loading the models.
@@ -176,10 +176,10 @@ def running(
     rows = output.not_done(rows)
     with _naming_os_errors(), closing(backend), closing(output), ExitStack() as stores:
         paths = {path.resolve(): path for named in (*reuse, *output.inherits) for path in stores_of(named)}
-        replaced = output.path and paths.get(store_path(output.path).resolve())
         # A run that is to reuse its own stopped predecessor goes on in that store.
         reuses_own = bool(output.store_path and paths.pop(output.store_path.resolve(), None))
-        earlier = [stores.enter_context(closing(Store(path, writable=False))) for path in paths.values()]
+        opened = {real: stores.enter_context(closing(Store(path, writable=False))) for real, path in paths.items()}
+        earlier, replaced = list(opened.values()), output.path and opened.get(store_path(output.path).resolve())
         known = {store.path: store.manifest.provenance for store in earlier}
         described = _describe(backend, output, list(known.values()), source, first)
         check(provenance := described.provenance)
@@ -197,9 +197,9 @@ def running(
                 deque(pipeline.find(Job.of(row, settings) for row in done), maxlen=0)
             run.seconds = time.monotonic() - since - backend.loading_s
             run.stored_bytes = pipeline.store.answer_bytes() if output.path and source.limit else 0
-            # Next week's file may have rows or questions that this one lacks.
-            for store in (store for store in earlier if store.path == replaced and not output.finished):
-                pipeline.store.copy_answers(store)
+            if replaced and not output.finished:
+                # Next week's file may have rows or questions that this one lacks.
+                pipeline.store.copy_answers(replaced)
             output.finish(manifest.model_copy(update={"questions": reader.questions, "finished": run.tally}))
         except (KeyboardInterrupt, StartupError, OSError):
             if output.path and run.tally.rows > output.count_done:
